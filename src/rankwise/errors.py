@@ -1,0 +1,28 @@
+"""What can go wrong between ranks."""
+
+from collections.abc import Iterable
+
+
+class RankwiseError(RuntimeError):
+    """The base of rankwise's errors."""
+
+
+class LaunchError(RankwiseError):
+    """The job cannot form."""
+
+
+class MismatchError(RankwiseError):
+    """The ranks called different things. Every rank gets the same error, and the job stays usable."""
+
+
+class PeerError(RankwiseError):
+    """Another rank failed or left.
+
+    `ranks` are the ranks at fault, counted in the whole job. Unless `recoverable` is true,
+    every later collective raises at once.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = (), recoverable: bool = False) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+        self.recoverable = recoverable

@@ -1,0 +1,121 @@
+"""Which launcher started this process."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from rankwise.errors import LaunchError
+from rankwise.launchers import mpi, platforms, schedulers, slurm, submitit, torchrun
+from rankwise.launchers.placement import Placement, on_one_host
+from rankwise.launchers.variables import Variables, host_name, port_number
+
+Launcher = Callable[[Variables], Placement | None]
+
+# Launchers nest and children inherit every variable, so the one that can run inside the others comes first.
+LAUNCHERS: tuple[Launcher, ...] = (
+    torchrun.torchrun,
+    torchrun.bare,
+    submitit.submitit,
+    mpi.jsrun,
+    mpi.open_mpi,
+    mpi.hydra,
+    mpi.mvapich,
+    mpi.flux,
+    slurm.slurm,
+    mpi.pals,  # After Slurm, whose MPI plugins set PALS_* and PMI_* too.
+    mpi.other_pmi,
+    platforms.kubeflow,
+    platforms.sagemaker,
+    platforms.vertex,
+    platforms.aws_batch,
+    platforms.skypilot,
+)
+
+
+def detect(env: Mapping[str, str]) -> Placement:
+    """The placement that `env` describes. The innermost launcher wins, as a whole set of variables.
+
+    It reads nothing but `env`. A value that is malformed, or half of a pair, is a `LaunchError`.
+
+    >>> placement = detect({"RANK": "3", "WORLD_SIZE": "4"})
+    >>> placement.rank, placement.world_size, placement.local_rank
+    (3, 4, None)
+    """
+    placement = _innermost(env, LAUNCHERS)
+    if placement is None:
+        return _alone(Variables(env))
+    if placement.launcher == "env":
+        placement = _with_outer_launcher(placement, env)
+    _check_exported_size(placement, Variables(env))
+    placement = _with_explicit_address(placement, Variables(env))
+    if not on_one_host(placement):
+        return placement
+    local_rank = placement.rank if placement.local_rank is None else placement.local_rank
+    return replace(placement, local_rank=local_rank, local_size=placement.world_size, node_rank=0, node_count=1)
+
+
+def claims(env: Mapping[str, str]) -> list[Placement]:
+    """What each launcher whose variables are present would say, innermost first."""
+    found = []
+    for launcher in LAUNCHERS:
+        with contextlib.suppress(LaunchError):  # Only the winner's variables have to make sense.
+            found.append(launcher(Variables(env)))
+    return [placement for placement in found if placement is not None]
+
+
+def _innermost(env: Mapping[str, str], launchers: Iterable[Launcher]) -> Placement | None:
+    return next(filter(None, (launcher(Variables(env)) for launcher in launchers)), None)
+
+
+def _with_outer_launcher(bare: Placement, env: Mapping[str, str]) -> Placement:
+    """Scripts often copy their launcher's rank into RANK. That launcher still knows the job and its hosts."""
+    outer = next((placement for placement in claims(env) if placement.launcher != "env"), None)
+    if outer is None:
+        return bare
+    if outer.world_size == bare.world_size:
+        copied = outer.rank == bare.rank and "MASTER_ADDR" not in Variables(env)
+        return outer if copied else replace(bare, job_id=outer.job_id)
+    if bare.world_size == 1:
+        notice = (
+            f"{outer.launcher} started {outer.world_size} processes, but RANK=0 and WORLD_SIZE=1 are set, "
+            "so each runs alone. Unset them to form one job."
+        )
+        return replace(bare, notice=notice)
+    return bare
+
+
+def _check_exported_size(placement: Placement, env: Variables) -> None:
+    if env.number("WORLD_SIZE") not in (None, placement.world_size):
+        raise LaunchError(
+            f"WORLD_SIZE={env.text('WORLD_SIZE')} is set, but {placement.launcher} started "
+            f"{placement.world_size} process(es). Unset it, or start one process per rank."
+        )
+
+
+def _with_explicit_address(placement: Placement, env: Variables) -> Placement:
+    if placement.world_size == 1:
+        return placement
+    host, port = env.parse("MASTER_ADDR", host_name), env.parse("MASTER_PORT", port_number)
+    opens_store = placement.opens_store
+    if placement.launcher == "slurm" and host not in (None, placement.host):
+        opens_store = None  # Not the first host, so rank 0's, as torch would assume.
+    return replace(
+        placement,
+        host=host or placement.host,
+        port=port or placement.port,
+        opens_store=opens_store,
+        variables={**placement.variables, **env.read},
+    )
+
+
+def _alone(env: Variables) -> Placement:
+    notice = slurm.unused_allocation(env) or schedulers.unused_allocation(env)
+    if notice is None:
+        for name, harmless in (("WORLD_SIZE", 1), ("LOCAL_RANK", 0)):
+            if env.number(name) not in (None, harmless):
+                raise LaunchError(f"{name}={env.text(name)} is set, but RANK is not. Set both, or neither.")
+    elif env.text("RANKWISE_STRICT") not in (None, "0"):
+        raise LaunchError(f"RANKWISE_STRICT={env.text('RANKWISE_STRICT')} forbids this: {notice}")
+    return env.place(
+        "none", rank=0, world_size=1, local_rank=0, local_size=1, node_rank=0, node_count=1, notice=notice
+    )

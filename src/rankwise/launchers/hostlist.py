@@ -1,0 +1,68 @@
+"""Slurm's compressed host lists."""
+
+import itertools
+import math
+import re
+
+from rankwise.errors import LaunchError
+
+MOST_HOSTS = 1_000_000  # The largest cluster so far has about 160,000 nodes.
+LONGEST_NAME = 255
+
+# One host pattern, such as gpu-a[01-02,07]-ib, and the separator after it.
+_PATTERN = re.compile(r"((?:[\w.-]|\[[^\[\]]*\])+)(?:[,\s]+|\Z)", re.ASCII)
+_RANGE = re.compile(r"([0-9]{1,20})(?:-([0-9]{1,20}))?")
+
+_Ranges = list[tuple[int, int, int]]  # first, last, width
+
+
+def expand_hostlist(text: str) -> list[str]:
+    """The hosts of a Slurm host list, in order. Lists of more than a million hosts are refused.
+
+    >>> expand_hostlist("gpu-a[01-02],gpu-b7")
+    ['gpu-a01', 'gpu-a02', 'gpu-b7']
+    """
+    patterns = _parse(text.strip())
+    count = sum(math.prod(map(_count, pattern)) for pattern in patterns)
+    if count > MOST_HOSTS:
+        raise _malformed(text, f"it names {count:,} hosts, and the limit is {MOST_HOSTS:,}")
+    return ["".join(name) for pattern in patterns for name in itertools.product(*map(_spell, pattern))]
+
+
+def _parse(text: str) -> list[list[str | _Ranges]]:
+    patterns: list[list[str | _Ranges]] = []
+    position = 0
+    while position < len(text):
+        match = _PATTERN.match(text, position)
+        if match is None:
+            raise _malformed(text, f"the name at position {position} has a stray bracket or character")
+        pieces = re.split(r"\[(.*?)\]", match[1], flags=re.DOTALL)  # text, ranges, text, ranges, ...
+        if sum(map(len, pieces[::2])) + len(pieces) // 2 > LONGEST_NAME:
+            raise _malformed(text, f"a name is longer than {LONGEST_NAME} characters")
+        patterns.append([_ranges(text, piece) if i % 2 else piece for i, piece in enumerate(pieces)])
+        position = match.end()
+    return patterns
+
+
+def _ranges(text: str, bracket: str) -> _Ranges:
+    ranges = []
+    for item in bracket.split(","):
+        match = _RANGE.fullmatch(item)
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise _malformed(text, f"{item!r} is not a number or a rising range")
+        ranges.append((int(match[1]), int(match[2] or match[1]), len(match[1])))
+    return ranges
+
+
+def _count(piece: str | _Ranges) -> int:
+    return 1 if isinstance(piece, str) else sum(last - first + 1 for first, last, _ in piece)
+
+
+def _spell(piece: str | _Ranges) -> list[str]:
+    if isinstance(piece, str):
+        return [piece]
+    return [str(number).zfill(width) for first, last, width in piece for number in range(first, last + 1)]
+
+
+def _malformed(text: str, reason: str) -> LaunchError:
+    return LaunchError(f"{text[:100]!r} is not a usable host list: {reason}.")

@@ -1,0 +1,92 @@
+"""Platforms that start one process per node. It is one rank, or a `rankwise run` that starts several."""
+
+import json
+from typing import Any
+
+from rankwise.errors import LaunchError
+from rankwise.launchers.placement import Placement
+from rankwise.launchers.variables import Variables, host_and_port, host_name, port_number
+
+
+def _node(env: Variables, launcher: str, rank: int, world_size: int, **fields: Any) -> Placement:
+    return env.place(
+        launcher,
+        rank=rank,
+        world_size=world_size,
+        local_rank=0,
+        local_size=1,
+        node_rank=rank,
+        node_count=world_size,
+        **fields,
+    )
+
+
+def kubeflow(env: Variables) -> Placement | None:
+    if "PET_NODE_RANK" not in env:
+        if "PET_RDZV_ENDPOINT" in env and env.text("PET_NNODES") not in (None, "1", "1:1"):
+            raise LaunchError(
+                f"PET_NNODES={env.text('PET_NNODES')} is set without PET_NODE_RANK: this is an elastic job, "
+                "whose ranks only torchrun can assign. Start the script with torchrun."
+            )
+        return None
+    return _node(
+        env,
+        "kubeflow",
+        **env.ranks("PET_NODE_RANK", "PET_NNODES"),
+        host=env.parse("PET_MASTER_ADDR", host_name),
+        port=env.parse("PET_MASTER_PORT", port_number),
+    )
+
+
+def sagemaker(env: Variables) -> Placement | None:
+    if env.text("SM_CURRENT_HOST") is None:
+        return None
+    hosts = env.required("SM_HOSTS", lambda text: [*map(host_name, json.loads(text))])  # ["algo-1","algo-2"]
+    node = env.required("SM_CURRENT_HOST", hosts.index)
+    return _node(env, "sagemaker", node, len(hosts), host=hosts[0], job_id=env.text("TRAINING_JOB_NAME"))
+
+
+def vertex(env: Variables) -> Placement | None:
+    fields = env.parse("CLUSTER_SPEC", _vertex_fields)
+    return None if fields is None else _node(env, "vertex", **fields)
+
+
+def _vertex_fields(text: str) -> dict[str, Any] | None:
+    """From {"cluster": {"workerpool0": ["w0:2222"], ...}, "task": {"type": "workerpool0", "index": 0}}."""
+    spec = json.loads(text)
+    pools, pool = spec["cluster"], spec["task"]["type"]
+    if pool not in ("workerpool0", "workerpool1"):  # Later pools serve and evaluate; they do not train.
+        return None
+    host, port = host_and_port(pools["workerpool0"][0])
+    rank = 0 if pool == "workerpool0" else int(spec["task"]["index"]) + 1
+    return {"rank": rank, "world_size": 1 + len(pools.get("workerpool1", ())), "host": host, "port": port}
+
+
+def aws_batch(env: Variables) -> Placement | None:
+    if "AWS_BATCH_JOB_NODE_INDEX" not in env:
+        return None
+    nodes = env.ranks("AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES")
+    node, main = nodes["rank"], env.number("AWS_BATCH_JOB_MAIN_NODE_INDEX") or 0
+    # The main node is the one that all can find, and its exit ends the job: it trades places with node 0.
+    rank = {0: main, main: 0}.get(node, node)
+    address = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
+    return _node(
+        env,
+        "aws-batch",
+        rank,
+        nodes["world_size"],
+        host="0.0.0.0" if rank == 0 else env.required(address, host_name),  # It is not told its own address.
+        job_id=env.parse("AWS_BATCH_JOB_ID", lambda text: text.partition("#")[0]),
+    )
+
+
+def skypilot(env: Variables) -> Placement | None:
+    if "SKYPILOT_NODE_RANK" not in env:
+        return None
+    return _node(
+        env,
+        "skypilot",
+        **env.ranks("SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES"),
+        host=env.parse("SKYPILOT_NODE_IPS", lambda lines: host_name(lines.split()[0])),
+        job_id=env.text("SKYPILOT_TASK_ID"),
+    )

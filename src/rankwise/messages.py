@@ -1,0 +1,71 @@
+"""The wording that all messages share, so that each stays short at any number of ranks."""
+
+import contextlib
+import sys
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+MOST_RUNS = 8
+MOST_ROWS = 8
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Name ranks as "rank 3" or "ranks 0-2, 4-63"."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in runs[:MOST_RUNS])
+    if unnamed := sum(last - first + 1 for first, last in runs[MOST_RUNS:]):
+        text += f" and {unnamed} more"
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def ranks_by(states: Iterable[tuple[int, Key]]) -> dict[Key, list[int]]:
+    """Turn (rank, state) pairs into the ranks of each state, in order of first appearance."""
+    groups: dict[Key, list[int]] = {}
+    for rank, state in states:
+        groups.setdefault(state, []).append(rank)
+    return groups
+
+
+def rank_table(states: Iterable[tuple[int, str]], hosts: Mapping[int, str]) -> str:
+    """One line for the ranks of each state. A rank that stands alone is shown with its host."""
+    return table(
+        [
+            (name_ranks(ranks) + (f" ({hosts[ranks[0]]})" if len(ranks) == 1 else ""), state)
+            for state, ranks in ranks_by(states).items()
+        ]
+    )
+
+
+def table(rows: Sequence[Sequence[str]], most: int = MOST_ROWS) -> str:
+    """Indented, aligned columns."""
+    shown = rows[:most]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
+    if len(rows) > most:
+        lines.append(f"  and {len(rows) - most} more")
+    return "\n".join(lines)
+
+
+def summarize(error: BaseException) -> str:
+    """An exception as "ValueError: bad batch", cut to a few lines."""
+    try:
+        text = str(error)
+    except Exception:  # This runs while a failure is being reported, so it must not fail itself.
+        text = ""
+    text = text if len(text) <= 600 else text[:600] + " ..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def notify(text: str) -> None:
+    """Write a notice to stderr in one piece, so that ranks do not interleave."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed or None
+        sys.stderr.write(f"rankwise: {text}\n")
+        sys.stderr.flush()

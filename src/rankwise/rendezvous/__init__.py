@@ -1,0 +1,1 @@
+"""Where we meet: the address, the store, the roll call, the network interface and the device."""

@@ -1,0 +1,88 @@
+"""Where a job's store should be: a pure choice."""
+
+import hashlib
+import ipaddress
+from dataclasses import dataclass
+from typing import Literal
+
+from rankwise.errors import LaunchError
+from rankwise.launchers import Placement
+from rankwise.launchers.placement import on_one_host
+
+# Below the ephemeral range, where outgoing connections would take ports at random, and clear of
+# torch's 29400 and 29500 and of Kubernetes' node ports.
+PORTS = range(20000, 29000)
+FALLBACKS = 8
+TORCH_DEFAULT_PORT = 29500
+
+_MPI = ("openmpi", "mpich", "pmi", "mvapich", "pals", "jsrun", "flux")
+_SPEAKS_PMI = ("mpich", "flux")
+_ADDRESS_FLAGS = {
+    "openmpi": "Add `-x MASTER_ADDR=<rank 0's host>` to mpirun.",
+    "mpich": "Add `-genv MASTER_ADDR <rank 0's host>` to mpiexec.",
+    "pals": "Add `--env MASTER_ADDR=<rank 0's host>` to mpiexec.",
+    "jsrun": "Add `-E MASTER_ADDR=<rank 0's host>` to jsrun.",
+    "flux": "Add `--env=MASTER_ADDR=<rank 0's host>` to flux run.",
+}
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str | None
+    """None if only `channel` can tell."""
+    ports: tuple[int, ...]
+    """The store is on the first of these that was free."""
+    channel: Literal["pmi", "file"] | None = None
+    """How rank 0 tells the others where it is, if it has to."""
+
+
+def choose_address(placement: Placement, *, has_pmi: bool) -> Address:
+    ports = (placement.port,) if placement.port else derived_ports(placement.job_id)
+    host = placement.host
+    if host and store_is_torchruns(placement):
+        return Address(host, ports)
+    if on_one_host(placement):
+        return Address(host if host and is_loopback(host) else "127.0.0.1", ports)
+    if host and is_loopback(host) and placement.launcher in ("slurm", *_MPI) and placement.local_size:
+        raise LaunchError(
+            f"MASTER_ADDR={host} is a loopback address, but this job runs on several hosts. Unset it."
+        )
+    # A scheduler's first host is only a good guess at where an MPI launcher puts rank 0.
+    if placement.launcher in _MPI and "MASTER_ADDR" not in placement.variables and placement.variables:
+        if has_pmi and placement.launcher in _SPEAKS_PMI:
+            return Address(None, ports if placement.job_id or placement.port else (0,), "pmi")
+        if placement.job_id:
+            return Address(host, ports, "file")
+    if host is None:
+        raise LaunchError(
+            f"This is rank {placement.rank} of {placement.world_size}, but nothing tells where rank 0 is. "
+            + how_to_give_address(placement)
+        )
+    return Address(host, ports)
+
+
+def store_is_torchruns(placement: Placement) -> bool:
+    return placement.launcher == "torchrun" and placement.opens_store is False
+
+
+def how_to_give_address(placement: Placement) -> str:
+    return _ADDRESS_FLAGS.get(placement.launcher, "Set MASTER_ADDR=<rank 0's host> for every rank.")
+
+
+def derived_ports(job_id: str | None) -> tuple[int, ...]:
+    """The ports that all ranks of a job agree to try, in order."""
+    if job_id is None:  # With no id to know our own store by, a second port could be a stranger's job.
+        return (TORCH_DEFAULT_PORT,)
+    digests = (hashlib.sha256(f"{job_id}/{attempt}".encode()).digest() for attempt in range(FALLBACKS))
+    return tuple(PORTS[int.from_bytes(digest, "big") % len(PORTS)] for digest in digests)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,163 @@
+"""From a placement to a seat in the job: reach the store, then answer the roll call."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from rankwise.errors import LaunchError
+from rankwise.launchers import Placement
+from rankwise.launchers.placement import on_one_host
+from rankwise.messages import notify
+from rankwise.rendezvous import meeting_file, network, pmi, roll_call, store
+from rankwise.rendezvous.address import choose_address, endpoint, how_to_give_address, is_loopback, store_is_torchruns
+from rankwise.rendezvous.deadlines import Deadline, within
+from rankwise.rendezvous.devices import Wish
+from rankwise.rendezvous.seating import Card, Seat
+from rankwise.rendezvous.store import Venue
+
+# Rank 0 gives its verdict when the first deadline passes. This is how much later it may arrive.
+_VERDICT_DELAY = 5.0
+
+
+@dataclass(frozen=True)
+class Meeting:
+    venue: Venue
+    store: dist.Store
+    """The part of the venue's store that is this attempt's alone."""
+    seat: Seat
+    address: str | None
+    """Where the other ranks can reach this one."""
+
+
+class _StoreClosedEarlyError(LaunchError):
+    """The store belonged to the job before, such as the previous script in the same task."""
+
+
+def meet(placement: Placement, wish: Wish, startup_timeout: float, venue: Venue | None = None) -> Meeting:
+    """Wait for all ranks. `venue` is given if someone else has already brought them together."""
+    # Until they have met, ranks cannot agree who speaks: let it be about one on each node.
+    deadline = Deadline(startup_timeout, speaks=placement.rank <= 1 or placement.local_rank == 0)
+    if placement.world_size > 1:
+        # The store, the watch and gloo each hold a connection per rank.
+        network.allow_open_files(4 * placement.world_size)
+    with contextlib.ExitStack() as cleanup:
+        while True:
+            try:
+                return _answer(venue or _reach(placement, deadline, cleanup), placement, wish, deadline)
+            except _StoreClosedEarlyError:
+                if venue or deadline.left <= 0:
+                    raise
+
+
+def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitStack) -> Venue:
+    if placement.store_file is not None:
+        if not os.path.isdir(os.path.dirname(placement.store_file) or "."):
+            raise LaunchError(f"The folder of the store file {placement.store_file} does not exist.")
+        return Venue(dist.FileStore(placement.store_file, -1), placement.host)
+    if placement.world_size == 1:
+        return Venue(dist.HashStore() if hasattr(dist, "HashStore") else _private_file_store())
+    has_pmi = pmi.is_available()
+    if has_pmi and placement.launcher == "mpich" and "MASTER_ADDR" not in placement.variables:
+        # Hydra puts no job id in the environment.
+        placement = replace(placement, job_id=pmi.job_name() or placement.job_id)
+    address = choose_address(placement, has_pmi=has_pmi)
+    job = placement.job_id or ""
+    opens = placement.rank == 0 if placement.opens_store is None else placement.opens_store
+    venue = None
+    if opens:
+        host = socket.gethostname() if address.channel else address.host
+        assert host is not None
+        venue = store.serve(host, address.ports, job, loopback=is_loopback(host) and not address.channel)
+    told = _announcement(venue) if venue and address.channel else None
+    file = meeting_file.path_for(job) if address.channel == "file" else None
+    if address.channel == "pmi":
+        told = pmi.share(told, deadline.left)
+    elif file and told:
+        cleanup.callback(meeting_file.remove, file)
+        try:
+            meeting_file.write(file, told)
+        except OSError as error:  # The scheduler's host list may still lead the others here.
+            notify(f"cannot leave rank 0's address in {file.parent}: {error.strerror}.")
+
+    def candidates() -> list[tuple[str, int]]:
+        announced = _read_announcement(meeting_file.read(file) if file else told or "")
+        return announced + [(address.host, port) for port in address.ports if address.host]
+
+    advice = "Check that rank 0 has started, and that this host can reach it."
+    if file:
+        advice = f"Is {file.parent} shared between the hosts? If not: {how_to_give_address(placement)}"
+    return venue or store.find(candidates, None if store_is_torchruns(placement) else job, deadline, advice)
+
+
+def _private_file_store() -> dist.Store:
+    handle, path = tempfile.mkstemp(prefix="rankwise-")
+    os.close(handle)
+    return dist.FileStore(path, 1)  # It removes its file.
+
+
+def _announcement(venue: Venue) -> str:
+    """Such as 24117,gpu-a01,10.77.0.11: the port, and what the host may be reached by."""
+    return ",".join([str(venue.port), *network.own_names()])
+
+
+def _read_announcement(text: str) -> list[tuple[str, int]]:
+    port, *hosts = text.split(",")
+    return [(host, int(port)) for host in hosts if port.isdigit()]
+
+
+def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) -> Meeting:
+    address = None if on_one_host(placement) or not venue.host else network.address_toward(venue.host)
+    card = Card(
+        rank=placement.rank,
+        size=placement.world_size,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        wish=wish,
+        machine=network.machine_id(),
+        local_rank=placement.local_rank,
+        node_rank=placement.node_rank,
+        address=address,
+    )
+    keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", venue.store)
+    reused = not venue.is_ours
+    # A rank 0 that found its store already open is a duplicate, and must not open a round of its own.
+    duplicate = venue.is_ours and not venue.served_here and placement.opens_store is not False
+    leads = placement.rank == 0 and not duplicate
+    progress = roll_call.Progress(in_open_round=leads)
+    place = endpoint(venue.host, venue.port) if venue.host and venue.port else placement.store_file
+
+    def take_part() -> roll_call.Admission:
+        if leads:
+            return roll_call.lead(keys, card, deadline)
+        return roll_call.attend(keys, card, deadline, progress, serving=venue.served_here, reused=reused)
+
+    def remind() -> None:  # Once rank 0 is there, it says who is missing.
+        deadline.still_waiting(lambda: None if progress.in_open_round else f"rank 0 at {place}")
+
+    timeout = venue.store.timeout
+    venue.store.set_timeout(timedelta(seconds=deadline.seconds + 60))  # Ours comes first, and without C++ noise.
+    try:
+        admission = within(max(deadline.left, 0) + _VERDICT_DELAY, take_part, remind)
+    except TimeoutError:
+        raise LaunchError(
+            f"Waited {deadline.seconds:g} s (startup_timeout) for rank 0 to call the roll at {place}. "
+            "Check that it has started and reaches rankwise.init()."
+        ) from None
+    except dist.DistError:
+        error = LaunchError if progress.in_open_round or reused else _StoreClosedEarlyError
+        raise error(f"The process that held the store at {place} ended during start-up.") from None
+    venue.store.set_timeout(timeout)
+    return Meeting(venue, admission.store, admission.seat, _outward(address, admission.seat))
+
+
+def _outward(toward_store: str | None, seat: Seat) -> str | None:
+    if seat.node_count == 1:
+        return "127.0.0.1"
+    if toward_store and not is_loopback(toward_store):
+        return toward_store
+    return network.address_toward(seat.beacon) if seat.beacon else toward_store

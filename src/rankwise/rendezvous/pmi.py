@@ -1,0 +1,94 @@
+"""Enough of PMI-1 to pass an address under MPICH or Flux, with no MPI library.
+
+The launcher hands each rank a socket, PMI_FD. A request is one line of key=value pairs, and so is its reply.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import socket
+import stat
+import sys
+
+from rankwise.errors import LaunchError
+
+_LONGEST_VALUE = 1000
+
+
+def is_available() -> bool:
+    try:
+        return stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
+    except (KeyError, ValueError, OSError):  # A wrapper may have closed it.
+        return False
+
+
+def job_name() -> str | None:
+    """A name that the launcher gave this job alone."""
+    return None if _mpi_has_started() else _session().name
+
+
+def share(value: str | None, seconds: float) -> str:
+    """The `value` of rank 0, the only rank to pass one. Every rank must call this."""
+    if _mpi_has_started():  # The socket is the library's now, but then the library can do the job.
+        buffer = bytearray((value or "").encode().ljust(_LONGEST_VALUE))
+        sys.modules["mpi4py.MPI"].COMM_WORLD.Bcast(buffer)
+        return buffer.decode().strip()
+    return _session().share(value, seconds)
+
+
+def _mpi_has_started() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and bool(mpi.Is_initialized())
+
+
+class _Session:
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=os.dup(int(os.environ["PMI_FD"])))
+        self._pid = os.getpid()
+        self._shared = 0
+        self._ask("init pmi_version=1 pmi_subversion=1")
+        atexit.register(self._finalize)
+        self.name = self._ask("get_my_kvsname")["kvsname"]
+
+    def share(self, value: str | None, seconds: float) -> str:
+        self._shared += 1  # A key can be put only once.
+        key = f"kvsname={self.name} key=rankwise-{self._shared}"
+        if value is not None:
+            self._ask(f"put {key} value={value[:_LONGEST_VALUE]}")
+        self._ask("barrier_in", seconds)
+        return self._ask(f"get {key}")["value"]
+
+    def _ask(self, command: str, seconds: float = 30) -> dict[str, str]:
+        line = b""
+        try:
+            self._socket.settimeout(max(seconds, 0.1))
+            self._socket.sendall(f"cmd={command}\n".encode())
+            while not line.endswith(b"\n") and (more := self._socket.recv(4096)):
+                line += more
+        except TimeoutError:
+            raise LaunchError(
+                f"Not every rank called rankwise.init() within {seconds:.0f} s; mpiexec does not tell which. "
+                "With MASTER_ADDR set, rankwise can name them."
+            ) from None
+        except OSError as error:
+            line = str(error).encode()
+        finally:
+            self._socket.setblocking(True)  # The flag is shared with an MPI library that starts later.
+        reply = dict(pair.partition("=")[::2] for pair in line.decode().split())
+        if "cmd" not in reply or reply.get("rc", "0") != "0":
+            raise LaunchError(
+                f"The launcher refused PMI's {command.split()[0]!r}: {line.decode().strip()!r}. "
+                "Set MASTER_ADDR=<rank 0's host> for every rank, which needs no PMI."
+            )
+        return reply
+
+    def _finalize(self) -> None:
+        # Any earlier, a later MPI_Init would fail. Never, and Hydra kills the other ranks without a word.
+        if os.getpid() == self._pid and not _mpi_has_started():
+            with contextlib.suppress(LaunchError):
+                self._ask("finalize", 2)
+        self._socket.close()
+
+
+_session = functools.cache(_Session)

@@ -1,0 +1,167 @@
+"""The roll call: every process leaves a card in the store, and rank 0 answers with seats or a fault.
+
+A store can outlive a job (torchrun keeps one across restarts), and no launcher offers a number that tells
+attempts apart. So rank 0 opens a new *round* each time. A process that finds itself in an old round, whose
+verdict was not made for its ticket, moves on to the next. All values are JSON; nothing is unpickled.
+
+    rounds              how many were opened
+    R/open              round R exists
+    R/tickets           how many processes came
+    R/card/T            what the one with ticket T said
+    R/verdict           {"tickets": how many it covers, "fault": a message or null}
+    R/seat/RANK         the answer for that rank, and whom it was given to
+    R/nodes             the ranks of each node
+"""
+
+import json
+import time
+from dataclasses import asdict, dataclass, replace
+
+import torch.distributed as dist
+
+from rankwise.errors import LaunchError
+from rankwise.messages import notify
+from rankwise.rendezvous import seating
+from rankwise.rendezvous.deadlines import Deadline
+from rankwise.rendezvous.devices import Wish
+from rankwise.rendezvous.seating import Card, Seat
+
+# After a fault, how long rank 0 waits for another arrival, so that latecomers hear of it too.
+_GRACE = 2.0
+
+
+@dataclass(frozen=True)
+class Admission:
+    seat: Seat
+    store: dist.Store
+    """Holds no key of any earlier attempt."""
+
+
+@dataclass
+class Progress:
+    """How far an attendee has come, for whoever has to explain its silence."""
+
+    in_open_round: bool = False
+
+
+def lead(store: dist.Store, card: Card, deadline: Deadline) -> Admission:
+    """Rank 0's part."""
+    number = store.add("rounds", 1)
+    this_round = _round(store, number)
+    this_round.set("open", "")
+    # Release whoever waits in the last round, should its leader have died without a verdict.
+    _round(store, number - 1).compare_set("verdict", "", json.dumps({"tickets": 0, "fault": None}))
+    cards = [card]
+    try:
+        _collect(this_round, cards, deadline)
+        result = seating.arrange(cards)
+    except LaunchError as fault:
+        this_round.set("verdict", json.dumps({"tickets": len(cards) - 1, "fault": str(fault)}))
+        _let_all_hear(this_round, len(cards) - 1)
+        raise
+    answers = {
+        f"seat/{card.rank}": json.dumps([vars(result.seats[card.rank]), card.host, card.pid]) for card in cards
+    }
+    answers["nodes"] = json.dumps(result.nodes)
+    answers["verdict"] = json.dumps({"tickets": len(cards) - 1, "fault": None})
+    this_round.multi_set(list(answers), list(answers.values()))
+    for notice in result.notices:
+        notify(notice)
+    return Admission(result.seats[0], this_round)
+
+
+def attend(store: dist.Store, card: Card, deadline: Deadline, progress: Progress, *, serving: bool, reused: bool) -> Admission:
+    """The part of every other process. It blocks in the store, so the caller keeps the deadline.
+
+    `serving` says that the store lives in this process.
+    `reused` says that the store is not rankwise's, so that old rounds may have had ranks on any host.
+    """
+    number = max(1, store.add("rounds", 0))
+    while True:
+        this_round = _round(store, number)
+        this_round.get("open")
+        progress.in_open_round = True
+        ticket = this_round.add("tickets", 1)
+        this_round.set(f"card/{ticket}", json.dumps(asdict(replace(card, patience=deadline.left))))
+        verdict = json.loads(this_round.get("verdict"))
+        if ticket <= verdict["tickets"]:
+            break
+        progress.in_open_round = False
+        if not reused:
+            _refuse_if_seat_is_taken(this_round, card)
+        number += 1
+    if verdict["fault"]:
+        this_round.add("heard", 1)
+        if serving:
+            _let_all_hear(this_round, verdict["tickets"])
+        raise LaunchError(verdict["fault"])
+    return Admission(Seat(**json.loads(this_round.get(f"seat/{card.rank}"))[0]), this_round)
+
+
+def read_nodes(this_round: dist.Store) -> list[list[int]]:
+    """The ranks of each node. Only on demand, as it costs every rank a list of all ranks."""
+    return list(json.loads(this_round.get("nodes")))
+
+
+def _round(store: dist.Store, number: int) -> dist.Store:
+    return dist.PrefixStore(str(number), store)
+
+
+def _collect(this_round: dist.Store, cards: list[Card], deadline: Deadline) -> None:
+    """Add cards until all have come, or until waiting longer cannot help."""
+    give_up = time.monotonic() + deadline.left
+    last_arrival = time.monotonic()
+    expected, fault = cards[0].size, None
+    while len(cards) < expected:
+        keys = [f"card/{ticket}" for ticket in range(len(cards), this_round.add("tickets", 0) + 1)]
+        now = time.monotonic()
+        if keys and this_round.check(keys):
+            arrivals = [_read_card(value) for value in this_round.multi_get(keys)]
+            cards += arrivals
+            last_arrival, fault = now, None
+            expected = max(expected, *(card.size for card in arrivals))
+            give_up = min(give_up, now + min(card.patience for card in arrivals))
+            continue
+        if now - last_arrival > _GRACE or now > give_up:
+            if fault is None:  # Once a lull, not once a poll: it reads every card.
+                fault = seating.contradiction(cards) or ""
+            if fault:
+                raise LaunchError(fault)
+        if now > give_up:
+            raise LaunchError(
+                f"The startup_timeout passed without {seating.absentees(cards)}. Check that the missing "
+                "processes started and reach rankwise.init(), or allow more time with RANKWISE_STARTUP_TIMEOUT."
+            )
+        deadline.still_waiting(lambda: seating.absentees(cards))
+        time.sleep(min(0.1, 0.0002 + deadline.elapsed / 20))
+
+
+def _read_card(value: bytes) -> Card:
+    try:
+        fields = json.loads(value)
+        return Card(**{**fields, "wish": Wish(**fields["wish"])})
+    except (ValueError, TypeError, KeyError):
+        raise LaunchError("A process left a card that cannot be read. Do all run the same rankwise?") from None
+
+
+def _let_all_hear(this_round: dist.Store, attendees: int) -> None:
+    """Keep the store alive until all have read the fault."""
+    deadline = Deadline(5)
+    while this_round.add("heard", 0) < attendees and deadline.left > 0:
+        time.sleep(0.01)
+
+
+def _refuse_if_seat_is_taken(this_round: dist.Store, card: Card) -> None:
+    """Tell a late duplicate from a rank that is early for the next round, or for the next script."""
+    import psutil
+
+    if this_round.check([f"seat/{card.rank}"]):
+        _, host, pid = json.loads(this_round.get(f"seat/{card.rank}"))
+        if host != card.host or (pid != card.pid and psutil.pid_exists(pid)):
+            raise LaunchError(seating.duplicates([(card.rank, host, pid), (card.rank, card.host, card.pid)]))
+    elif this_round.check(["nodes"]):
+        size = sum(map(len, read_nodes(this_round)))
+        raise LaunchError(
+            f"This is rank {card.rank} of {card.size}, but the job at this address has formed with world "
+            f"size {size}. If it is another job, give each job its own MASTER_PORT."
+        )

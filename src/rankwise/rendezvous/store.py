@@ -1,0 +1,169 @@
+"""Opening a job's TCPStore, or finding the one that another rank opened."""
+
+import contextlib
+import errno
+import functools
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from rankwise.errors import LaunchError
+from rankwise.rendezvous.address import endpoint, is_loopback
+from rankwise.rendezvous.deadlines import Deadline, within
+from rankwise.rendezvous.network import listen
+
+_OWNER = "rankwise/job"
+# How long something else may hold our only port. It could be the previous job, on its way out.
+_PATIENCE_WITH_STRANGERS = 3.0
+_STRANGER = "a program that is not torch's store"
+
+
+@dataclass(frozen=True)
+class Venue:
+    """A connection to the store where the job meets."""
+
+    store: dist.Store
+    host: str | None = None
+    port: int | None = None
+    is_ours: bool = False
+    """Whether rankwise opened it for this job, so that it cannot have seen an earlier attempt."""
+    served_here: bool = False
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why an address did not lead to our store."""
+
+    reason: str
+    occupied: bool = False
+
+
+# A store is kept for the life of the process: after a shutdown, faster ranks come back to it.
+_served: dict[tuple[int, str, int], Venue] = {}
+
+
+def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Venue | None:
+    """Open the store on the first free port. None if another process of this job already has."""
+    local = host if loopback else "127.0.0.1"
+    for port in ports:
+        if kept := _served.get((os.getpid(), job, port)):
+            return kept
+    obstacles = []
+    for port in ports:
+        try:
+            listener = listen(_numeric(host) if loopback else None, port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise LaunchError(f"Cannot listen on {endpoint(host, port)}: {error.strerror}.") from None
+            found = knock(local, port, job)
+            if isinstance(found, Venue):
+                return None
+            obstacles.append(f"port {port} is held by {found.reason if found.occupied else 'something else'}")
+            continue
+        store = _start_server(listener, local)
+        store.set(_OWNER, job)
+        venue = _served[os.getpid(), job, store.port] = Venue(store, host, store.port, is_ours=True, served_here=True)
+        return venue
+    raise LaunchError(
+        f"Cannot open the job's store on {socket.gethostname()}: {'; '.join(obstacles)}. "
+        "Set MASTER_PORT to a free port for every rank."
+    )
+
+
+def find(
+    candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadline: Deadline, advice: str
+) -> Venue:
+    """Knock at each candidate until one is this job's store. A `job` of None accepts any store."""
+    occupied_since = None
+    while True:
+        obstacles = {}
+        for host, port in candidates():
+            found = knock(host, port, job)
+            if isinstance(found, Venue):
+                return found
+            obstacles[endpoint(host, port)] = found
+        place, first = next(iter(obstacles.items()), ("", Obstacle("")))
+        occupied = first.occupied and len(obstacles) == 1
+        occupied_since = (occupied_since or time.monotonic()) if occupied else None
+        if occupied_since and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - time.monotonic()) <= 0:
+            raise LaunchError(f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank.")
+        status = f"rank 0 to open the store at {place} ({first.reason})" if place else "rank 0's address"
+        if deadline.left <= 0:
+            raise LaunchError(f"Waited {deadline.seconds:g} s (startup_timeout) for {status}. {advice}")
+        deadline.still_waiting(functools.partial("{}. {}".format, status, advice))
+        time.sleep(min(0.5, 0.0005 + deadline.elapsed / 10))
+
+
+def knock(host: str, port: int, job: str | None) -> Venue | Obstacle:
+    """Connect, if this job's store is there.
+
+    A plain socket goes first, because torch's client hangs on a listener that says nothing, and logs
+    pages about any other failure.
+    """
+    try:
+        with socket.create_connection((host, port), timeout=2) as probe:
+            if probe.getsockname() == probe.getpeername():  # TCP lets a socket connect to itself.
+                raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+            address = probe.getpeername()[0]
+            answer = _ping(probe)
+    except OSError as error:
+        return Obstacle(error.strerror or "no answer")
+    if not answer and _ping_is_understood():
+        # Silence could also be our own store, on a host that is very busy.
+        return Obstacle("something listens there but does not answer") if answer is None else Obstacle(_STRANGER, True)
+    try:
+        store, owner = within(30, lambda: _connect(address, port))
+    except (RuntimeError, TimeoutError):
+        return Obstacle("the store there stopped answering")
+    if job is None or owner == job:
+        return Venue(store, host, port, is_ours=job is not None)
+    return Obstacle(f"another job ({owner})" if owner else "another job", occupied=True)
+
+
+def _connect(address: str, port: int) -> tuple[dist.Store, str | None]:
+    store = dist.TCPStore(address, port, timeout=timedelta(seconds=30), wait_for_workers=False)
+    return store, store.get(_OWNER)[:100].decode(errors="replace") if store.check([_OWNER]) else None
+
+
+def _start_server(listener: socket.socket, local: str) -> dist.TCPStore:
+    """Hand a bound socket to torch, which alone would listen on all interfaces, and race for the port."""
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        _numeric(local),
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+        use_libuv=os.name != "nt" and os.environ.get("USE_LIBUV") != "0",
+    )
+
+
+def _numeric(host: str) -> str:
+    return "127.0.0.1" if host == "localhost" or not is_loopback(host) else host
+
+
+def _ping(connection: socket.socket) -> bool | None:
+    """Whether the other end answers as a TCPStore does; None if it says nothing."""
+    validate, magic, ping, nonce = 0, 0x3C85F7CE, 13, b"\r\n\r\n"  # The nonce makes line-based servers reply.
+    try:
+        connection.sendall(struct.pack("=BIB", validate, magic, ping) + nonce)
+        return connection.recv(64) == nonce
+    except TimeoutError:
+        return None
+    except OSError:
+        return False
+
+
+@functools.cache
+def _ping_is_understood() -> bool:
+    """The ping is not public, so before it condemns a listener, try it on a store of this torch."""
+    store = _start_server(listen("127.0.0.1", 0), "127.0.0.1")
+    with contextlib.closing(socket.create_connection(("127.0.0.1", store.port), timeout=2)) as probe:
+        return bool(_ping(probe))

@@ -1,0 +1,1 @@
+"""Who is late or gone: heartbeats, the verdict on them, and the report."""
