@@ -4,7 +4,54 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["LaunchError","MismatchError","PeerError","Placement","RankwiseError","ShardSampler","StopSignal","World","all_gather","all_gather_object","all_ranks","all_reduce","any_rank","assert_same","average_metrics","barrier","broadcast","concat_batches","configure_logging","configure_threads","ddp","device","evaluating","gather_object","init","is_local_main","is_main","launchers","load_checkpoint","local_rank","local_size","main_first","node_count","node_group","node_rank","print","progress","rank","run_on_main","save_checkpoint","seed","shard","shutdown","spawn","unwrap","world_size",]
+__all__ = [
+    "LaunchError",
+    "MismatchError",
+    "PeerError",
+    "Placement",
+    "RankwiseError",
+    "ShardSampler",
+    "StopSignal",
+    "World",
+    "all_gather",
+    "all_gather_object",
+    "all_ranks",
+    "all_reduce",
+    "any_rank",
+    "assert_same",
+    "average_metrics",
+    "barrier",
+    "broadcast",
+    "concat_batches",
+    "configure_logging",
+    "configure_threads",
+    "ddp",
+    "device",
+    "evaluating",
+    "gather_object",
+    "init",
+    "is_local_main",
+    "is_main",
+    "launchers",
+    "load_checkpoint",
+    "local_rank",
+    "local_size",
+    "main_first",
+    "node_count",
+    "node_group",
+    "node_rank",
+    "print",
+    "progress",
+    "rank",
+    "run_on_main",
+    "save_checkpoint",
+    "seed",
+    "shard",
+    "shutdown",
+    "spawn",
+    "unwrap",
+    "world_size",
+]
 
 if TYPE_CHECKING:
     from rankwise import launchers
@@ -26,7 +73,19 @@ if TYPE_CHECKING:
     from rankwise.training.models import ddp, evaluating, unwrap
     from rankwise.training.seeds import seed
     from rankwise.training.shards import ShardSampler, concat_batches, shard
-    from rankwise.world import World, device, is_local_main, is_main, local_rank, local_size, node_count, node_group, node_rank, rank, world_size
+    from rankwise.world import (
+        World,
+        device,
+        is_local_main,
+        is_main,
+        local_rank,
+        local_size,
+        node_count,
+        node_group,
+        node_rank,
+        rank,
+        world_size,
+    )
 else:
     _HOMES = {
         "collectives.agreement": "all_ranks any_rank assert_same barrier",

@@ -22,7 +22,9 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def read(tensor: torch.Tensor) -> bytes:
     """The bytes of a dense CPU tensor."""
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.nbytes < 2**31 else bytes(view(tensor))
+    return (
+        ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.nbytes < 2**31 else bytes(view(tensor))
+    )
 
 
 def view(tensor: torch.Tensor) -> memoryview:

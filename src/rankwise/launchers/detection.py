@@ -51,7 +51,9 @@ def detect(env: Mapping[str, str]) -> Placement:
     if not on_one_host(placement):
         return placement
     local_rank = placement.rank if placement.local_rank is None else placement.local_rank
-    return replace(placement, local_rank=local_rank, local_size=placement.world_size, node_rank=0, node_count=1)
+    return replace(
+        placement, local_rank=local_rank, local_size=placement.world_size, node_rank=0, node_count=1
+    )
 
 
 def claims(env: Mapping[str, str]) -> list[Placement]:

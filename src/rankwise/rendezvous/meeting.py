@@ -14,7 +14,13 @@ from rankwise.launchers import Placement
 from rankwise.launchers.placement import on_one_host
 from rankwise.messages import notify
 from rankwise.rendezvous import meeting_file, network, pmi, roll_call, store
-from rankwise.rendezvous.address import choose_address, endpoint, how_to_give_address, is_loopback, store_is_torchruns
+from rankwise.rendezvous.address import (
+    choose_address,
+    endpoint,
+    how_to_give_address,
+    is_loopback,
+    store_is_torchruns,
+)
 from rankwise.rendezvous.deadlines import Deadline, within
 from rankwise.rendezvous.devices import Wish
 from rankwise.rendezvous.seating import Card, Seat
@@ -140,7 +146,9 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) 
         deadline.still_waiting(lambda: None if progress.in_open_round else f"rank 0 at {place}")
 
     timeout = venue.store.timeout
-    venue.store.set_timeout(timedelta(seconds=deadline.seconds + 60))  # Ours comes first, and without C++ noise.
+    venue.store.set_timeout(
+        timedelta(seconds=deadline.seconds + 60)
+    )  # Ours comes first, and without C++ noise.
     try:
         admission = within(max(deadline.left, 0) + _VERDICT_DELAY, take_part, remind)
     except TimeoutError:

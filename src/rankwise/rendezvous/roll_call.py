@@ -60,7 +60,8 @@ def lead(store: dist.Store, card: Card, deadline: Deadline) -> Admission:
         _let_all_hear(this_round, len(cards) - 1)
         raise
     answers = {
-        f"seat/{card.rank}": json.dumps([vars(result.seats[card.rank]), card.host, card.pid]) for card in cards
+        f"seat/{card.rank}": json.dumps([vars(result.seats[card.rank]), card.host, card.pid])
+        for card in cards
     }
     answers["nodes"] = json.dumps(result.nodes)
     answers["verdict"] = json.dumps({"tickets": len(cards) - 1, "fault": None})
@@ -70,7 +71,9 @@ def lead(store: dist.Store, card: Card, deadline: Deadline) -> Admission:
     return Admission(result.seats[0], this_round)
 
 
-def attend(store: dist.Store, card: Card, deadline: Deadline, progress: Progress, *, serving: bool, reused: bool) -> Admission:
+def attend(
+    store: dist.Store, card: Card, deadline: Deadline, progress: Progress, *, serving: bool, reused: bool
+) -> Admission:
     """The part of every other process. It blocks in the store, so the caller keeps the deadline.
 
     `serving` says that the store lives in this process.
@@ -141,7 +144,9 @@ def _read_card(value: bytes) -> Card:
         fields = json.loads(value)
         return Card(**{**fields, "wish": Wish(**fields["wish"])})
     except (ValueError, TypeError, KeyError):
-        raise LaunchError("A process left a card that cannot be read. Do all run the same rankwise?") from None
+        raise LaunchError(
+            "A process left a card that cannot be read. Do all run the same rankwise?"
+        ) from None
 
 
 def _let_all_hear(this_round: dist.Store, attendees: int) -> None:

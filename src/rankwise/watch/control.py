@@ -34,7 +34,9 @@ def start(meeting: Meeting, rank: int, size: int, threshold: float, *, asynchron
         if post := json.loads(meeting.store.get(f"judge/{judge}")):
             address, port, token, host, pid = post
             try:
-                watcher.report_to(State(judge, host, pid), socket.create_connection((address, port), 30), token)
+                watcher.report_to(
+                    State(judge, host, pid), socket.create_connection((address, port), 30), token
+                )
             except OSError as error:
                 notify(f"rank {rank} cannot send heartbeats to {address} ({error}); reports will lack it.")
     watcher.start()

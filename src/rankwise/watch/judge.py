@@ -35,7 +35,13 @@ class _Inquiry:
 
 class Judge:
     def __init__(
-        self, listener: socket.socket, selector: selectors.BaseSelector, rank: int, size: int, token: str, threshold: float
+        self,
+        listener: socket.socket,
+        selector: selectors.BaseSelector,
+        rank: int,
+        size: int,
+        token: str,
+        threshold: float,
     ) -> None:
         self._listener, self._selector = listener, selector
         self._rank, self._size, self._token, self._threshold = rank, size, token, threshold
