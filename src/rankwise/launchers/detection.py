@@ -31,6 +31,15 @@ LAUNCHERS: tuple[Launcher, ...] = (
     platforms.skypilot,
 )
 
+# Where no launcher gave a rank, these would make each of several processes a silent rank 0.
+_SIZES_AND_THEIR_RANKS = {
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+    "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_RANK",
+    "JSM_NAMESPACE_SIZE": "JSM_NAMESPACE_RANK",
+    "AWS_BATCH_JOB_NUM_NODES": "AWS_BATCH_JOB_NODE_INDEX",
+}
+
 
 def detect(env: Mapping[str, str]) -> Placement:
     """The placement that `env` describes. The innermost launcher wins, as a whole set of variables.
@@ -111,6 +120,14 @@ def _with_explicit_address(placement: Placement, env: Variables) -> Placement:
 
 
 def _alone(env: Variables) -> Placement:
+    for size, rank in _SIZES_AND_THEIR_RANKS.items():
+        if env.number(size) not in (None, 1):
+            raise LaunchError(f"{size}={env.text(size)} is set, but {rank} is not. Set both, or neither.")
+    if env.number("PMIX_RANK"):
+        raise LaunchError(
+            f"PMIX_RANK={env.text('PMIX_RANK')} is set, but nothing gives the number of ranks. "
+            "Set RANK and WORLD_SIZE for each process."
+        )
     notice = slurm.unused_allocation(env) or schedulers.unused_allocation(env)
     if notice is None:
         for name, harmless in (("WORLD_SIZE", 1), ("LOCAL_RANK", 0)):

@@ -23,10 +23,16 @@ def expand_hostlist(text: str) -> list[str]:
     ['gpu-a01', 'gpu-a02', 'gpu-b7']
     """
     patterns = _parse(text.strip())
-    count = sum(math.prod(map(_count, pattern)) for pattern in patterns)
-    if count > MOST_HOSTS:
-        raise _malformed(text, f"it names {count:,} hosts, and the limit is {MOST_HOSTS:,}")
-    return ["".join(name) for pattern in patterns for name in itertools.product(*map(_spell, pattern))]
+    if sum(math.prod(map(_count, pattern)) for pattern in patterns) > MOST_HOSTS:
+        raise _malformed(text, f"it names more hosts than the limit of {MOST_HOSTS:,}")
+    return [name for pattern in patterns for name in _expand(pattern)]
+
+
+def _expand(pattern: list[str | _Ranges]) -> list[str]:
+    """In Slurm's order: the last bracket varies fastest, then the first, the second, and so on."""
+    pieces = [_spell(piece) for piece in pattern]
+    heads = ["".join(reversed(head)) for head in itertools.product(*reversed(pieces[:-2]))]
+    return ["".join(name) for name in itertools.product(heads, *pieces[-2:])]
 
 
 def _parse(text: str) -> list[list[str | _Ranges]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from rankwise.errors import LaunchError
 from rankwise.launchers.placement import Placement
-from rankwise.launchers.variables import Variables, host_and_port, host_name, port_number
+from rankwise.launchers.variables import Variables, host_and_port, host_name, port_number, whole_number
 
 
 def _node(env: Variables, launcher: str, rank: int, world_size: int, **fields: Any) -> Placement:
@@ -39,7 +39,7 @@ def kubeflow(env: Variables) -> Placement | None:
 
 
 def sagemaker(env: Variables) -> Placement | None:
-    if env.text("SM_CURRENT_HOST") is None:
+    if env.text("SM_CURRENT_HOST") is None and "SM_HOSTS" not in env:
         return None
     hosts = env.required("SM_HOSTS", lambda text: [*map(host_name, json.loads(text))])  # ["algo-1","algo-2"]
     node = env.required("SM_CURRENT_HOST", hosts.index)
@@ -54,11 +54,15 @@ def vertex(env: Variables) -> Placement | None:
 def _vertex_fields(text: str) -> dict[str, Any] | None:
     """From {"cluster": {"workerpool0": ["w0:2222"], ...}, "task": {"type": "workerpool0", "index": 0}}."""
     spec = json.loads(text)
-    pools, pool = spec["cluster"], spec["task"]["type"]
-    if pool not in ("workerpool0", "workerpool1"):  # Later pools serve and evaluate; they do not train.
+    pools, pool = dict(spec["cluster"]), spec["task"]["type"]
+    if pool in ("workerpool2", "workerpool3"):  # These serve and evaluate; they do not train.
+        return None
+    if pool not in ("workerpool0", "workerpool1"):
+        if sum(map(len, pools.values())) > 1:
+            raise ValueError(f"the task type {pool!r} is not a worker pool. Set RANK and WORLD_SIZE")
         return None
     host, port = host_and_port(pools["workerpool0"][0])
-    rank = 0 if pool == "workerpool0" else int(spec["task"]["index"]) + 1
+    rank = 0 if pool == "workerpool0" else whole_number(str(spec["task"]["index"])) + 1
     return {"rank": rank, "world_size": 1 + len(pools.get("workerpool1", ())), "host": host, "port": port}
 
 
