@@ -1,0 +1,46 @@
+# Every target does its own set-up.
+PYTHON ?= python3
+BIN := .venv/bin
+CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables
+
+.PHONY: demo test lint bench cluster-packages
+
+demo: .venv/.dev
+	$(BIN)/python -c 'import torch; exit(torch.accelerator.device_count() < 2)' || export RANKWISE_DEVICE=cpu; \
+	$(BIN)/rankwise run -n 2 examples/train_digits.py
+
+test: .venv/.dev cluster-packages
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .venv/.bench
+	$(BIN)/python -m benchmarks
+
+# torch comes first and alone, or the package's range would select the newest release.
+.venv/.torch:
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml .venv/.torch
+	$(BIN)/pip install --quiet -e '.[$*]'
+	touch $@
+
+# The tests start their own daemons, so a policy that forbids services stands in during the installation.
+cluster-packages:
+	@set -e; \
+	[ "$$(id -u)" = 0 ] && [ -e /etc/debian_version ] || exit 0; \
+	installed=$$(dpkg-query -W -f '$${Status}\n' $(CLUSTER_PACKAGES) 2>/dev/null | grep -c 'ok installed' || :); \
+	[ "$$installed" -lt $(words $(CLUSTER_PACKAGES)) ] || exit 0; \
+	policy=/usr/sbin/policy-rc.d; \
+	if [ ! -e $$policy ]; then \
+		trap 'rm -f $$policy' EXIT; trap 'exit 1' HUP INT TERM; \
+		printf '#!/bin/sh\nexit 101\n' >$$policy; chmod +x $$policy; \
+	fi; \
+	apt-get update -qq; \
+	DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(CLUSTER_PACKAGES)
