@@ -1,6 +1,9 @@
 """What can go wrong between ranks."""
 
+import re
 from collections.abc import Iterable
+
+_LOST_CONNECTION = re.compile(r"gloo.transport|NCCL (communicator|error)|ncclRemoteError")
 
 
 class RankwiseError(RuntimeError):
@@ -26,3 +29,10 @@ class PeerError(RankwiseError):
         super().__init__(message)
         self.ranks = tuple(ranks)
         self.recoverable = recoverable
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether an exception, ours or torch's, only says that another rank failed or is late."""
+    return isinstance(error, PeerError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(str(error)))
+    )

@@ -109,7 +109,7 @@ def device() -> torch.device:
 
 
 def node_group() -> ProcessGroup:
-    """A torch group of the ranks on this node. The first call creates it, and every rank must make that call."""
+    """A torch group of the ranks on this node. Every rank must make the first call, which creates it."""
     if _membership is None or _membership.pid != os.getpid():
         raise RankwiseError("node_group() needs a process that has called rankwise.init().")
     return _membership.node_group()
@@ -140,9 +140,18 @@ def joined_world() -> World | None:
 
 def launcher_placement() -> Placement:
     """What the launcher says of this process, leaving aside what a parent's `init` exported."""
+    inherited = inherited_exports()
+    return current_placement({name: value for name, value in os.environ.items() if name not in inherited})
+
+
+def inherited_exports() -> list[str]:
+    """The variables that a parent's `init` set, and that no launcher has set anew."""
     parent = _parent()
-    exported = parent["exported"] if parent and _unchanged(parent, _LAUNCH_MARKS) else ()
-    return current_placement({name: value for name, value in os.environ.items() if name not in exported})
+    if parent is None:
+        return []
+    relaunched = not _unchanged(parent, _LAUNCH_MARKS)
+    kept = [name for name, value in parent["exported"].items() if os.environ.get(name) == value]
+    return [_PARENT, *(name for name in kept if name == "GLOO_SOCKET_IFNAME" or not relaunched)]
 
 
 def exports(world: World, more: Mapping[str, str]) -> dict[str, str]:
@@ -159,7 +168,7 @@ def exports(world: World, more: Mapping[str, str]) -> dict[str, str]:
     parent = {
         "world": {**vars(world), "device": str(world.device)},
         "marks": {name: new.get(name, os.environ.get(name)) for name in _LAUNCH_MARKS + _OUTER_MARKS},
-        "exported": list(new),
+        "exported": new,
     }
     return {**new, _PARENT: json.dumps(parent)}
 

@@ -1,40 +1,125 @@
-"""Tensors as bytes.
+"""Tensors and NumPy arrays as plain memory.
 
-These go through pointers, not `Tensor.numpy()`, which knows few dtypes and makes its tensor unresizable.
+This goes through pointers, because `Tensor.numpy()` knows few dtypes and makes its tensor unresizable.
 """
 
 import ctypes
-from typing import Any
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-Array = npt.NDArray[Any]
+from rankwise.world import joined_world
+
+Array: TypeAlias = npt.NDArray[Any]
+Block: TypeAlias = torch.Tensor | Array
+"""Values that lie in order, with no gaps."""
+
+CPU = torch.device("cpu")
+DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
+
+
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why a tensor is more than a block of values, and the call that would make it one."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return "a nested tensor. Call .unbind()" if tensor.is_nested else "a sparse tensor. Call .to_dense()"
+    if tensor.is_quantized:
+        return "a quantized tensor. Call .dequantize()"
+    if tensor.is_meta:
+        return "on the meta device, and has no values. Give it some"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}. Pass the plain tensor, such as .to_local() gives"
+    return None
+
+
+def kind_of(block: Block) -> str:
+    """Where it lives: "numpy", "cpu", "cuda" and so on."""
+    return "numpy" if isinstance(block, np.ndarray) else "cpu" if block.is_cpu else block.device.type
+
+
+def is_on_host(block: Block) -> bool:
+    return isinstance(block, np.ndarray) or block.is_cpu
+
+
+def dtype_of(block: Block) -> str:
+    return block.dtype.str if isinstance(block, np.ndarray) else DTYPE_NAMES[block.dtype]
+
+
+def is_plain(array: Array) -> bool:
+    """Whether its bytes are its values, at a width that does not depend on them."""
+    return array.dtype.kind in "biufcmM"
+
+
+def own_device(kind: str) -> torch.device:
+    """This rank's device of that kind, or the CPU if it has none."""
+    world = joined_world()
+    if world and world.device.type == kind:
+        return world.device
+    module = torch.get_device_module(kind)
+    if kind == "cpu" or not module.is_available():
+        return CPU
+    return torch.device(kind, module.current_device() if hasattr(module, "current_device") else 0)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's values, laid out in order. It copies only if it has to."""
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
+    """The tensor's values as a block, outside autograd. It copies only if it has to."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    # Conjugates, negations and autograd's zeros are flags, with no memory that holds the values.
+    if tensor.is_conj() or tensor.is_neg() or (tensor.is_cpu and not tensor.data_ptr()):
+        return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.contiguous()
 
 
-def read(tensor: torch.Tensor) -> bytes:
-    """The bytes of a dense CPU tensor."""
-    return (
-        ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.nbytes < 2**31 else bytes(view(tensor))
-    )
+def allocate(kind: str, dtype: str, shape: Sequence[int]) -> Block:
+    if kind == "numpy":
+        return np.empty(shape, dtype)
+    tensor = torch.empty(shape, dtype=DTYPES[dtype], device=CPU if kind == "cpu" else own_device(kind))
+    if _madvise and kind == "cpu" and tensor.nbytes >= 2 * _HUGE_PAGE:
+        # Faulting fresh memory in 4 KB at a time costs more than the transfer that fills it.
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        _madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
-def view(tensor: torch.Tensor) -> memoryview:
-    """The memory of a dense CPU tensor, which the view keeps alive."""
-    if not tensor.nbytes:
-        return memoryview(bytearray())
-    memory = _as_bytes(tensor.data_ptr(), tensor.nbytes, _READ_AND_WRITE)
-    return memory
+def read(block: Block) -> bytes:
+    """The bytes of a small block on the host."""
+    return ctypes.string_at(_address(block), block.nbytes)
 
 
-def from_buffer(buffer: Any) -> torch.Tensor:
-    """A byte tensor over a writable buffer."""
-    return torch.frombuffer(buffer, dtype=torch.uint8) if len(buffer) else torch.empty(0, dtype=torch.uint8)
+def write(block: Block, offset: int, data: bytes | Block) -> None:
+    """Copy `data` into a block on the host, `offset` bytes in."""
+    source, nbytes = (data, len(data)) if isinstance(data, bytes) else (_address(data), data.nbytes)
+    if offset + nbytes > block.nbytes:
+        raise ValueError(f"{nbytes} bytes at offset {offset} do not fit in {block.nbytes}.")
+    ctypes.memmove(_address(block) + offset, source, nbytes)
+
+
+def window(block: Block, start: int = 0, stop: int | None = None) -> torch.Tensor:
+    """Some bytes of a block on the host, as a tensor that keeps the block alive. It must not be empty."""
+    nbytes = (block.nbytes if stop is None else stop) - start
+    if isinstance(block, torch.Tensor):
+        return as_bytes(block)[start : start + nbytes]
+    # torch warns about a read-only array, though sending never writes.
+    memory: Any = (ctypes.c_char * nbytes).from_address(_address(block) + start)
+    memory.owner = block
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view, which any backend can move whatever the dtype."""
+    # Not view(-1), which keeps the stride of an axis of length one.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _address(block: Block) -> int:
+    return block.ctypes.data if isinstance(block, np.ndarray) else block.data_ptr()

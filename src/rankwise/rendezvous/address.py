@@ -44,9 +44,7 @@ def choose_address(placement: Placement, *, has_pmi: bool) -> Address:
     if on_one_host(placement):
         return Address(host if host and is_loopback(host) else "127.0.0.1", ports)
     if host and is_loopback(host) and placement.launcher in ("slurm", *_MPI) and placement.local_size:
-        raise LaunchError(
-            f"MASTER_ADDR={host} is a loopback address, but this job runs on several hosts. Unset it."
-        )
+        raise LaunchError(f"MASTER_ADDR={host} is a loopback address, but this job runs on several hosts. Unset it.")
     # A scheduler's first host is only a good guess at where an MPI launcher puts rank 0.
     if placement.launcher in _MPI and "MASTER_ADDR" not in placement.variables and placement.variables:
         if has_pmi and placement.launcher in _SPEAKS_PMI:

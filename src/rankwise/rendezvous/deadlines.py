@@ -1,9 +1,12 @@
 """Deadlines for calls into torch that do not honour their own, such as those to a frozen host."""
 
+import math
+import numbers
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from datetime import timedelta
 from typing import TypeVar
 
 from rankwise.messages import notify
@@ -11,6 +14,16 @@ from rankwise.messages import notify
 Result = TypeVar("Result")
 
 NOTICE_AFTER = 10.0
+FOREVER = 3e8  # Ten years. Much more overflows the clocks in torch.
+
+
+def to_seconds(duration: float | timedelta, name: str, *, may_be_zero: bool = False) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"{name} must be seconds or a timedelta, not {duration!r}.")
+    if math.isnan(seconds) or seconds < 0 or (seconds == 0 and not may_be_zero):
+        raise ValueError(f"{name} must be {'0 or more' if may_be_zero else 'above 0'} seconds, not {seconds}.")
+    return min(float(seconds), FOREVER)
 
 
 class Deadline:

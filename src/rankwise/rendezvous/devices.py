@@ -40,9 +40,7 @@ def choose_kind(device: torch.device | None, backend: str | None, machine: Machi
         raise LaunchError(f"device={kind!r} is not supported. Choose one of {', '.join(_BACKENDS)}.")
     count = machine.devices.get(kind, 0)
     if kind != "cpu" and count <= (device.index or 0 if device is not None else 0):
-        raise LaunchError(
-            f"device={str(device)!r} was asked for, but this process sees {count} of that kind."
-        )
+        raise LaunchError(f"device={str(device)!r} was asked for, but this process sees {count} of that kind.")
     if backend is None:
         return kind, _BACKENDS[kind] if _BACKENDS[kind] in machine.backends else "gloo"
     for name in (part.rpartition(":")[2] for part in backend.split(",")):  # nccl, or cpu:gloo,cuda:nccl
@@ -61,14 +59,10 @@ def assign(host: str, wishes: Mapping[int, Wish]) -> dict[int, int | None]:
     for rank, wish in wishes.items():
         # Ranks that see the same devices take them in turn. So a rank with its own gets index 0.
         turn = turns[tuple(wish.visible)] = turns.get(tuple(wish.visible), -1) + 1
-        indices[rank] = (
-            None if not wish.visible else turn % len(wish.visible) if wish.index is None else wish.index
-        )
+        indices[rank] = None if not wish.visible else turn % len(wish.visible) if wish.index is None else wish.index
     taken = _taken(wishes, indices)
     if len(set(taken.values())) < len(taken) and any(wish.backend != "gloo" for wish in wishes.values()):
-        rows = [
-            (f"rank {rank}", f"{wishes[rank].kind}:{indices[rank]}", uuid) for rank, uuid in taken.items()
-        ]
+        rows = [(f"rank {rank}", f"{wishes[rank].kind}:{indices[rank]}", uuid) for rank, uuid in taken.items()]
         raise LaunchError(
             f"Several ranks on {host} would use the same GPU.\n{table(rows, most=16)}\n"
             "Start one rank per GPU. To share GPUs on purpose, pass backend='gloo'."
@@ -113,9 +107,7 @@ def make_wish(device: torch.device | None, backend: str | None) -> Wish:
     if kind not in ("cuda", "xpu"):
         return Wish(kind, backend)
     module = torch.get_device_module(kind)
-    visible = [
-        _identity(module.get_device_properties(index), index) for index in range(machine.devices[kind])
-    ]
+    visible = [_identity(module.get_device_properties(index), index) for index in range(machine.devices[kind])]
     return Wish(kind, backend, device.index if device is not None else None, visible)
 
 

@@ -1,5 +1,7 @@
 """From a placement to a seat in the job: reach the store, then answer the roll call."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import socket
@@ -145,10 +147,8 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) 
     def remind() -> None:  # Once rank 0 is there, it says who is missing.
         deadline.still_waiting(lambda: None if progress.in_open_round else f"rank 0 at {place}")
 
-    timeout = venue.store.timeout
-    venue.store.set_timeout(
-        timedelta(seconds=deadline.seconds + 60)
-    )  # Ours comes first, and without C++ noise.
+    timeout = venue.store.timeout  # type: ignore[attr-defined]
+    venue.store.set_timeout(timedelta(seconds=deadline.seconds + 60))  # Ours comes first, and without C++ noise.
     try:
         admission = within(max(deadline.left, 0) + _VERDICT_DELAY, take_part, remind)
     except TimeoutError:

@@ -13,6 +13,8 @@ verdict was not made for its ticket, moves on to the next. All values are JSON; 
     R/nodes             the ranks of each node
 """
 
+from __future__ import annotations
+
 import json
 import time
 from dataclasses import asdict, dataclass, replace
@@ -59,13 +61,10 @@ def lead(store: dist.Store, card: Card, deadline: Deadline) -> Admission:
         this_round.set("verdict", json.dumps({"tickets": len(cards) - 1, "fault": str(fault)}))
         _let_all_hear(this_round, len(cards) - 1)
         raise
-    answers = {
-        f"seat/{card.rank}": json.dumps([vars(result.seats[card.rank]), card.host, card.pid])
-        for card in cards
-    }
+    answers = {f"seat/{card.rank}": json.dumps([vars(result.seats[card.rank]), card.host, card.pid]) for card in cards}
     answers["nodes"] = json.dumps(result.nodes)
     answers["verdict"] = json.dumps({"tickets": len(cards) - 1, "fault": None})
-    this_round.multi_set(list(answers), list(answers.values()))
+    this_round.multi_set(list(answers), list(answers.values()))  # type: ignore[attr-defined]
     for notice in result.notices:
         notify(notice)
     return Admission(result.seats[0], this_round)
@@ -120,7 +119,7 @@ def _collect(this_round: dist.Store, cards: list[Card], deadline: Deadline) -> N
         now = time.monotonic()
         if keys and this_round.check(keys):
             arrivals = [_read_card(value) for value in this_round.multi_get(keys)]
-            cards += arrivals
+            cards.extend(arrivals)
             last_arrival, fault = now, None
             expected = max(expected, *(card.size for card in arrivals))
             give_up = min(give_up, now + min(card.patience for card in arrivals))
@@ -144,9 +143,7 @@ def _read_card(value: bytes) -> Card:
         fields = json.loads(value)
         return Card(**{**fields, "wish": Wish(**fields["wish"])})
     except (ValueError, TypeError, KeyError):
-        raise LaunchError(
-            "A process left a card that cannot be read. Do all run the same rankwise?"
-        ) from None
+        raise LaunchError("A process left a card that cannot be read. Do all run the same rankwise?") from None
 
 
 def _let_all_hear(this_round: dist.Store, attendees: int) -> None:

@@ -1,5 +1,7 @@
 """Opening a job's TCPStore, or finding the one that another rank opened."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import functools
@@ -68,9 +70,7 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Venue
             continue
         store = _start_server(listener, local)
         store.set(_OWNER, job)
-        venue = _served[os.getpid(), job, store.port] = Venue(
-            store, host, store.port, is_ours=True, served_here=True
-        )
+        venue = _served[os.getpid(), job, store.port] = Venue(store, host, store.port, is_ours=True, served_here=True)
         return venue
     raise LaunchError(
         f"Cannot open the job's store on {socket.gethostname()}: {'; '.join(obstacles)}. "
@@ -78,9 +78,7 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Venue
     )
 
 
-def find(
-    candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadline: Deadline, advice: str
-) -> Venue:
+def find(candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadline: Deadline, advice: str) -> Venue:
     """Knock at each candidate until one is this job's store. A `job` of None accepts any store."""
     occupied_since = None
     while True:
@@ -93,13 +91,8 @@ def find(
         place, first = next(iter(obstacles.items()), ("", Obstacle("")))
         occupied = first.occupied and len(obstacles) == 1
         occupied_since = (occupied_since or time.monotonic()) if occupied else None
-        if (
-            occupied_since
-            and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - time.monotonic()) <= 0
-        ):
-            raise LaunchError(
-                f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank."
-            )
+        if occupied_since and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - time.monotonic()) <= 0:
+            raise LaunchError(f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank.")
         status = f"rank 0 to open the store at {place} ({first.reason})" if place else "rank 0's address"
         if deadline.left <= 0:
             raise LaunchError(f"Waited {deadline.seconds:g} s (startup_timeout) for {status}. {advice}")
@@ -123,11 +116,7 @@ def knock(host: str, port: int, job: str | None) -> Venue | Obstacle:
         return Obstacle(error.strerror or "no answer")
     if not answer and _ping_is_understood():
         # Silence could also be our own store, on a host that is very busy.
-        return (
-            Obstacle("something listens there but does not answer")
-            if answer is None
-            else Obstacle(_STRANGER, True)
-        )
+        return Obstacle("something listens there but does not answer") if answer is None else Obstacle(_STRANGER, True)
     try:
         store, owner = within(30, lambda: _connect(address, port))
     except (RuntimeError, TimeoutError):

@@ -14,9 +14,6 @@ from rankwise.watch import stacks
 from rankwise.watch.state import State, Wait, WaitKind
 from rankwise.watch.torch_groups import issued_counts
 
-_C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
-_DDP = os.path.join("torch", "nn", "parallel", "distributed.py")
-_AUTOGRAD = os.path.join("torch", "autograd", "")
 _WAITS_FOR_A_RESULT = re.compile(r"\.(wait|item|cpu|tolist|synchronize)\(|_synchronize\(")
 
 
@@ -76,13 +73,8 @@ class Sampler:
 
     def _wait_in_torch(self, frames: Sequence[stacks.Frame]) -> Wait | None:
         file, line, _ = frames[-1]
-        if file.endswith(_C10D):
-            entry = next(function for path, _, function in frames if path.endswith(_C10D))
-            return Wait("raw", f"torch.distributed.{entry}", "")
-        if file.endswith(_DDP):
-            return Wait("raw", "DistributedDataParallel", "")
-        if _AUTOGRAD in file:
-            return Wait("likely", "backward", "")
+        if call := stacks.torch_call(frames):
+            return Wait("likely" if call == "backward" else "raw", call, "")
         if self._seconds and _WAITS_FOR_A_RESULT.search(linecache.getline(file, line)):
             return Wait("likely", "a torch.distributed call", "")
         return Wait("possible", "a torch.distributed call", "") if self._asynchronous else None

@@ -34,9 +34,7 @@ def start(meeting: Meeting, rank: int, size: int, threshold: float, *, asynchron
         if post := json.loads(meeting.store.get(f"judge/{judge}")):
             address, port, token, host, pid = post
             try:
-                watcher.report_to(
-                    State(judge, host, pid), socket.create_connection((address, port), 30), token
-                )
+                watcher.report_to(State(judge, host, pid), socket.create_connection((address, port), 30), token)
             except OSError as error:
                 notify(f"rank {rank} cannot send heartbeats to {address} ({error}); reports will lack it.")
     watcher.start()
@@ -66,10 +64,14 @@ def stop(linger: float = 0) -> None:
     activity.done.clear()
 
 
-def forget() -> None:
+def _forget() -> None:
     """In a forked child, which has the watcher's sockets but not its thread."""
     global _watcher
     if _watcher:
         _watcher.close()
     _watcher = None
     activity.calls.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -100,7 +100,8 @@ class Judge:
             if rank is not None or message["token"] == self._token:
                 state = decode(message["state"])
                 self._links[link] = state.rank
-                return self._on_beat(link, state, message.get("ask"))
+                self._on_beat(link, state, message.get("ask"))
+                return
         except (ValueError, LookupError, TypeError):
             pass
         if rank is None:  # A stranger.

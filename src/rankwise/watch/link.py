@@ -62,9 +62,11 @@ class Link:
         except BlockingIOError:
             return
         except OSError as error:
-            return self._end(closed=isinstance(error, ConnectionError))
+            self._end(closed=isinstance(error, ConnectionError))
+            return
         if not data or len(self._incoming) > _LONGEST_LINE:
-            return self._end(closed=not data)
+            self._end(closed=not data)
+            return
         *lines, self._incoming = (self._incoming + data).split(b"\n")
         for line in lines:
             if self.is_open:

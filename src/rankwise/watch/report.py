@@ -18,9 +18,7 @@ def describe_stalls(stalls: Sequence[Stall], states: Mapping[int, State]) -> Cau
         wait = stall.wait
         lead = f"{name_ranks(stall.ranks)} {verb} waited {wait.seconds:.0f} s in {wait.call} at {wait.site}"
         if not stall.late:
-            lines.append(
-                f"{lead}. No rank is late: the transfer is slow, or the network between them is down."
-            )
+            lines.append(f"{lead}. No rank is late: the transfer is slow, or the network between them is down.")
         elif wait.kind == "patient":
             lines.append(f"{lead} for {_briefly(stall.late, states)}")
         elif shown and (len(lines) > 8 or shown.issuperset(stall.late)):
@@ -41,9 +39,7 @@ def describe_endings(ended: Sequence[State]) -> Cause:
     if first.ending.kind == "gave up":
         return Cause(first.ending.detail, first.ending.ranks)
     alike = [
-        s
-        for s in ended
-        if s.ending and (s.ending.kind, s.ending.detail) == (first.ending.kind, first.ending.detail)
+        s for s in ended if s.ending and (s.ending.kind, s.ending.detail) == (first.ending.kind, first.ending.detail)
     ]
     what, stack = _condition(first, many=len(alike) > 1)
     return Cause("\n  ".join([f"{_who(alike)} {what}", *stack]), sorted(state.rank for state in alike))

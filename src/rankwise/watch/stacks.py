@@ -5,14 +5,18 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Sequence
-from types import FrameType, TracebackType
+from types import FrameType
 
 Frame = tuple[str, int, str]  # file, line, function
 
 _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
+_C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_DDP = os.path.join("torch", "nn", "parallel", "distributed.py")
+_AUTOGRAD = os.path.join("torch", "autograd", "")
 _DUMPED = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
 
 
@@ -25,13 +29,17 @@ def frames_of(frame: FrameType | None) -> list[Frame]:
     return frames[::-1]
 
 
-def frames_of_error(traceback: TracebackType | None) -> list[Frame]:
-    frames = []
-    while traceback is not None:
-        code = traceback.tb_frame.f_code
-        frames.append((code.co_filename, traceback.tb_lineno or 0, code.co_name))
-        traceback = traceback.tb_next
-    return frames
+def frames_of_error(error: BaseException) -> list[Frame]:
+    steps = traceback.walk_tb(error.__traceback__)
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in steps]
+
+
+def traceback_outside_rankwise(error: BaseException) -> str:
+    """To follow an exception's summary. Empty if the user's own code had no part in it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _library(frame.filename) != "rankwise"]
+    if all(_library(frame.filename) in ("python", "torch") for frame in frames):
+        return ""
+    return "\nTraceback (most recent call last):\n" + "".join(traceback.format_list(frames[-30:])).rstrip()
 
 
 def frame_in_dump(line: str) -> Frame | None:
@@ -43,7 +51,8 @@ def frame_in_dump(line: str) -> Frame | None:
 def condense(frames: Sequence[Frame]) -> list[str]:
     """The user's own frames, then the innermost of the libraries that they called."""
     own = [index for index, (file, _, _) in enumerate(frames) if _library(file) is None]
-    inner = [frame for frame in frames[own[-1] + 1 if own else 0 :] if _library(frame[0]) != "rankwise"]
+    ours = [index for index, (file, _, _) in enumerate(frames) if _library(file) == "rankwise"]
+    inner = list(frames[max(own + ours, default=-1) + 1 :])
     shown = [frames[index] for index in own[-5:]] + inner[-2 if own else -5 :]
     return [f"{_short(file)}:{line} in {function}" for file, line, function in shown]
 
@@ -54,6 +63,14 @@ def site(frames: Sequence[Frame]) -> str:
         if _library(file) not in ("rankwise", "torch", "python"):
             return f"{_short(file)}:{line}"
     return "an unknown line"
+
+
+def torch_call(frames: Sequence[Frame]) -> str | None:
+    """The call into torch that the stack ends in, if that is one that can wait for other ranks."""
+    file = frames[-1][0] if frames else ""
+    if file.endswith(_C10D):
+        return "torch.distributed." + next(function for path, _, function in frames if path.endswith(_C10D))
+    return "DistributedDataParallel" if file.endswith(_DDP) else "backward" if _AUTOGRAD in file else None
 
 
 def call_site() -> str:

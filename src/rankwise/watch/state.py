@@ -67,11 +67,7 @@ class State:
 
 
 def encode(state: State) -> dict[str, Any]:
-    return {
-        **vars(state),
-        "wait": state.wait and vars(state.wait),
-        "ending": state.ending and vars(state.ending),
-    }
+    return {**vars(state), "wait": state.wait and vars(state.wait), "ending": state.ending and vars(state.ending)}
 
 
 def decode(fields: Mapping[str, Any]) -> State:

@@ -1,6 +1,9 @@
-"""What the watch needs of torch's groups: how far each has come, and a way to wake whoever waits in one."""
+"""What we need of torch's groups that torch has no plain call for. All private API is here."""
+
+from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterable
 from datetime import timedelta
@@ -10,6 +13,28 @@ import torch
 import torch.distributed as dist
 
 _UNUSED_TAG = 2**31 - 1
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def backend_for(group: dist.ProcessGroup | None, kind: str) -> str:
+    """The backend that a group has for a kind of device, from such as "cpu:gloo,cuda:nccl"; else gloo."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return next((backend for device, _, backend in pairs if device == kind), "gloo")
+
+
+def abort_groups() -> None:
+    """End all groups without waiting for their work, where torch can."""
+    getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)()
+
+
+def never_destroy(more: object) -> None:
+    """In a forked child. gloo's destructors would wait for the parent's threads, and unhook its sockets."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((more, _groups())))
 
 
 def issued_counts() -> dict[str, int]:
@@ -39,7 +64,7 @@ def break_gloo_groups() -> None:
         return
     for group in _groups():
         with contextlib.suppress(ValueError):  # It was destroyed meanwhile.
-            if "gloo" in dist.get_backend(group):
+            if "cpu:gloo" in dist.get_backend_config(group):
                 break_gloo(group, (peer for peer in range(group.size()) if peer != group.rank()))
 
 
@@ -47,4 +72,4 @@ def _groups() -> list[Any]:
     try:
         return [group for group in list(dist.distributed_c10d._world.pg_map) if not isinstance(group, int)]
     except AttributeError:  # The list is private.
-        return [dist.group.WORLD] if dist.is_initialized() else []
+        return [dist.group.WORLD] if dist.is_available() and dist.is_initialized() else []

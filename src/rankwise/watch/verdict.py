@@ -32,9 +32,7 @@ def find_stalls(states: Mapping[int, State], size: int, threshold: float) -> lis
             late = [rank for rank in elsewhere if rank not in states or _owes(states[rank], wait)]
         else:
             ahead = _furthest(states[rank] for rank in ranks)
-            late = [
-                rank for rank, other in sorted(states.items()) if _holds_up(other, ahead, wait, threshold)
-            ]
+            late = [rank for rank, other in sorted(states.items()) if _holds_up(other, ahead, wait, threshold)]
             if not late and wait.kind != "raw":
                 continue  # A long backward, and nobody is behind.
             late = late or elsewhere
@@ -51,9 +49,7 @@ def culprits(waiter: State, ended: Iterable[State]) -> list[State]:
     others = [state for state in ended if state.rank != waiter.rank]
     if wait.is_rankwise:
         members = None if wait.members is None else set(wait.members)
-        return [
-            state for state in others if (members is None or state.rank in members) and _owes(state, wait)
-        ]
+        return [state for state in others if (members is None or state.rank in members) and _owes(state, wait)]
     return [state for state in others if has_failed(state) or is_behind(state, waiter.issued)]
 
 

@@ -54,9 +54,7 @@ class Watcher:
         self._stop_at: float | None = None
 
     def preside(self, listener: socket.socket, token: str) -> None:
-        self._judge = Judge(
-            listener, self._selector, self._sampler.identity.rank, self._size, token, self._threshold
-        )
+        self._judge = Judge(listener, self._selector, self._sampler.identity.rank, self._size, token, self._threshold)
 
     def report_to(self, judge: State, connection: socket.socket, token: str) -> None:
         link = Link(connection, self._selector, self._on_line, self._on_end)
@@ -85,8 +83,8 @@ class Watcher:
             self._final_sent.wait(1)
 
     def stop(self, linger: float) -> None:
-        """Call `end` first. A judge stays for up to `linger` seconds, until every rank has ended."""
-        self._stop_at = time.monotonic() + (linger if self._judge else 0)
+        """Call `end` first. This waits up to `linger` seconds for the other ranks to end too."""
+        self._stop_at = time.monotonic() + linger
         self._wake()
         self._thread.join()
         self.close()
@@ -108,9 +106,7 @@ class Watcher:
         sampled = beaten = time.monotonic()
         while not self._should_stop():
             hurried = self._ask or self._stop_at or (self._judge and self._judge.inquiry)
-            for key, _ in self._selector.select(
-                0.05 if hurried else max(0, sampled + step - time.monotonic())
-            ):
+            for key, _ in self._selector.select(0.05 if hurried else max(0, sampled + step - time.monotonic())):
                 key.data()
             now = time.monotonic()
             if self._final and not self._final_sent.is_set():
@@ -135,9 +131,11 @@ class Watcher:
     def _should_stop(self) -> bool:
         if self._stop_at is None or not self._final_sent.is_set():
             return False
-        return time.monotonic() >= self._stop_at or (
-            self._judge is not None and len(self._judge.ended) == self._size
-        )
+        if time.monotonic() >= self._stop_at:
+            return True
+        if self._judge:
+            return len(self._judge.ended) == self._size
+        return not any(link.is_open for link in self._judges)
 
     def _leave(self) -> None:
         assert self._final is not None
@@ -149,8 +147,7 @@ class Watcher:
         unseen = [
             state
             for state in self._ended.values()
-            if has_failed(state)
-            and (state.ending == Ending("killed") or is_behind(state, self._final.issued))
+            if has_failed(state) and (state.ending == Ending("killed") or is_behind(state, self._final.issued))
         ]
         if unseen and not self._told:
             notify(describe_endings(unseen).text)

@@ -1,0 +1,64 @@
+"""Collectives that carry no data: meeting, deciding, and proving that the ranks hold the same."""
+
+import hashlib
+import marshal
+from datetime import timedelta
+
+from rankwise.collectives.call import Call, DisagreementError, uncompiled
+from rankwise.collectives.fingerprints import fingerprints
+from rankwise.collectives.groups import Group
+from rankwise.rendezvous.deadlines import to_seconds
+
+
+@uncompiled
+def barrier(name: str | None = None, *, timeout: float | timedelta | None = None, group: Group | None = None) -> None:
+    """Wait until every rank is here. Different names are a mismatch.
+
+    After `timeout` it raises a PeerError that names the late ranks. It does not wait for queued GPU work.
+    """
+    with Call("barrier" if name is None else f'barrier("{name}")', group) as call:
+        if timeout is not None:
+            call.give_up_after(to_seconds(timeout, "timeout"))
+        call.agree()
+
+
+@uncompiled
+def any_rank(flag: object, *, group: Group | None = None) -> bool:
+    """Whether `flag` is true on at least one rank. Every rank must call this.
+
+    >>> any_rank(loss.isnan())  # only rank 2 has a NaN
+    True                        # on every rank
+    """
+    with Call("any_rank", group) as call:
+        return any(call.agree(detail=bool(flag)).details)
+
+
+@uncompiled
+def all_ranks(flag: object, *, group: Group | None = None) -> bool:
+    """Whether `flag` is true on every rank. Every rank must call this.
+
+    >>> all_ranks(batch is not None)  # rank 2 has run out of data
+    False                             # on every rank
+    """
+    with Call("all_ranks", group) as call:
+        return all(call.agree(detail=bool(flag)).details)
+
+
+@uncompiled
+def assert_same(value: object, *, group: Group | None = None) -> None:
+    """Raise a MismatchError that names the first path at which the ranks' values differ, if they do.
+
+    Tensors are compared bit for bit, and a model by its `state_dict`. Only digests travel.
+
+    >>> assert_same({"config": vars(args), "model": model})
+    """
+    with Call("assert_same", group) as call:
+        own = fingerprints(value)
+        digest = hashlib.sha256(marshal.dumps(sorted(own.items()), 2)).digest()
+        if len(call.agree(digest).forms) == 1:
+            return
+        versions = [marshal.loads(form) for form in call.agree(marshal.dumps(own, 2)).forms]
+        for path in (path for version in versions for path in version):
+            passed = {variant: version.get(path, "missing") for variant, version in enumerate(versions)}
+            if len(set(passed.values())) > 1:
+                raise DisagreementError(f"{path} differs", passed, "Give every rank the same, or broadcast one rank's.")

@@ -1,0 +1,168 @@
+"""Any picklable value on its way: a pickle, and beside it the tensors and arrays that are worth no copy."""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rankwise.collectives import accelerator, buffers
+from rankwise.collectives.buffers import Block
+from rankwise.collectives.call import Call
+from rankwise.collectives.structure import Path, name_path
+from rankwise.messages import summarize
+
+Label = tuple[bytes | int, list[tuple[str, str, tuple[int, ...]]]]
+"""For the header: the pickle if it is small, else its length; and each block's kind, dtype and shape."""
+
+_SMALLEST_BLOCK = 32 << 10  # Below this, a message of its own costs more than a copy.
+
+
+class Parcel(NamedTuple):
+    stream: bytes | buffers.Array
+    """An array if it travels as a block."""
+    blocks: Sequence[Block]
+
+    @property
+    def label(self) -> Label:
+        forms = [(buffers.kind_of(block), buffers.dtype_of(block), tuple(block.shape)) for block in self.blocks]
+        return self.stream if isinstance(self.stream, bytes) else len(self.stream), forms
+
+
+def pack(call: Call, value: Any, *, shown_as: Any = None) -> Parcel:
+    """`shown_as` is the user's value, if `value` holds only parts of it."""
+    try:
+        stream, blocks = _dump(call, value)
+    except Exception as error:
+        path = culprit(value if shown_as is None else shown_as, functools.partial(_dump, call))
+        raise TypeError(
+            f"{name_path(path)} cannot be pickled ({summarize(error)}). Send plain data in its place."
+        ) from error
+    return Parcel(stream if len(stream) <= call.channel.inline_limit else np.frombuffer(stream, np.uint8), blocks)
+
+
+def deliver(
+    call: Call, own: Parcel | None, labels: Sequence[Label | None], destination: int | None = None
+) -> list[Parcel | None]:
+    """Every rank's parcel: on every rank, or on `destination` alone."""
+    rank = call.channel.rank
+    parcels = [
+        own if sender == rank else _make_room(label) if label and destination in (None, rank) else None
+        for sender, label in enumerate(labels)
+    ]
+    if all(label is None or (isinstance(label[0], bytes) and not label[1]) for label in labels):
+        return parcels
+    blocks = [[part for part in (p.stream, *p.blocks) if not isinstance(part, bytes)] if p else [] for p in parcels]
+    on_host = [[buffers.window(block) for block in owned if buffers.is_on_host(block)] for owned in blocks]
+    on_device: Any = [[block for block in owned if not buffers.is_on_host(block)] for owned in blocks]
+
+    def pieces(first: int, stop: int) -> list[torch.Tensor]:
+        return [piece for owned in on_host[first:stop] for piece in owned]
+
+    if destination is None:
+        accelerator.spread(call, on_device)
+        call.channel.spread(pieces, on_host[rank])
+    else:
+        accelerator.collect(call, on_device, destination)
+        call.channel.collect(pieces, destination)
+    return parcels
+
+
+def unpack(parcel: Parcel, *, is_own: bool = False) -> Any:
+    """A rank's own parcel is copied, so that no result shares memory with an input."""
+    stream = parcel.stream if isinstance(parcel.stream, bytes) else parcel.stream.data
+    if not parcel.blocks:
+        return pickle.loads(stream)
+    return _Unpickler(stream, [*map(_copy, parcel.blocks)] if is_own else parcel.blocks).load()
+
+
+def culprit(value: Any, attempt: Callable[[Any], object], path: Path = ()) -> Path:
+    """The path of the innermost part of `value` on which `attempt` raises."""
+    children = (
+        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+    )
+    for key, child in children if len(path) < 20 else ():  # A value can contain itself.
+        try:
+            attempt(child)
+        except Exception:
+            return culprit(child, attempt, (*path, key))
+    return path
+
+
+def _dump(call: Call, value: Any) -> tuple[bytes, list[Block]]:
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol=5)
+    pickler.call, pickler.blocks = call, []
+    pickler.dump(value)
+    return file.getvalue(), pickler.blocks
+
+
+def _make_room(label: Label) -> Parcel:
+    stream, forms = label
+    room = stream if isinstance(stream, bytes) else np.empty(stream, np.uint8)
+    return Parcel(room, [buffers.allocate(*form) for form in forms])
+
+
+def _copy(block: Block) -> Block:
+    if isinstance(block, np.ndarray) or not block.is_cpu:
+        return block.copy() if isinstance(block, np.ndarray) else block.clone()
+    copy = buffers.allocate("cpu", buffers.dtype_of(block), block.shape)
+    buffers.write(copy, 0, block)
+    return copy
+
+
+class _Pickler(pickle.Pickler):
+    call: Call
+    blocks: list[Block]
+
+    def reducer_override(self, value: Any) -> Any:
+        """pickle does not ask about builtin types, so they keep its full speed."""
+        kind: Any = type(value)
+        if kind is np.ndarray and value.nbytes >= _SMALLEST_BLOCK and buffers.is_plain(value):
+            self.blocks.append(np.ascontiguousarray(value))
+            return _from_block, (len(self.blocks) - 1, "numpy", False)
+        # Parameters and sparse tensors take themselves apart into plain tensors, which come back here.
+        if kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or buffers.obstacle(value):
+            return NotImplemented
+        if kind is not torch.Tensor or value.__dict__:
+            return _dress, (value.as_subclass(torch.Tensor), kind, value.__dict__)
+        block, landing = accelerator.stage(self.call, value), (buffers.kind_of(value), value.requires_grad)
+        if block.is_cpu and block.nbytes < _SMALLEST_BLOCK:
+            return _from_bytes, (buffers.read(block), buffers.dtype_of(block), tuple(block.shape), *landing)
+        self.blocks.append(block)
+        return _from_block, (len(self.blocks) - 1, *landing)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: bytes | memoryview, blocks: Sequence[Block]) -> None:
+        super().__init__(io.BytesIO(stream))
+        self._blocks = blocks
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(found, self._blocks) if found is _from_block else found
+
+
+def _from_block(blocks: Sequence[Any], index: int, kind: str, requires_grad: bool) -> Any:
+    return _land(blocks[index], kind, requires_grad)
+
+
+def _from_bytes(data: bytes, dtype: str, shape: tuple[int, ...], kind: str, requires_grad: bool) -> Any:
+    tensor = buffers.allocate("cpu", dtype, shape)
+    buffers.write(tensor, 0, data)
+    return _land(tensor, kind, requires_grad)
+
+
+def _land(block: Any, kind: str, requires_grad: bool) -> Any:
+    if kind not in ("cpu", "numpy"):
+        block = block.to(buffers.own_device(kind))
+    return block.requires_grad_() if requires_grad else block
+
+
+def _dress(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    dressed = tensor.detach().as_subclass(kind).requires_grad_(tensor.requires_grad)
+    dressed.__dict__.update(attributes)
+    return dressed

@@ -1,0 +1,147 @@
+"""What `all_gather` and `concat_batches` take for rows, and which rows fit together."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankwise.collectives import buffers, structure
+from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
+
+Form = tuple[str, str, tuple[int, ...], bool, bool]
+"""Kind; dtype; shape, with ROWS for the axis to join along; whether it has no rows; whether it needs grad."""
+
+ROWS = -1
+_BLANKS = ("None", "{}", "strings", "list")  # If all are blank, the later one is returned.
+
+
+@dataclass(frozen=True)
+class Joined:
+    """One leaf of the result."""
+
+    kind: str
+    dtype: str
+    axis: int
+    row_shape: tuple[int, ...]
+    is_block: bool
+    """Whether its rows are plain memory. If not, they are Python objects."""
+    needs_grad: bool
+    sources: Mapping[int, int]
+    """The index of the leaf that gives rows, by spec."""
+    indices: Mapping[int, int]
+    """The same, with the blank leaves."""
+
+
+def flatten(value: Any, dim: int) -> tuple[bytes, list[Any]]:
+    """A value's spec, and its leaves, each turned so that its rows come first."""
+    return structure.flatten(value, functools.partial(_describe, dim))
+
+
+@functools.lru_cache(maxsize=64)
+def plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Joined]]:
+    """How values with these specs join. Raises DisagreementError if they do not."""
+    tree, columns = structure.match(specs, lambda form: bool(form[3]))
+    return tree, [*map(_join, columns)]
+
+
+def is_block(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) or (isinstance(leaf, np.ndarray) and buffers.is_plain(leaf))
+
+
+def concatenate(joined: Joined, parts: Sequence[Any]) -> Any:
+    """Join leaves that are all in this process."""
+    if joined.kind in ("None", "{}"):
+        return None if joined.kind == "None" else {}
+    if joined.kind in ("list", "strings"):
+        return (list if joined.kind == "list" else tuple)(chain.from_iterable(parts))
+    return turn_back(joined, np.concatenate(parts) if joined.kind == "numpy" else torch.cat(list(parts)))
+
+
+def turn_back(joined: Joined, rows: Any) -> Any:
+    if not joined.axis:
+        return rows
+    if joined.kind == "numpy":
+        return np.ascontiguousarray(np.moveaxis(rows, 0, joined.axis))
+    return rows.movedim(0, joined.axis).contiguous()
+
+
+def _describe(dim: int, value: Any, path: Path) -> tuple[Form, Any] | None:
+    if isinstance(value, torch.Tensor):
+        if obstacle := buffers.obstacle(value):
+            raise TypeError(f"{name_path(path)} is {obstacle}, or use all_gather_object.")
+        needs_grad = value.requires_grad and torch.is_grad_enabled()
+        return _describe_rows(value, buffers.dtype_of(value), dim, path, needs_grad)
+    if isinstance(value, Mapping):
+        return None if value else (("{}", "", (), True, False), ())
+    if isinstance(value, list):
+        if any(issubclass(kind, torch.Tensor | np.ndarray) for kind in set(map(type, value))):
+            raise TypeError(
+                f"{name_path(path)} is a list of tensors or arrays, which could be fields or rows. Pass a "
+                "tuple to gather each field, concat_batches(...) to join batches first, or use "
+                "all_gather_object to keep the list as it is."
+            )
+        return ("list", "", (), not value, False), value
+    if isinstance(value, tuple):
+        is_strings = type(value) is tuple and all(isinstance(item, str) for item in value)
+        return (("strings", "", (), not value, False), value) if is_strings else None
+    if value is None:
+        return ("None", "", (), True, False), ()
+    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes | np.ma.MaskedArray):
+        array = np.asarray(value)
+        # Strings of any width go together.
+        dtype = array.dtype.str if buffers.is_plain(array) else array.dtype.type.__name__.rstrip("_")
+        return _describe_rows(array, str(array.dtype) if dtype == "void" else dtype, dim, path, False)
+    what = "a bare string" if isinstance(value, str) else f"of type {type(value).__name__}"
+    raise TypeError(f"{name_path(path)} is {what}, which has no rows. Put it in a list, or use all_gather_object.")
+
+
+def _describe_rows(block: Any, dtype: str, dim: int, path: Path, needs_grad: bool) -> tuple[Form, Any]:
+    if not block.ndim:
+        block = block.reshape(1)
+    shape = list(block.shape)
+    is_blank = 0 in shape
+    if not -len(shape) <= dim < len(shape):
+        if not is_blank:
+            raise IndexError(f"dim={dim} is out of range for {name_path(path)}, which has shape {shape}.")
+        block, shape, dim = block.reshape(0), [0], 0
+    if axis := dim % len(shape):
+        block = np.moveaxis(block, axis, 0) if isinstance(block, np.ndarray) else block.movedim(axis, 0)
+    shape[axis] = ROWS
+    return (buffers.kind_of(block), dtype, tuple(shape), is_blank, needs_grad), block
+
+
+def _join(column: Column) -> Joined:
+    path, forms = column.path, column.forms
+    full = {variant: form for variant, form in forms.items() if not form[3]}
+    kinds = {variant: name_kind(form[0]) for variant, form in full.items()}
+    require_same(path, "types", kinds, "Convert it to one type, on one kind of device, before gathering.")
+    dtypes = {variant: name_dtype(form[1]) for variant, form in full.items()}
+    require_same(path, "dtypes", dtypes, "Convert it to one dtype before gathering.")
+    shapes = {variant: str(list(form[2])).replace(str(ROWS), "*") for variant, form in full.items()}
+    require_same(path, "shapes", shapes, "Sizes may differ only along dim (*), which must be the same axis.")
+    kind, dtype, shape, _, _ = max((full or forms).values(), key=_information)
+    is_differentiable = dtype.startswith(("torch.float", "torch.bfloat", "torch.complex"))
+    axis = shape.index(ROWS) if shape else 0
+    return Joined(
+        kind=kind,
+        dtype=dtype,
+        axis=axis,
+        row_shape=shape[:axis] + shape[axis + 1 :],
+        is_block=dtype.startswith(("torch.", "<", ">", "|")),
+        needs_grad=is_differentiable and any(form[4] for form in forms.values()),
+        sources={v: column.indices[v] for v, form in forms.items() if form[:3] == (kind, dtype, shape)},
+        indices=column.indices,
+    )
+
+
+def name_dtype(dtype: str) -> str:
+    return str(np.dtype(dtype)) if dtype.startswith(("<", ">", "|")) else dtype
+
+
+def _information(form: Form) -> tuple[int, int]:
+    kind, _, shape, _, _ = form
+    return len(shape), _BLANKS.index(kind) if kind in _BLANKS else len(_BLANKS)

@@ -1,0 +1,178 @@
+"""Nested values: taking one apart, matching several against each other, and putting the result together.
+
+A *spec* describes a value in what `marshal` takes, so that it can travel in a header:
+
+    (LEAF, index, form)       what a form says is up to the collective
+    (tag, keys, children)     a dict, a list, a tuple, or a named tuple, whose tag is "module:name"
+"""
+
+import collections
+import copy
+import functools
+import marshal
+import pickle
+import sys
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankwise.collectives.call import DisagreementError
+
+Path = tuple[Hashable, ...]
+Spec = tuple[str, Any, Any]
+
+LEAF = ""
+
+
+class Field(str):
+    """A step in a path that is written .name, not ["name"]."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """The leaves that several specs have at one path. A spec with nothing there is left out."""
+
+    path: Path
+    indices: dict[int, int]
+    """The leaf's index, by spec."""
+    forms: dict[int, Any]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A container that several specs have in common. A child that is a number stands for that column."""
+
+    tag: str
+    children: "dict[Any, Branch | int]"
+
+
+def flatten(value: Any, describe: Callable[[Any, Path], tuple[Any, Any] | None]) -> tuple[bytes, list[Any]]:
+    """A value's spec and leaves. `describe` gives a leaf's form and what to keep of it; None for a container."""
+    leaves: list[Any] = []
+    return marshal.dumps(_spec(value, (), describe, leaves), 2), leaves  # Version 2 has one spelling per value.
+
+
+def match(specs: Sequence[bytes], is_blank: Callable[[Any], bool]) -> tuple[Branch | int, list[Column]]:
+    """What the specs have in common. A leaf whose form is blank gives way to a container."""
+    columns: list[Column] = []
+    return _match(dict(enumerate(map(marshal.loads, specs))), (), is_blank, columns), columns
+
+
+def rebuild(node: Branch | int, results: Sequence[Any], like: Any) -> Any:
+    """One result per column, nested in containers of the types and key order that `like` has, if it has them."""
+    if isinstance(node, int):
+        return results[node]
+    if node.tag == "dict":
+        own = like if isinstance(like, Mapping) else {}
+        items = {key: rebuild(node.children[key], results, own.get(key)) for key in own or node.children}
+        if type(own) is dict or not isinstance(own, MutableMapping):
+            return items
+        own = copy.copy(own)
+        for key, item in items.items():
+            own[key] = item
+        return own
+    has_own = isinstance(like, tuple | list) and len(like) == len(node.children)
+    parts = [rebuild(child, results, like[i] if has_own else None) for i, child in enumerate(node.children.values())]
+    if node.tag in ("list", "tuple"):
+        return type(like)(parts) if has_own else tuple(parts)
+    return (type(like) if has_own else _named_tuple(node.tag, tuple(node.children)))._make(parts)
+
+
+def require_same(path: Path, what: str, passed: Mapping[int, str], advice: str) -> None:
+    if len(set(passed.values())) > 1:
+        raise DisagreementError(f"{name_path(path)} has different {what}", passed, advice)
+
+
+def name_path(path: Path, root: str = "value") -> str:
+    """As in value["boxes"][0].scores."""
+    return root + "".join(f".{key}" if isinstance(key, Field) else f"[{_name_key(key)}]" for key in path)
+
+
+def encode_key(key: Hashable) -> Any:
+    return key if type(key) is str or type(key) is int else pickle.dumps(key)
+
+
+def decode_key(key: Any) -> Any:
+    return pickle.loads(key) if type(key) is bytes else key
+
+
+def _name_key(key: Hashable) -> str:
+    return f'"{key}"' if isinstance(key, str) else repr(key)
+
+
+def _spec(value: Any, path: Path, describe: Callable[[Any, Path], tuple[Any, Any] | None], leaves: list[Any]) -> Spec:
+    if leaf := describe(value, path):
+        leaves.append(leaf[1])
+        return LEAF, len(leaves) - 1, leaf[0]
+    if isinstance(value, Mapping):
+        children = [_spec(item, (*path, key), describe, leaves) for key, item in value.items()]
+        return "dict", [*map(encode_key, value)], children
+    fields = getattr(value, "_fields", None)
+    keys = map(Field, fields) if fields else range(len(value))
+    children = [_spec(item, (*path, key), describe, leaves) for key, item in zip(keys, value, strict=True)]
+    if fields:
+        return f"{type(value).__module__}:{type(value).__qualname__}", fields, children
+    return "list" if isinstance(value, list) else "tuple", None, children
+
+
+def _match(specs: dict[int, Spec], path: Path, is_blank: Callable[[Any], bool], columns: list[Column]) -> Branch | int:
+    if all(tag == LEAF for tag, _, _ in specs.values()):
+        indices = {variant: index for variant, (_, index, _) in specs.items()}
+        columns.append(Column(path, indices, {variant: form for variant, (_, _, form) in specs.items()}))
+        return len(columns) - 1
+    specs = {variant: spec for variant, spec in specs.items() if spec[0] != LEAF or not is_blank(spec[2])}
+    outlines = {variant: _outline(spec) for variant, spec in specs.items()}
+    require_same(path, "structures", outlines, "Pass the same structure on every rank.")
+    children = {variant: _children(spec) for variant, spec in specs.items()}
+    keys = dict.fromkeys(key for own in children.values() for key in own)
+    if disputed := [key for key in keys if any(key not in own for own in children.values())]:
+        passed = {variant: _has_and_lacks(own, disputed) for variant, own in children.items()}
+        raise DisagreementError(f"{name_path(path)} has different keys", passed, "Pass the same keys on every rank.")
+    tag = next(iter(specs.values()))[0]
+    return Branch(
+        tag,
+        {
+            key: _match({variant: own[key] for variant, own in children.items()}, (*path, key), is_blank, columns)
+            for key in keys
+        },
+    )
+
+
+def _children(spec: Spec) -> dict[Any, Spec]:
+    tag, keys, children = spec
+    if keys is None:
+        return dict(enumerate(children))
+    return dict(zip(map(decode_key if tag == "dict" else Field, keys), children, strict=True))
+
+
+def _outline(spec: Spec) -> str:
+    tag, keys, children = spec
+    if tag == LEAF:
+        return name_kind(children[0])
+    if tag in ("list", "tuple"):
+        return f"a {tag} of {len(children)}"
+    return "a dict" if tag == "dict" else f"{tag.partition(':')[2]}({', '.join(keys)})"
+
+
+def name_kind(kind: str) -> str:
+    """The first item of every form, in words."""
+    words = {"numpy": "a NumPy array", "list": "a list", "strings": "a tuple of strings", "number": "a number"}
+    return words.get(kind) or (kind if kind in ("None", "{}") else f"a tensor on {kind}")
+
+
+def _has_and_lacks(own: Mapping[Any, Any], disputed: Sequence[Any]) -> str:
+    parts = []
+    for verb, present in (("has", True), ("lacks", False)):
+        if names := [_name_key(key) for key in disputed if (key in own) == present]:
+            parts.append(f"{verb} {', '.join(names[:4])}" + (f" and {len(names) - 4} more" if names[4:] else ""))
+    return "; ".join(parts)
+
+
+@functools.cache
+def _named_tuple(tag: str, fields: tuple[str, ...]) -> Any:
+    """The class that other ranks passed, or one like it if this rank has no name for it."""
+    module, _, name = tag.partition(":")
+    found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+    if getattr(found, "_fields", None) == fields:
+        return found
+    return collections.namedtuple(name.rpartition(".")[2], fields, rename=True)
