@@ -1,0 +1,1 @@
+"""Ranks that take turns, or stop together."""

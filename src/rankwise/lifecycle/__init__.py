@@ -1,0 +1,114 @@
+"""Joining a job and leaving it."""
+
+import os
+from datetime import timedelta
+
+import torch
+
+from rankwise import world
+from rankwise.collectives import groups
+from rankwise.errors import LaunchError
+from rankwise.launchers import Placement
+from rankwise.lifecycle import adoption, exits
+from rankwise.lifecycle.options import Options, read_options
+from rankwise.lifecycle.session import Session
+from rankwise.messages import notify
+from rankwise.world import World
+
+_session: Session | None = None
+
+
+def init(
+    *,
+    device: torch.device | str | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    startup_timeout: float | timedelta | None = None,
+    stall_warning: float | timedelta | None = None,
+    placement: Placement | None = None,
+) -> World:
+    """Join the job that this process was started for, under any launcher, and select its device.
+
+    A second call returns the same World. A default group that someone else made is adopted.
+
+    `timeout` (1800 s) bounds a collective, and `startup_timeout` (600 s) the wait for all ranks to start.
+    After `stall_warning` (120 s) in one wait, the job reports who is late; 0 switches that off.
+    Each option can also be set as RANKWISE_<OPTION>. `placement` stands in for the launcher's variables.
+
+    >>> init()  # under `srun -N2 --ntasks-per-node=4`
+    World(rank=5, size=8, local_rank=1, local_size=4, node_rank=1, node_count=2, device=..., ...)
+    """
+    global _session
+    options = read_options(
+        device, backend, timeout=timeout, startup_timeout=startup_timeout, stall_warning=stall_warning
+    )
+    if placement is not None and not isinstance(placement, Placement):
+        raise TypeError(f"placement must be a rankwise.Placement, not {type(placement).__name__}.")
+    group = groups.default_group()
+    if _session and _session.group is not group:  # The user has destroyed it.
+        shutdown()
+    known = world.joined_world()
+    # A rank's child, such as a loader worker, learns its parent's place but never joins.
+    if known and (_session or (known.size > 1 and placement is None)):
+        _check_agrees(known, options if device or backend else None, placement)
+        return known
+    if groups.is_inherited():
+        raise LaunchError("This process was forked from one that has a process group, so it cannot join a job.")
+    for name in world.inherited_exports():
+        del os.environ[name]
+    venue = None
+    if group is None:
+        placement = placement or world.launcher_placement()
+    else:
+        found = world.group_placement(group.rank(), group.size())
+        _check_place(found.rank, found.world_size, placement)
+        placement, options, venue = (placement or found, adoption.options_for(group, options), adoption.venue_of(group))
+    if placement.notice:
+        notify(placement.notice)
+    _session = Session(placement, options, venue, shutdown)
+    exits.at_exit(_shut_down_at_exit)
+    return _session.world
+
+
+def shutdown() -> None:
+    """Leave the job. It also runs when the process exits, and `init` works again afterwards.
+
+    A group that `init` adopted is left to its maker.
+    """
+    _close(exiting=False)
+
+
+def _shut_down_at_exit() -> None:
+    _close(exiting=True)
+
+
+def _close(*, exiting: bool) -> None:
+    global _session
+    if _session and _session.pid == os.getpid():
+        session, _session = _session, None
+        session.close(exiting=exiting)
+
+
+def _check_agrees(known: World, options: Options | None, placement: Placement | None) -> None:
+    _check_place(known.rank, known.size, placement)
+    if options is None:
+        return
+    device, backend = options.device or known.device, options.backend or known.backend
+    index = known.device.index
+    if (
+        device.type != known.device.type
+        or (index is not None and device.index not in (None, index))
+        or backend != known.backend
+    ):
+        raise LaunchError(
+            f"init asks for {device} with {backend}, but this process has already joined on {known.device} "
+            f"with {known.backend}. Call rankwise.shutdown() first."
+        )
+
+
+def _check_place(rank: int, size: int, placement: Placement | None) -> None:
+    if placement and (placement.rank, placement.world_size) != (rank, size):
+        raise LaunchError(
+            f"The placement says rank {placement.rank} of {placement.world_size}, but this process is "
+            f"already rank {rank} of {size}."
+        )

@@ -1,0 +1,37 @@
+"""What a default group that someone else made says about the job."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from rankwise.errors import LaunchError
+from rankwise.lifecycle.options import Options
+from rankwise.rendezvous.devices import choose_kind, survey
+from rankwise.rendezvous.store import Venue
+from rankwise.watch.torch_groups import backend_for, store_of
+
+
+def venue_of(group: dist.ProcessGroup) -> Venue:
+    store = root = store_of(group)
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    return Venue(store, root.host, root.port) if isinstance(root, dist.TCPStore) else Venue(store)
+
+
+def options_for(group: dist.ProcessGroup, options: Options) -> Options:
+    """The group's backend, and the device that its maker chose."""
+    device = options.device or group.bound_device_id
+    kind, _ = choose_kind(device, None, survey(device))
+    backend = str(dist.get_backend(group))
+    if backend == "undefined":  # torch chose it.
+        backend = backend_for(group, kind)
+    if options.backend not in (None, backend):
+        raise LaunchError(f"backend={options.backend!r} was asked for, but a {backend!r} group already exists.")
+    if kind in ("cuda", "xpu") and (device is None or device.index is None):
+        module = torch.get_device_module(kind)
+        if module.is_initialized():
+            device = torch.device(kind, module.current_device())
+    return replace(options, device=device, backend=backend)

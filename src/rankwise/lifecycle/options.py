@@ -1,0 +1,50 @@
+"""The options of `init`: an argument beats RANKWISE_<OPTION>, which beats the default."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+
+from rankwise.launchers.variables import Variables
+from rankwise.rendezvous.deadlines import to_seconds
+
+Duration = float | timedelta
+
+_DEFAULTS = {"timeout": 1800.0, "startup_timeout": 600.0, "stall_warning": 120.0}
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device | None
+    backend: str | None
+    timeout: float
+    startup_timeout: float
+    stall_warning: float
+    """0 switches the watch off."""
+
+
+def read_options(device: torch.device | str | None, backend: str | None, **durations: Duration | None) -> Options:
+    env = Variables(os.environ)
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be a name such as 'gloo' or 'nccl', not {backend!r}.")
+    return Options(
+        env.parse("RANKWISE_DEVICE", _device) if device is None else _device(device),
+        (backend or env.text("RANKWISE_BACKEND") or "").lower() or None,
+        **{name: _duration(name, durations.get(name), env) for name in _DEFAULTS},
+    )
+
+
+def _device(device: torch.device | str) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be such as 'cpu', 'cuda' or 'cuda:1', not {device!r}.") from None
+
+
+def _duration(name: str, given: Duration | None, env: Variables) -> float:
+    may_be_zero = name == "stall_warning"
+    if given is not None:
+        return to_seconds(given, name, may_be_zero=may_be_zero)
+    read = env.parse(f"RANKWISE_{name.upper()}", lambda text: to_seconds(float(text), name, may_be_zero=may_be_zero))
+    return _DEFAULTS[name] if read is None else read

@@ -1,0 +1,167 @@
+"""One process's time in one job: the only place that wires the parts together, and takes them apart."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from rankwise import world
+from rankwise.collectives import groups, wire
+from rankwise.collectives.call import Call
+from rankwise.errors import LaunchError, is_echo
+from rankwise.launchers import Placement
+from rankwise.lifecycle import exits
+from rankwise.lifecycle.options import Options
+from rankwise.rendezvous import devices, network, roll_call
+from rankwise.rendezvous.deadlines import within
+from rankwise.rendezvous.meeting import Meeting, meet
+from rankwise.rendezvous.seating import Seat
+from rankwise.rendezvous.store import Venue
+from rankwise.watch import control, torch_groups
+from rankwise.watch.state import Cause
+from rankwise.world import World
+
+# Closing a gloo connection drops what is still unsent, and rank 0 takes the store with it.
+# So a rank that is done stays this long for the others.
+_LINGER = 3.0
+_SECONDS_TO_CONNECT = 60.0
+_SECONDS_TO_ABORT = 5.0
+
+
+class Session:
+    """Joins the job. `venue` is given if someone else has made the default group."""
+
+    def __init__(self, placement: Placement, options: Options, venue: Venue | None, leave: Callable[[], None]) -> None:
+        self.pid = os.getpid()
+        self._failed = False
+        self._gave_up = False  # because of another rank
+        self._exiting = False
+        self.group: dist.ProcessGroup | None = None
+        wish = devices.make_wish(options.device, options.backend)
+        meeting = meet(placement, wish, options.startup_timeout, venue) if dist.is_available() else None
+        seat = meeting.seat if meeting else _seat_without_distributed(placement, wish)
+        self.world = World(
+            rank=placement.rank,
+            size=placement.world_size,
+            local_rank=seat.local_rank,
+            local_size=seat.local_size,
+            node_rank=seat.node_rank,
+            node_count=seat.node_count,
+            device=devices.select(wish.kind, seat.device_index),
+            backend=wish.backend,
+            launcher=placement.launcher,
+        )
+        with contextlib.ExitStack() as undo:
+            self._export(undo, world.exports(self.world, _network_variables(meeting)))
+            node_group = functools.cache(lambda: _node_group(meeting, options.timeout))
+            world.set_membership(world.Membership(self.world, self.pid, node_group, leave))
+            undo.callback(world.set_membership, None)
+            if meeting:
+                self._connect(undo, meeting, options, adopts=venue is not None)
+            self._undo = undo.pop_all()
+
+    def close(self, *, exiting: bool) -> None:
+        self._exiting = exiting
+        if error := exits.current_failure():
+            self._fail(error)
+        if groups.job_has_failed():
+            self._failed = self._gave_up = True
+        if exiting and self._failed and self.world.size > 1:
+            exits.exit_soon()
+        self._undo.close()
+        if exiting and self._gave_up:
+            exits.let_culprit_exit_first()
+
+    def _connect(self, undo: contextlib.ExitStack, meeting: Meeting, options: Options, *, adopts: bool) -> None:
+        rank, size = self.world.rank, self.world.size
+        # Our own connections come first, because we can tell the user why they fail.
+        patience = min(options.startup_timeout, _SECONDS_TO_CONNECT + size / 100)
+        store = dist.PrefixStore("wire", meeting.store)
+        groups.open_job(wire.connect(store, rank, size, options.timeout, patience) if size > 1 else None, rank, size)
+        undo.callback(groups.close_job)
+        hook = sys.excepthook
+        if not adopts:
+            dist.init_process_group(
+                self.world.backend,
+                store=dist.PrefixStore("default", meeting.store),
+                rank=rank,
+                world_size=size,
+                timeout=timedelta(seconds=options.timeout),
+                device_id=self.world.device if self.world.backend == "nccl" else None,
+            )
+            undo.callback(self._destroy_groups)
+        self.group = groups.default_group()
+        undo.callback(setattr, self, "group", None)
+        if size == 1:
+            sys.excepthook = hook  # torch's would put "[rank0]:" before every line.
+            return
+        sys.excepthook = ours = exits.reporting_hook(sys.excepthook, self._fail)
+        undo.callback(lambda: setattr(sys, "excepthook", hook) if sys.excepthook is ours else None)
+        # nccl ends the process at the timeout, so the report has to come well before.
+        threshold = min(options.stall_warning, options.timeout / 2)
+        control.start(meeting, rank, size, threshold, asynchronous=self.world.backend != "gloo")
+        undo.callback(lambda: control.stop(0 if self._failed else _LINGER))
+        with Call("init", None) as call:  # Nobody leaves, and takes the store along, while others need it.
+            call.agree()
+
+    def _fail(self, error: BaseException) -> Cause | None:
+        if self.pid != os.getpid() or self._failed:
+            return None
+        self._failed = True
+        cause = exits.announce(error)
+        self._gave_up = is_echo(error)
+        return cause
+
+    def _destroy_groups(self) -> None:
+        if groups.default_group() is None:  # The user has done it.
+            return
+        if self._failed and self.world.size > 1:
+            torch_groups.break_gloo_groups()  # Or the destructors would wait for unfinished work.
+            if self.world.backend != "gloo":
+                if not self._exiting:
+                    with contextlib.suppress(RuntimeError, TimeoutError):
+                        within(_SECONDS_TO_ABORT, torch_groups.abort_groups)
+                return
+        dist.destroy_process_group()
+
+    @staticmethod
+    def _export(undo: contextlib.ExitStack, variables: Mapping[str, str]) -> None:
+        for name, value in variables.items():
+            before = os.environ.get(name)
+            if before is None:
+                undo.callback(os.environ.pop, name, None)
+            else:
+                undo.callback(os.environ.__setitem__, name, before)
+            os.environ[name] = value
+
+
+def _seat_without_distributed(placement: Placement, wish: devices.Wish) -> Seat:
+    if placement.world_size > 1:
+        raise LaunchError(
+            f"This build of torch has no torch.distributed, so it cannot be one of {placement.world_size} ranks."
+        )
+    return Seat(0, 1, 0, 1, devices.assign("", {0: wish})[0], None)
+
+
+def _network_variables(meeting: Meeting | None) -> dict[str, str]:
+    if meeting is None:
+        return {}
+    variables = {
+        "GLOO_SOCKET_IFNAME": network.gloo_interface(meeting.address),
+        "MASTER_ADDR": meeting.venue.host,
+        "MASTER_PORT": meeting.venue.port,
+    }
+    return {name: str(value) for name, value in variables.items() if value}
+
+
+def _node_group(meeting: Meeting | None, timeout: float) -> dist.ProcessGroup:
+    assert meeting is not None, "this build of torch has no process groups"
+    nodes = roll_call.read_nodes(meeting.store)
+    own: dist.ProcessGroup = dist.new_subgroups_by_enumeration(nodes, timeout=timedelta(seconds=timeout))[0]
+    return own
