@@ -1,0 +1,1 @@
+"""What every training script needs: shards, model wrappers, seeds and checkpoints."""

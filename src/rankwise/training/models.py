@@ -1,0 +1,82 @@
+"""Wrapping a model for training, and unwrapping it to evaluate or save."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
+
+from rankwise import world
+from rankwise.collectives import groups, parcels
+from rankwise.collectives.call import Call
+from rankwise.collectives.objects import send_from
+from rankwise.errors import RankwiseError
+from rankwise.lifecycle import init
+
+
+def ddp(model: Module, **options: Any) -> DistributedDataParallel:
+    """Move `model` to this rank's device and wrap it, on CPU or GPU. `options` go to DistributedDataParallel."""
+    if isinstance(model, DistributedDataParallel):
+        raise ValueError("This model is already wrapped in DistributedDataParallel.")
+    if groups.default_group() is None and world.world_size() > 1:
+        raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
+    device = init().device
+    device_ids = None if device.index is None else [device]
+    return DistributedDataParallel(model.to(device), **{"device_ids": device_ids, **options})
+
+
+def unwrap(model: Module) -> Module:
+    """The model inside DDP and `torch.compile`, in either order."""
+    return _layers(model)[-1]
+
+
+@contextlib.contextmanager
+def evaluating(model: Module) -> Iterator[Module]:
+    """A block with the unwrapped model in eval mode, and no gradient. Every rank must enter it.
+
+    All ranks get the main rank's buffers, such as BatchNorm's statistics, so the score does not depend on
+    which rank saw a sample. Nothing communicates inside, so ranks may run different numbers of batches.
+    Afterwards each module is back in its mode, with its own buffers: evaluating does not change training.
+    """
+    layers = _layers(model)
+    net = layers[-1]
+    group = next((layer.process_group for layer in layers if isinstance(layer, DistributedDataParallel)), None)
+    modes = {module: module.training for module in model.modules()}
+    buffers = dict(net.named_buffers())
+    with Call("evaluating", group) as call:
+        parcel = send_from(call, 0, buffers)
+    borrowed = parcels.unpack(parcel) if parcel else {}
+    # A buffer that is sharded, or that grows with the input, is this rank's own affair.
+    shared = [name for name in borrowed if name in buffers and _alike(buffers[name], borrowed[name])]
+    own = {name: buffers[name].clone() for name in shared}
+    try:
+        _fill(buffers, {name: borrowed[name] for name in shared})
+        model.eval()
+        with torch.no_grad():
+            yield net
+    finally:
+        _fill(buffers, own)
+        for module, training in modes.items():
+            module.training = training
+
+
+def _layers(model: Module) -> list[Module]:
+    """The model, and then what each wrapper holds."""
+    compiler = sys.modules.get("torch._dynamo")  # Slow to import, and without it nothing was compiled.
+    if isinstance(model, DistributedDataParallel | DataParallel):
+        return [model, *_layers(model.module)]
+    if compiler and isinstance(model, compiler.OptimizedModule):
+        return [model, *_layers(next(model.children()))]
+    return [model]
+
+
+def _alike(own: torch.Tensor, other: torch.Tensor) -> bool:
+    return type(own) is torch.Tensor and own.shape == other.shape and not torch.equal(own, other.to(own))
+
+
+def _fill(buffers: dict[str, torch.Tensor], values: dict[str, torch.Tensor]) -> None:
+    for name, value in values.items():
+        buffers[name].data.copy_(value)

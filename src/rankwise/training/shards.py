@@ -1,0 +1,75 @@
+"""Evaluating each sample exactly once: contiguous shards, which `all_gather` puts back in order."""
+
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, TypeVar
+
+from torch.utils.data import Dataset, Sampler, Subset
+
+from rankwise import world
+from rankwise.collectives import rows, structure
+from rankwise.collectives.call import DisagreementError
+from rankwise.messages import table
+
+Items = TypeVar("Items", bound=Sized)
+
+
+def shard(sequence: Items) -> Items:
+    """This rank's contiguous part of `sequence`: a slice, or of a Dataset a Subset. Nothing is padded.
+
+    >>> shard([0, 1, 2, 3, 4])
+    [3, 4]  # on rank 1 of 2
+    """
+    own = _own_indices(len(sequence))
+    items: Any = sequence
+    part: Items = Subset(items, own) if isinstance(items, Dataset) else items[own.start : own.stop]  # type: ignore[assignment]
+    return part
+
+
+class ShardSampler(Sampler[int]):
+    """The indices of `shard(dataset)`, for evaluation.
+
+    Ranks may get different numbers of batches, so train with torch's DistributedSampler instead.
+    """
+
+    def __init__(self, dataset: Sized) -> None:
+        if not isinstance(dataset, Sized):
+            raise TypeError(f"ShardSampler needs a dataset with a length, not {type(dataset).__name__}.")
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(_own_indices(len(self._dataset)))
+
+    def __len__(self) -> int:
+        return len(_own_indices(len(self._dataset)))
+
+
+def concat_batches(batches: Iterable[Any]) -> Any:
+    """Join this rank's batches by the rules of `all_gather`. No batches give None.
+
+    >>> concat_batches([{"id": tensor([4, 5])}, {"id": tensor([9])}])
+    {'id': tensor([4, 5, 9])}
+    """
+    batches = list(batches)
+    if not batches:
+        return None
+    specs, leaves = zip(*(rows.flatten(batch, 0) for batch in batches), strict=True)
+    variants = {spec: variant for variant, spec in enumerate(dict.fromkeys(specs))}
+    try:
+        tree, plan = rows.plan(tuple(variants))
+    except DisagreementError as error:
+        firsts = {spec: specs.index(spec) for spec, variant in variants.items() if variant in error.passed}
+        shown = table([(f"batch {first}", error.passed[variants[spec]]) for spec, first in firsts.items()])
+        raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}") from None
+    results = []
+    for joined in plan:
+        indices = (joined.sources.get(variants[spec]) for spec in specs)
+        parts = [own[index] for own, index in zip(leaves, indices, strict=True) if index is not None]
+        results.append(rows.concatenate(joined, parts))
+    return structure.rebuild(tree, results, batches[0])
+
+
+def _own_indices(length: int) -> range:
+    rank = world.rank()
+    each, extra = divmod(length, world.world_size())
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
