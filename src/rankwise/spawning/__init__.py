@@ -1,0 +1,72 @@
+"""A function on N fresh ranks, from a script, a prompt or a notebook."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+import cloudpickle
+
+from rankwise.errors import PeerError
+from rankwise.messages import summarize
+from rankwise.spawning import supervisor
+from rankwise.spawning.rank import exception_of
+
+if TYPE_CHECKING:
+    import torch
+
+Result = TypeVar("Result")
+
+
+def spawn(fn: Callable[..., Result], *args: Any, nprocs: int, device: torch.device | str | None = None) -> list[Result]:
+    """Run `fn(*args)` on `nprocs` new processes that have already joined, and return their results by rank.
+
+    `fn` may be a closure, or be defined in a notebook. Tensors in the results come back on the CPU. The
+    first real failure is raised as a PeerError, with the rank's traceback, and its exception as the cause.
+
+    >>> spawn(lambda: all_reduce(rank()), nprocs=3)
+    [3, 3, 3]
+    """
+    import torch
+
+    if not callable(fn):
+        raise TypeError(f"spawn needs a function to run, not {fn!r}.")
+    if isinstance(nprocs, bool) or not isinstance(nprocs, int) or nprocs < 1:
+        raise ValueError(f"nprocs must be a whole number of at least 1, not {nprocs!r}.")
+    try:
+        task = cloudpickle.dumps((fn, args))
+    except Exception as error:
+        raise TypeError(f"The function or its arguments cannot be sent to the ranks: {summarize(error)}") from error
+    with supervisor.new_job() as job, contextlib.ExitStack() as files:
+        (job.folder / "task").write_bytes(pickle.dumps((sys.path, sys.argv, device and str(device), task)))
+        # In a notebook, what the ranks write to their own stdout would not reach the cell.
+        replaced = [name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")]
+        outputs: dict[str, Any] = {name: files.enter_context((job.folder / name).open("ab")) for name in replaced}
+        readers = {
+            name: files.enter_context((job.folder / name).open(errors="replace", newline="")) for name in replaced
+        }
+        for rank in range(nprocs):
+            job.ranks.append(
+                subprocess.Popen(
+                    [sys.executable, "-u", "-m", "rankwise.spawning", str(job.folder)],
+                    env=supervisor.environment(rank, nprocs),
+                    stdin=job.lifeline[0],
+                    start_new_session=True,
+                    **outputs,
+                )
+            )
+        if failure := job.wait(meanwhile=lambda: _relay(readers)):
+            message = f"rank {failure.rank} of {nprocs} failed.\n{failure.text}"
+            raise PeerError(message, [failure.rank], recoverable=True) from exception_of(failure)
+        results = (job.folder / f"result-{rank}" for rank in range(nprocs))
+        return [torch.load(file, map_location="cpu", weights_only=False) for file in results]
+
+
+def _relay(readers: Mapping[str, IO[str]]) -> None:
+    for name, reader in readers.items():
+        if text := reader.read():
+            print(text, end="", file=getattr(sys, name), flush=True)

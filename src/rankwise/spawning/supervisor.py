@@ -1,0 +1,109 @@
+"""Looking after the ranks of a job that this process has started. They report through files in one folder.
+
+This module must not load torch: the pytest plugin imports it.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from rankwise.world import inherited_exports
+
+# What would tell a new rank, or a library in it, of this process's own job.
+_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_SIZE")
+_LAUNCH_PREFIXES = (
+    "MASTER_",
+    "TORCHELASTIC_",
+    "OMPI_COMM_WORLD_",
+    "MPI_LOCAL",
+    "MV2_COMM_WORLD_",
+    "PMI_",
+    "PET_",
+    "CROSS_",
+)
+_WAIT_FOR_CAUSE = 5.0
+
+
+class Process(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+    def kill(self) -> None: ...
+    def wait(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    text: str
+    is_echo: bool = False
+    """Whether it only says that another rank failed."""
+    time: float = 0
+    error: str = ""
+    """The exception, pickled and in hex, if it could be."""
+
+
+@dataclass
+class Job:
+    folder: Path
+    lifeline: tuple[int, int]
+    """A pipe whose writing end only this process holds. The ranks end when it closes."""
+    ranks: list[Process] = field(default_factory=list)
+
+    def wait(self, seconds: float = float("inf"), meanwhile: Callable[[], None] = lambda: None) -> Failure | None:
+        """The first real failure, or None if all ranks end well. Raises TimeoutError."""
+        give_up = time.monotonic() + seconds
+        while True:
+            codes = [process.poll() for process in self.ranks]
+            meanwhile()
+            if None not in codes or any(codes) or time.monotonic() > give_up:
+                found = filter(None, (self._failure(rank, code) for rank, code in enumerate(codes)))
+                first = min(found, key=lambda failure: (failure.is_echo, failure.time), default=None)
+                if None not in codes or (first and (not first.is_echo or time.monotonic() > give_up)):
+                    return first
+                if first is None:
+                    raise TimeoutError
+                give_up = min(give_up, time.monotonic() + _WAIT_FOR_CAUSE)
+            time.sleep(0.005)
+
+    def _failure(self, rank: int, code: int | None) -> Failure | None:
+        with contextlib.suppress(FileNotFoundError):
+            return Failure(**json.loads((self.folder / f"failure-{rank}").read_text()))
+        if code is None or (code == 0 and (self.folder / f"result-{rank}").exists()):
+            return None
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+        return Failure(rank, f"It {how}, with no Python exception.")
+
+
+@contextlib.contextmanager
+def new_job() -> Iterator[Job]:
+    """Each rank must lead a process group of its own. Leaving the block kills them all."""
+    with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
+        job = Job(Path(folder), os.pipe())
+        try:
+            yield job
+        finally:
+            for process in job.ranks:
+                process.kill()
+                if sys.platform != "win32":
+                    with contextlib.suppress(OSError):
+                        os.killpg(process.pid, signal.SIGKILL)
+            for process in job.ranks:
+                process.wait()
+            for end in job.lifeline:
+                os.close(end)
+
+
+def environment(rank: int, size: int) -> Mapping[str, str]:
+    stale = {*_LAUNCH_VARIABLES, *inherited_exports()}
+    kept = {k: v for k, v in os.environ.items() if k not in stale and not k.startswith(_LAUNCH_PREFIXES)}
+    own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    return kept | {name: str(value) for name, value in own.items()}
