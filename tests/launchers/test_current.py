@@ -43,9 +43,7 @@ def test_a_host_file_may_be_missing_on_this_host(tmp_path):
 
 def test_the_users_hosts_beat_the_file(tmp_path):
     (tmp_path / "hosts").write_text("n1\n")
-    placement = current_placement(
-        {**PALS, "PBS_NODEFILE": str(tmp_path / "hosts"), "RANKWISE_HOSTS": "m[1-3]"}
-    )
+    placement = current_placement({**PALS, "PBS_NODEFILE": str(tmp_path / "hosts"), "RANKWISE_HOSTS": "m[1-3]"})
     assert (placement.host, placement.world_size) == ("m1", 12)
 
 

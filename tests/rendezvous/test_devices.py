@@ -73,9 +73,7 @@ def test_indices_and_notices(host, indices, topics):
     assert list(remarks("n1", host, assigned)) == topics
 
 
-@pytest.mark.parametrize(
-    "host", [wishes(*"aaaa"), wishes("ab", "ab", index=0)], ids=["too few", "same index"]
-)
+@pytest.mark.parametrize("host", [wishes(*"aaaa"), wishes("ab", "ab", index=0)], ids=["too few", "same index"])
 def test_ranks_on_one_gpu_get_a_table(host):
     with pytest.raises(LaunchError, match="on n1 would use the same GPU") as caught:
         assign("n1", host)

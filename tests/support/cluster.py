@@ -128,7 +128,5 @@ class Cluster:
 
     def close(self):
         """Cancel the jobs that are left, then end what MPI launchers left on the nodes."""
-        self.run(
-            "scancel --me --full --signal=KILL; scancel --me; while [[ $(squeue -h) ]]; do sleep 0.1; done"
-        )
+        self.run("scancel --me --full --signal=KILL; scancel --me; while [[ $(squeue -h) ]]; do sleep 0.1; done")
         kill(set(self._init.children(recursive=True)) - self._daemons)

@@ -172,9 +172,7 @@ class Jobs:
         if cold or self._gpu or any(variable.startswith(READ_AT_START) for variable in env or ()):
             return self.command([sys.executable, *argv], env=env, cwd=cwd)
         zygote, output = self._get_zygote(), self._output_files()
-        pid = zygote.ask(
-            {"argv": argv, "env": self._environment(env), "cwd": str(cwd or self.folder), **output}
-        )
+        pid = zygote.ask({"argv": argv, "env": self._environment(env), "cwd": str(cwd or self.folder), **output})
         return self._own(Process(argv, pid, lambda: zygote.ask(pid), **output))
 
     def start_ranks(self, source, size, *args, env=None, **options):

@@ -60,9 +60,7 @@ def detect(env: Mapping[str, str]) -> Placement:
     if not on_one_host(placement):
         return placement
     local_rank = placement.rank if placement.local_rank is None else placement.local_rank
-    return replace(
-        placement, local_rank=local_rank, local_size=placement.world_size, node_rank=0, node_count=1
-    )
+    return replace(placement, local_rank=local_rank, local_size=placement.world_size, node_rank=0, node_count=1)
 
 
 def claims(env: Mapping[str, str]) -> list[Placement]:
@@ -135,6 +133,4 @@ def _alone(env: Variables) -> Placement:
                 raise LaunchError(f"{name}={env.text(name)} is set, but RANK is not. Set both, or neither.")
     elif env.text("RANKWISE_STRICT") not in (None, "0"):
         raise LaunchError(f"RANKWISE_STRICT={env.text('RANKWISE_STRICT')} forbids this: {notice}")
-    return env.place(
-        "none", rank=0, world_size=1, local_rank=0, local_size=1, node_rank=0, node_count=1, notice=notice
-    )
+    return env.place("none", rank=0, world_size=1, local_rank=0, local_size=1, node_rank=0, node_count=1, notice=notice)

@@ -1,0 +1,43 @@
+"""The command line: `rankwise run` and `rankwise doctor`."""
+
+import argparse
+from collections.abc import Sequence
+
+from rankwise import __version__
+from rankwise.errors import RankwiseError
+from rankwise.messages import notify
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="rankwise", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    run = commands.add_parser(
+        "run", help="start a script's ranks on this node", usage="%(prog)s [-n N] [-m] script ...", allow_abbrev=False
+    )
+    run.add_argument("-n", "--nprocs", type=_count, metavar="N", help="ranks on each node (default: one per GPU, or 1)")
+    run.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    doctor = commands.add_parser("doctor", help="check the job that this process would join", allow_abbrev=False)
+    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    options = parser.parse_args(arguments)
+    if options.name == "run" and not options.script:
+        run.error("name a script to run")
+    # Imported here, so that --help does not wait for torch.
+    try:
+        if options.name == "run":
+            from rankwise.cli.run import run_script
+
+            return run_script(options.script, options.nprocs, is_module=options.module)
+        from rankwise.cli.doctor import examine
+
+        return examine(as_json=options.json)
+    except RankwiseError as error:
+        notify(str(error))
+        return 1
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)

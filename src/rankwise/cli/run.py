@@ -1,0 +1,132 @@
+"""`rankwise run`: torchrun, with its arguments worked out, and with signals and the exit code passed through."""
+
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from types import FrameType
+
+import psutil
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from rankwise import world
+from rankwise.errors import LaunchError
+from rankwise.launchers import Placement
+from rankwise.launchers.variables import Variables
+from rankwise.lifecycle.options import Options, read_options
+from rankwise.messages import notify
+from rankwise.rendezvous import devices, store
+from rankwise.rendezvous.meeting import meet
+from rankwise.rendezvous.store import Venue
+
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool) -> int:
+    script, *arguments = command
+    if not is_module and not os.path.exists(script):
+        raise LaunchError(f"There is no script {script}.")
+    options = read_options(None, None)
+    placement = _placement_of_node()
+    nprocs = nprocs or _default_count(options)
+    venue, node_rank = _meet_other_nodes(placement, options)
+    settings = {
+        "nnodes": placement.world_size,
+        "node-rank": node_rank,
+        "nproc-per-node": nprocs,
+        # The static rendezvous shares the store that is already open, so no port is chosen twice.
+        "rdzv-backend": "static",
+        "rdzv-endpoint": "",
+        "rdzv-id": f"{placement.job_id or 'local'}-run",
+        "master-addr": f"[{venue.host}]" if ":" in (venue.host or "") else venue.host,
+        "master-port": venue.port,
+    }
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    parsed = torchrun.parse_args([*flags, *(["--module"] if is_module else []), script])
+    # Past torchrun's parser, which takes some for its own, and safe from its ${local_rank} templates.
+    parsed.training_script_args = [argument.replace("$", "$$") for argument in arguments]
+    return _supervise(parsed)
+
+
+def _placement_of_node() -> Placement:
+    """This process stands for its node, so what counts processes in the environment is not about it."""
+    env = Variables(os.environ)
+    for name in world.inherited_exports():
+        del os.environ[name]
+    if "RANK" not in env or "PET_NODE_RANK" in env:
+        for name in ("RANK", "WORLD_SIZE"):
+            os.environ.pop(name, None)
+    placement = world.launcher_placement()
+    if placement.notice:
+        notify(placement.notice.replace("python ...", "rankwise run ..."))
+    return placement
+
+
+def _default_count(options: Options) -> int:
+    if (asked := os.environ.get("PET_NPROC_PER_NODE", "")).isdecimal():
+        return int(asked)
+    machine = devices.survey(options.device)
+    kind, _ = devices.choose_kind(options.device, None, machine)
+    return machine.devices.get(kind, 1)
+
+
+def _meet_other_nodes(placement: Placement, options: Options) -> tuple[Venue, int]:
+    """The job's store, and this node's number. torchrun wants the store on node 0."""
+    if placement.world_size == 1:
+        venue = store.serve("127.0.0.1", (0,), "", loopback=True)
+        assert venue is not None
+        return venue, 0
+    advice = "`rankwise run` starts the ranks itself: start it once on each node, or start the script with python."
+    if placement.launcher == "torchrun":
+        raise LaunchError(f"torchrun has started this process. {advice}")
+    meeting = meet(placement, devices.Wish("cpu", "gloo"), options.startup_timeout)
+    if meeting.seat.node_count < placement.world_size:
+        nodes = f"{meeting.seat.node_count} node(s)"
+        raise LaunchError(f"{placement.launcher} has started {placement.world_size} processes on {nodes}. {advice}")
+    if meeting.venue.served_here:
+        meeting.store.set("server", str(placement.rank))
+    server = int(meeting.store.get("server"))
+    return meeting.venue, {server: 0, 0: server}.get(placement.rank, placement.rank)
+
+
+def _supervise(parsed: object) -> int:
+    """Run torchrun on another thread, where it installs no handlers: its own kill the ranks after 30 s."""
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("torch.distributed"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    interrupted = False
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        nonlocal interrupted
+        ranks = psutil.Process().children()
+        if not ranks:
+            os._exit(128 + number)
+        # A rank that waits inside torch does not see Ctrl-C, so a second one kills.
+        insists, interrupted = interrupted and number == signal.SIGINT, interrupted or number == signal.SIGINT
+        for rank in ranks:
+            with contextlib.suppress(psutil.Error):
+                rank.kill() if insists else rank.send_signal(number)
+
+    for name in _FORWARDED:
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
+            signal.signal(getattr(signal, name), forward)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(torchrun.run, parsed)
+        while not wait([running], timeout=0.1).done:  # Any thread may get the signal, but only this one acts.
+            pass
+    try:
+        running.result()
+    except ChildFailedError as error:
+        # torchrun has sent SIGTERM to those that were still running, and echoes exit with 1.
+        rank, failure = min(
+            error.failures.items(), key=lambda item: {-signal.SIGTERM: 2, 1: 1}.get(item[1].exitcode, 0)
+        )
+        code = failure.exitcode
+        notify(
+            f"rank {rank} " + (f"exited with code {code}." if code > 0 else f"was killed by {failure.signal_name()}.")
+        )
+        return code if code > 0 else 128 - code
+    return 0
