@@ -88,8 +88,16 @@ def gloo_interface(outward: str | None) -> str | None:
         return None
     if outward is not None and is_loopback(outward):
         return LOOPBACK_INTERFACE
+    return choose_interface(_own_addresses(), outward, interfaces()) if outward else None
+
+
+def interface_of_own_name() -> str | None:
+    """The interface that gloo takes when it is given none."""
+    return choose_interface([], next(iter(_own_addresses()), None), interfaces())
+
+
+def _own_addresses() -> list[str]:
     try:
-        resolved = [str(found[4][0]) for found in socket.getaddrinfo(socket.gethostname(), None)]
+        return [str(found[4][0]) for found in socket.getaddrinfo(socket.gethostname(), None)]
     except OSError:
-        resolved = []
-    return choose_interface(resolved, outward, interfaces())
+        return []

@@ -1,0 +1,152 @@
+"""`rankwise doctor`: join the job that a script would join, and gather facts about it."""
+
+import contextlib
+import os
+import platform
+import socket
+import statistics
+import sys
+import time
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from rankwise import __version__, world
+from rankwise.cli.diagnosis import Claim, Collective, Facts, Process, diagnose
+from rankwise.cli.report import render_json, render_text
+from rankwise.collectives.agreement import all_ranks, barrier
+from rankwise.collectives.objects import broadcast, gather_object
+from rankwise.errors import RankwiseError
+from rankwise.launchers import Placement
+from rankwise.launchers.detection import claims
+from rankwise.launchers.variables import Variables
+from rankwise.lifecycle import init
+from rankwise.messages import summarize
+from rankwise.rendezvous import network
+from rankwise.world import World
+
+# Besides the variables that a launcher is known by, nothing else of the environment is shown.
+_SETTINGS = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS"),
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE", "NCCL_IB_HCA", "NCCL_P2P_DISABLE", "NCCL_DEBUG"),
+    *("RANKWISE_DEVICE", "RANKWISE_BACKEND", "RANKWISE_TIMEOUT", "RANKWISE_STARTUP_TIMEOUT"),
+    *("RANKWISE_STALL_WARNING", "RANKWISE_STRICT", "RANKWISE_MEETING_DIR"),
+)
+_PATIENCE = 60.0  # Someone is watching, so less than a training job has.
+_LARGE = 1 << 22  # floats
+
+
+def examine(*, as_json: bool) -> int:
+    """Print the report, and return the exit code. Rank 0 speaks for a job; without one, every process does."""
+    facts, placement = _facts_before_joining()
+    if placement is None:
+        return _report(facts, as_json)
+    env = Variables(os.environ)
+    waits = {name: None if f"RANKWISE_{name.upper()}" in env else _PATIENCE for name in ("timeout", "startup_timeout")}
+    code = None
+    try:
+        with init(
+            timeout=waits["timeout"],
+            startup_timeout=waits["startup_timeout"],
+            placement=replace(placement, notice=None),
+        ) as job:
+            own = replace(facts.ranks[0], node_rank=job.node_rank, device=str(job.device), interface=_interface())
+            facts = replace(facts, ranks=[own])
+            facts = replace(facts, collective=_try_collective(job), ranks=gather_object(own) or [own])
+            # Launchers end the whole job when one rank fails, so nobody leaves before the report is out.
+            code = broadcast(_report(facts, as_json) if job.rank == 0 else None)
+    except (RuntimeError, OSError) as error:
+        return _report(_with_error(facts, error), as_json)
+    return int(code or 0)
+
+
+def _report(facts: Facts, as_json: bool) -> int:
+    diagnosis = diagnose(facts)
+    sys.stdout.write((render_json if as_json else render_text)(facts, diagnosis) + "\n")
+    sys.stdout.flush()
+    return 1 if diagnosis.problems else 0
+
+
+def _with_error(facts: Facts, error: Exception) -> Facts:
+    text = str(error)
+    if not isinstance(error, RankwiseError):
+        text = f"{summarize(error)}\nIf the backend is nccl, run again with NCCL_DEBUG=INFO to see what it tried."
+    return replace(facts, complaints=[*facts.complaints, text])
+
+
+def _facts_before_joining() -> tuple[Facts, Placement | None]:
+    env = Variables(os.environ)
+    own = Process(
+        rank=None,
+        node_rank=None,
+        device=None,
+        host=socket.gethostname(),
+        interface=env.text("GLOO_SOCKET_IFNAME"),
+        cores=sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)),
+        versions=_versions(),
+        settings={name: value for name in _SETTINGS if (value := env.text(name))},
+    )
+    facts = Facts(None, [_claim(each) for each in claims(os.environ)], [own], network.interfaces())
+    try:
+        placement = world.launcher_placement()
+    except RankwiseError as error:
+        return _with_error(facts, error), None
+    return replace(
+        facts,
+        launcher=_claim(placement),
+        # torchrun's RANK and WORLD_SIZE are no second opinion.
+        overruled=[claim for claim in facts.overruled if not claim.variables.keys() <= placement.variables.keys()],
+        ranks=[replace(own, rank=placement.rank)],
+        complaints=[placement.notice] if placement.notice else [],
+    ), placement
+
+
+def _claim(placement: Placement) -> Claim:
+    # Vertex AI's holds the job's whole specification, its arguments and variables included.
+    shown = {name: "(not shown)" if name == "CLUSTER_SPEC" else value for name, value in placement.variables.items()}
+    return Claim(placement.launcher, placement.rank, placement.world_size, shown)
+
+
+def _versions() -> dict[str, str]:
+    versions = {
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "rankwise": __version__,
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+    }
+    if dist.is_available() and dist.is_nccl_available():
+        with contextlib.suppress(AttributeError, RuntimeError):
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return {name: str(version) for name, version in versions.items() if version}
+
+
+def _interface() -> str | None:
+    """gloo's: the one it was given, or else the one with the address of this host's name."""
+    return os.environ.get("GLOO_SOCKET_IFNAME") or network.interface_of_own_name()
+
+
+def _try_collective(job: World) -> Collective | None:
+    if not dist.is_available():
+        return None
+    device = torch.device("cpu") if job.device.type == "mps" else job.device  # gloo cannot read MPS memory.
+    latency, small_is_right = _time_sum(1, 20, job.size, device)
+    seconds, large_is_right = _time_sum(_LARGE, 3, job.size, device)
+    speed = 4 * _LARGE / seconds / 1e6 if job.size > 1 else None
+    return Collective(job.backend, all_ranks(small_is_right and large_is_right), 1000 * latency, speed)
+
+
+def _time_sum(count: int, repeats: int, size: int, device: torch.device) -> tuple[float, bool]:
+    """The median time of a sum of `count` floats over the ranks, and whether it was always right."""
+    seconds, correct = [], True
+    for _ in range(repeats):
+        ones = torch.ones(count, device=device)
+        barrier()
+        start = time.perf_counter()
+        dist.all_reduce(ones)
+        ones[0].item()  # Waits for the device.
+        seconds.append(time.perf_counter() - start)
+        correct &= bool((ones == size).all())
+    return statistics.median(seconds), correct
