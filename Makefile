@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables
 
-.PHONY: demo test lint bench cluster-packages
+.PHONY: demo test lint bench versions cluster-packages
 
 demo: .venv/.dev
 	$(BIN)/python -c 'import torch; exit(torch.accelerator.device_count() < 2)' || export RANKWISE_DEVICE=cpu; \
@@ -20,6 +20,18 @@ lint: .venv/.dev
 
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python -m benchmarks
+
+# The suite on the oldest and the newest Python and torch that we declare. It needs micromamba.
+versions: .venv-oldest/.test .venv-newest/.test cluster-packages
+	.venv-oldest/bin/pytest
+	.venv-newest/bin/pytest
+
+.venv-oldest/.test: VERSIONS := python=3.10 pytorch-cpu=2.6
+.venv-newest/.test: VERSIONS := python=3.14 pytorch-cpu
+.venv-oldest/.test .venv-newest/.test: pyproject.toml
+	test -x $(@D)/bin/pip || micromamba create --yes --quiet --prefix ./$(@D) --channel conda-forge $(VERSIONS) pip
+	$(@D)/bin/pip install --quiet -e '.[test]'
+	touch $@
 
 # torch comes first and alone, or the package's range would select the newest release.
 .venv/.torch:

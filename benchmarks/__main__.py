@@ -1,0 +1,87 @@
+"""Runs the benchmarks, and prints the tables of docs/performance.md. Linux only."""
+
+import argparse
+import math
+import tempfile
+
+import rankwise as rw
+from benchmarks import collectives, memory, startup, watch
+
+PARTS = ("collectives", "scheduling", "memory", "startup", "watch")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", default="", help="the workloads whose names contain this")
+    parser.add_argument("--chart", help="write the chart to this SVG file")
+    options = parser.parse_args()
+    for part in options.parts:
+        print(f"\n## {part}\n", flush=True)
+        globals()[f"report_{part}"](options)
+
+
+def report_collectives(options):
+    rows = on_ranks(2, collectives.measure, True, options.only)
+    print_table(
+        ["Workload", "rankwise, ms", "Best peer, ms", "Raw, ms", "Ratio", "Target"],
+        [
+            [
+                row.name,
+                ms(row.seconds["rankwise"]),
+                f"{ms(row.seconds[row.best_peer])} ({row.best_peer})",
+                ms(row.raw),
+                times(row.ratio),
+                f"{row.target:g}x" + ("" if row.ratio >= row.target else ", short"),
+            ]
+            for row in rows
+        ],
+    )
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw(rows, options.chart)
+
+
+def report_scheduling(options):
+    by_size = [on_ranks(size, collectives.measure, False, options.only) for size in (2, 4)]
+    lines = [[two.name, times(two.ratio), times(four.ratio)] for two, four in zip(*by_size, strict=True)]
+    print_table(["Workload", "Ratio at 2 ranks", "Ratio at 4 ranks"], lines)
+
+
+def report_memory(options):
+    lines = [[f"{size} MB", f"{peak:.3f}", ms(seconds)] for size, peak, seconds in on_ranks(2, memory.measure)]
+    print_table(["Gather", "Peak extra memory / output", "ms"], lines)
+
+
+def report_startup(options):
+    seconds = startup.measure()
+    print(f"Importing rankwise and all that init needs, after torch: {ms(seconds['import'])} ms")
+    print(f"rankwise.init: {ms(seconds['rankwise'])} ms; init_process_group: {ms(seconds['torch'])} ms")
+
+
+def report_watch(options):
+    with tempfile.TemporaryDirectory() as folder:
+        step, ratio, share = on_ranks(2, watch.measure, f"{folder}/store")
+    print(f"A DDP step of {ms(step)} ms takes {ratio:.3f} times as long with the watch on.")
+    print(f"The watch's thread uses {share:.3%} of a core on rank 0.")
+
+
+def on_ranks(size, measure, *arguments):
+    return rw.spawn(measure, *arguments, nprocs=size, device="cpu")[0]
+
+
+def ms(seconds):
+    return f"{seconds * 1000:.3g}" if seconds < 1 else f"{seconds * 1000:.0f}"
+
+
+def times(ratio):
+    return f"{math.floor(ratio * 10) / 10}x"  # Never rounded up.
+
+
+def print_table(header, lines):
+    for line in (header, ["---"] * len(header), *lines):
+        print(f"| {' | '.join(line)} |", flush=True)
+
+
+main()

@@ -1,0 +1,83 @@
+"""Timing the workloads. This runs on every rank."""
+
+import os
+import random
+import statistics
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import rankwise as rw
+
+ROUNDS = 15
+SECONDS_PER_SAMPLE = 0.02
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    target: float
+    seconds: dict[str, float]
+    """Per call, by contender."""
+    raw: float
+
+    @property
+    def best_peer(self) -> str:
+        return min((name for name in self.seconds if name != "rankwise"), key=self.seconds.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.seconds[self.best_peer] / self.seconds["rankwise"]
+
+
+def measure(same_scheduling: bool, only: str) -> list[Row]:
+    from benchmarks import peers, workloads
+
+    warnings.simplefilter("ignore", FutureWarning)  # The peers use calls that torch has renamed.
+    peers.prepare()
+    if same_scheduling:
+        _give_every_gloo_thread_our_policy()
+    rows = []
+    for workload in workloads.workloads():
+        if only.lower() in workload.name.lower():
+            for name, call in workload.contenders.items():
+                assert _equal(call(), workload.expected), f"{name} gives a wrong result in {workload.name}"
+            seconds = interleaved({**workload.contenders, "raw": workload.raw})
+            raw = seconds.pop("raw")
+            rows.append(Row(workload.name, workload.target, seconds, raw))
+    return rows
+
+
+def interleaved(calls: dict, rounds: int = ROUNDS) -> dict[str, float]:
+    """The median seconds per call on the slowest rank. Contenders take turns, in a new order each round."""
+    repeats = {name: max(1, int(SECONDS_PER_SAMPLE / _sample(call, 3))) for name, call in calls.items()}
+    samples = {name: [] for name in calls}
+    for number in range(rounds):
+        for name in random.Random(number).sample(list(calls), len(calls)):
+            samples[name].append(_sample(calls[name], repeats[name]))
+    return {name: statistics.median(own) for name, own in samples.items()}
+
+
+def _sample(call, repeats):
+    rw.barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return rw.all_reduce((time.perf_counter() - start) / repeats, "max")
+
+
+def _give_every_gloo_thread_our_policy():
+    for task in Path("/proc/self/task").iterdir():
+        if (task / "comm").read_text().startswith("gloo_tcp_loop"):
+            os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def _equal(got, expected):
+    if isinstance(expected, dict):
+        return got.keys() == expected.keys() and all(_equal(got[key], item) for key, item in expected.items())
+    if isinstance(expected, list):
+        return len(got) == len(expected) and all(map(_equal, got, expected))
+    return torch.equal(got, expected) if isinstance(expected, torch.Tensor) else got == expected

@@ -1,0 +1,57 @@
+"""What rankwise adds to the start of a two-rank job. Run as a script, this is one rank of one sample."""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import time
+
+SAMPLES = 9
+
+
+def measure() -> dict[str, float]:
+    """Median seconds, on the slower rank, for the import and for each way to join."""
+    samples = {"import": [], "rankwise": [], "torch": []}
+    for way in ("rankwise", "torch") * SAMPLES:
+        ranks = _job(way)
+        samples[way].append(max(rank["join"] for rank in ranks))
+        if way == "rankwise":
+            samples["import"].append(max(rank["import"] for rank in ranks))
+    return {name: statistics.median(own) for name, own in samples.items()}
+
+
+def _job(way):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", "benchmarks.startup", way]
+    ranks = [subprocess.Popen(command, env={**env, "RANK": str(rank)}, **pipes) for rank in range(2)]
+    for rank in ranks:
+        rank.stdout.readline()
+    # Rank 1 comes just after rank 0. If it came first, torch would sleep most of a second before trying again.
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+        time.sleep(0.005)
+    return [json.loads(rank.communicate()[0]) for rank in ranks]
+
+
+def _be_rank(way):
+    import torch.distributed as dist
+
+    start = time.perf_counter()
+    if way == "rankwise":
+        from rankwise import init
+    imported = time.perf_counter() - start
+    print(flush=True)
+    input()
+    start = time.perf_counter()
+    init() if way == "rankwise" else dist.init_process_group("gloo")
+    print(json.dumps({"import": imported, "join": time.perf_counter() - start}))
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    _be_rank(sys.argv[1])
