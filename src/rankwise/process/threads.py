@@ -1,13 +1,117 @@
 """Sharing this node's cores among its ranks."""
 
+import contextlib
+import json
 import os
+import sys
+import warnings
 
+import psutil
+import threadpoolctl
 import torch
 
 from rankwise import world
+from rankwise.errors import LaunchError
+from rankwise.launchers import detect
+from rankwise.launchers.variables import Variables
+from rankwise.process import cgroups
+from rankwise.process.budget import Machine, squeeze, thread_budget
+
+_OMP, _MKL, _OPENCV = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"
+# These libraries follow OMP_NUM_THREADS unless their own variable is set.
+_BLAS = {"mkl": _MKL, "openblas": "OPENBLAS_NUM_THREADS", "blis": "BLIS_NUM_THREADS"}
+# These never do. The second is Apple's BLAS.
+_INDEPENDENT = (_OPENCV, "VECLIB_MAXIMUM_THREADS")
+# What we exported, so that a later call, here or in a child, does not take it for the user's choice.
+_OURS = "RANKWISE_THREAD_EXPORTS"
 
 
 def configure_threads(*, workers: int = 0) -> int:
-    threads = max(1, (os.cpu_count() or 1) // world.local_size() - workers)
-    torch.set_num_threads(threads)
-    return threads
+    """Give this rank its share of the node's cores, less one for each of its loader `workers`.
+
+    It resizes the pools of torch, BLAS and OpenCV, exports the number for children, and returns torch's.
+    A variable that the user has set, such as OMP_NUM_THREADS, wins. It does not communicate.
+
+    >>> configure_threads(workers=4)  # 64 cores, four ranks
+    12
+    """
+    if not hasattr(workers, "__index__") or workers < 0:
+        raise ValueError(f"workers must be the number of loader workers of this rank, 0 or more, not {workers!r}.")
+    launcher = _launcher()
+    machine = _survey(launcher)
+    earlier = json.loads(os.environ.get(_OURS) or "{}")
+    if not earlier and _is_torchruns_default(launcher):
+        earlier = {_OMP: "1"}
+    open_names = [name for name in (_OMP, *_INDEPENDENT) if not _count(name) or os.environ[name] == earlier.get(name)]
+    threads = thread_budget(machine, int(workers)) if _OMP in open_names else _count(_OMP)
+    exported = dict.fromkeys(open_names, str(threads))
+    os.environ.update({**exported, _OURS: json.dumps(exported)})
+    resize_pools()
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(_count(_OPENCV))
+    if problem := squeeze(machine, workers):
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+    return torch.get_num_threads()
+
+
+def resize_pools() -> None:
+    """Make torch and the loaded BLAS libraries follow the variables, which they read only when they load."""
+    default = _count(_OMP) or 1
+    torch.set_num_threads(_count(_MKL) or default)  # torch itself gives MKL's variable precedence.
+    for pool in threadpoolctl.ThreadpoolController().lib_controllers:
+        if pool.user_api == "openmp":  # One of them is torch's.
+            pool.set_num_threads(torch.get_num_threads())
+        else:
+            pool.set_num_threads(_count(_BLAS.get(pool.internal_api, _OMP)) or default)
+
+
+def _count(name: str) -> int:
+    """A variable's number of threads; 0 if it leaves that open. OpenMP's may list one per level, as in 4,2."""
+    first = os.environ.get(name, "").partition(",")[0].strip() or "0"
+    if not first.isdecimal():
+        raise ValueError(f"{name}={os.environ[name]!r} is not a number of threads.")
+    return int(first)
+
+
+def _survey(launcher: psutil.Process | None) -> Machine:
+    own = pool = _mask(0)
+    if launcher:
+        with contextlib.suppress(OSError):
+            pool = own | _mask(launcher.pid)
+    env = Variables(os.environ)
+    return Machine(
+        mask=len(own),
+        pool=min(len(pool), cgroups.cpuset_size() or len(pool)),  # Slurm's daemon is outside the job's cpuset.
+        ranks=world.local_size(),
+        quota=cgroups.cpu_quota(),
+        cpus_per_task=env.number("SLURM_CPUS_PER_TASK"),
+        is_task=env.number("SLURM_STEP_NUM_TASKS") == world.world_size(),
+    )
+
+
+def _mask(pid: int) -> set[int]:
+    return os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _launcher() -> psutil.Process | None:
+    """The process that started this node's ranks: the nearest ancestor that is not this rank's own wrapper."""
+    place = world.rank(), world.world_size()
+    if place[1] == 1:
+        return None
+    with contextlib.suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            try:
+                placement = detect(ancestor.environ())
+            except (psutil.Error, LaunchError):
+                return ancestor
+            if (placement.rank, placement.world_size) != place:
+                return ancestor
+    return None
+
+
+def _is_torchruns_default(launcher: psutil.Process | None) -> bool:
+    """torchrun sets it while it runs, so it is not in the environment that torchrun was started with."""
+    if launcher and "TORCHELASTIC_RUN_ID" in os.environ and world.local_size() > 1:
+        with contextlib.suppress(psutil.Error):
+            return _OMP not in launcher.environ()
+    return False

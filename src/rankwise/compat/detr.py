@@ -1,0 +1,97 @@
+"""Drop-ins for the `misc.py` or `utils.py` of DETR, DINO, MAE, BEiT and torchvision's references.
+
+It has all the names of `rankwise.compat`, but here `all_gather` gathers objects.
+"""
+
+import os
+from typing import Any, TypeVar
+
+import torch
+
+import rankwise as rw
+from rankwise.compat import (
+    barrier,
+    get_dist_info,
+    get_local_rank,
+    get_local_size,
+    get_rank,
+    get_world_size,
+    init_distributed_mode,
+    is_dist_avail_and_initialized,
+    is_main_process,
+    is_rank_zero,
+    load_state_dict,
+    nodename_to_ip,
+    parse_nodelist,
+    setup_for_distributed,
+    setup_multi_processes,
+    setup_slurm,
+    sync_string_across_gpus,
+    sync_tensor_across_gpus,
+)
+from rankwise.compat.meters import MetricLogger, SmoothedValue
+from rankwise.training.atomic import replacing
+
+__all__ = [
+    "MetricLogger",
+    "SmoothedValue",
+    "all_gather",
+    "all_reduce_mean",
+    "barrier",
+    "get_dist_info",
+    "get_local_rank",
+    "get_local_size",
+    "get_rank",
+    "get_world_size",
+    "init_distributed_mode",
+    "is_dist_avail_and_initialized",
+    "is_main_process",
+    "is_rank_zero",
+    "load_state_dict",
+    "nodename_to_ip",
+    "parse_nodelist",
+    "reduce_dict",
+    "save_on_master",
+    "setup_for_distributed",
+    "setup_multi_processes",
+    "setup_slurm",
+    "sync_string_across_gpus",
+    "sync_tensor_across_gpus",
+]
+
+Value = TypeVar("Value")
+
+
+def all_gather(data: Value) -> list[Value]:
+    """Every rank's picklable object, by rank."""
+    return [data] if get_world_size() == 1 else rw.all_gather_object(data)
+
+
+def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> dict[str, torch.Tensor]:
+    """Each tensor's mean, or sum, over the ranks, without gradient. With one rank, `input_dict` itself."""
+    if get_world_size() == 1:
+        return input_dict
+    with torch.no_grad():
+        return dict(rw.all_reduce(dict(input_dict), "mean" if average else "sum"))
+
+
+def all_reduce_mean(x: float) -> float:
+    """A number's mean over the ranks."""
+    if get_world_size() == 1:
+        return x
+    return rw.average_metrics({"x": x})["x"]
+
+
+def save_on_master(*args: Any, **kwargs: Any) -> None:
+    """`torch.save` on rank 0, with no barrier. A path holds the old file or the new one, whole, at any time."""
+    if is_main_process():
+        _save(*args, **kwargs)
+
+
+def _save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+    # A device or a pipe, such as /dev/null, must be written to, not replaced.
+    if isinstance(f, str | os.PathLike) and (os.path.isfile(f) or not os.path.exists(f)):
+        with replacing(f) as draft, draft.open("wb") as file:
+            torch.save(obj, file, *args, **kwargs)
+    else:
+        torch.save(obj, f, *args, **kwargs)

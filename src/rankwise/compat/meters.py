@@ -1,0 +1,157 @@
+"""The DETR family's running statistics and training log."""
+
+import math
+import statistics
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from numbers import Real
+from typing import Any, TypeVar
+
+import torch
+
+import rankwise as rw
+from rankwise.compat.queries import get_world_size
+
+Item = TypeVar("Item")
+
+
+class SmoothedValue:
+    """A series of numbers: statistics over the last `window_size` of them, and the average of all."""
+
+    def __init__(self, window_size: int = 20, fmt: str | None = None) -> None:
+        self.deque: deque[float] = deque(maxlen=window_size)
+        self.count = 0
+        self.total = 0.0
+        self.fmt = "{median:.4f} ({global_avg:.4f})" if fmt is None else fmt
+
+    def update(self, value: Any, n: int = 1) -> None:
+        """Add a value that stands for `n` samples."""
+        number = _number(value, "value")
+        self.deque.append(number)
+        self.count += n
+        self.total += number * n
+
+    def synchronize_between_processes(self) -> None:
+        """Sum `count` and `total` over the ranks. The window stays this rank's own."""
+        if get_world_size() > 1:
+            self.count, self.total = rw.all_reduce((int(self.count), float(self.total)))
+
+    @property
+    def median(self) -> float:
+        """The lower one, for a window of even length."""
+        return math.nan if any(map(math.isnan, self._window)) else statistics.median_low(self._window)
+
+    @property
+    def avg(self) -> float:
+        return sum(self._window) / len(self._window)
+
+    @property
+    def global_avg(self) -> float:
+        return self.total / self.count if self.count else math.nan
+
+    @property
+    def max(self) -> float:
+        return max(self._window)
+
+    @property
+    def value(self) -> float:
+        return self._window[-1]
+
+    @property
+    def _window(self) -> Sequence[float]:
+        return self.deque or [self.global_avg]  # Perhaps only other ranks have had values.
+
+    def __str__(self) -> str:
+        return self.fmt.format(
+            median=self.median, avg=self.avg, global_avg=self.global_avg, max=self.max, value=self.value
+        )
+
+
+class MetricLogger:
+    """Named SmoothedValues, in `meters` and as attributes."""
+
+    def __init__(self, delimiter: str = "\t") -> None:
+        self.meters: defaultdict[str, SmoothedValue] = defaultdict(SmoothedValue)
+        self.delimiter = delimiter
+
+    def update(self, /, **values: Any) -> None:
+        """Add one number or one-element tensor to each named meter. None is skipped."""
+        for name, value in values.items():
+            if value is not None:
+                number = _number(value, name)
+                self.meters[name].update(number)
+
+    def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        self.meters[name] = meter
+
+    def synchronize_between_processes(self) -> None:
+        """Synchronise every meter. Those that only some ranks have appear on all."""
+        if get_world_size() == 1:
+            return
+        by_rank = rw.all_gather_object({name: (meter.deque.maxlen, meter.fmt) for name, meter in self.meters.items()})
+        settings: dict[str, Any] = {name: setting for own in by_rank for name, setting in own.items()}
+        for name, setting in settings.items():
+            self.meters.setdefault(name, SmoothedValue(*setting)).synchronize_between_processes()
+
+    def log_every(self, iterable: Iterable[Item], print_freq: int, header: str | None = None) -> Iterator[Item]:
+        """Yield the items. Print the state after every `print_freq` of them and after the last, then the time."""
+        if print_freq < 1:
+            raise ValueError(f"print_freq must be at least 1, not {print_freq!r}.")
+        length = _length(iterable)
+        step_time, data_time = SmoothedValue(fmt="{avg:.4f}"), SmoothedValue(fmt="{avg:.4f}")
+
+        def report(index: int) -> None:
+            position = [f"[{index}]"]
+            if length is not None:
+                left = _clock(step_time.global_avg * max(0, length - index - 1))
+                position = [f"[{index:{len(str(length))}}/{length}]", f"eta: {left}"]
+            parts = [header, *position, str(self), f"time: {step_time}", f"data: {data_time}"]
+            if torch.cuda.is_initialized():
+                parts.append(f"max mem: {torch.cuda.max_memory_allocated() / 2**20:.0f}")
+            print(self.delimiter.join(filter(None, parts)))
+
+        index = -1
+        start = last = time.perf_counter()
+        for index, item in enumerate(iterable):
+            data_time.update(time.perf_counter() - last)
+            yield item
+            step_time.update(time.perf_counter() - last)
+            if index % print_freq == 0:
+                report(index)
+            last = time.perf_counter()
+        if index > 0 and index % print_freq:
+            report(index)
+        seconds = time.perf_counter() - start
+        print(f"{header or ''} Total time: {_clock(seconds)} ({seconds / max(1, index + 1):.4f} s / it)".lstrip())
+
+    def __getattr__(self, name: str) -> SmoothedValue:
+        meters: dict[str, SmoothedValue] = vars(self).get("meters", {})  # pickle asks before there are any.
+        if name not in meters:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return meters[name]
+
+    def __str__(self) -> str:
+        return self.delimiter.join(f"{name}: {meter}" for name, meter in self.meters.items())
+
+
+def _number(value: Any, name: str) -> float:
+    if hasattr(value, "shape"):
+        if math.prod(value.shape) != 1:
+            raise TypeError(f"{name} has shape {list(value.shape)}, but must be one number. Take its mean first.")
+        value = value.item()
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
+    return value if isinstance(value, int) else float(value)
+
+
+def _length(iterable: Any) -> int | None:
+    try:
+        return len(iterable)
+    except TypeError:  # A DataLoader has __len__ even if its dataset has none.
+        return None
+
+
+def _clock(seconds: float) -> timedelta:
+    return timedelta(seconds=int(seconds))

@@ -1,0 +1,73 @@
+"""The copies' questions about the job. Unlike rankwise's own, they describe the default group, not the launcher."""
+
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+import rankwise as rw
+
+
+def is_dist_avail_and_initialized() -> bool:
+    """Whether a default group exists."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def get_rank() -> int:
+    """This process's rank in the default group; 0 without one."""
+    return dist.get_rank() if is_dist_avail_and_initialized() else 0
+
+
+def get_world_size() -> int:
+    """The size of the default group; 1 without one."""
+    return dist.get_world_size() if is_dist_avail_and_initialized() else 1
+
+
+def is_main_process() -> bool:
+    """Whether this is rank 0 of the default group; True without one."""
+    return get_rank() == 0
+
+
+def get_dist_info() -> tuple[int, int]:
+    """The rank and the world size."""
+    return get_rank(), get_world_size()
+
+
+def get_local_rank() -> int:
+    """This process's index on its node. In a group made without a launcher, all ranks must make the first call."""
+    return _about_node(rw.local_rank)
+
+
+def get_local_size() -> int:
+    """The number of ranks on this node. In a group made without a launcher, all ranks must make the first call."""
+    return _about_node(rw.local_size)
+
+
+def is_rank_zero(args: Any) -> bool:
+    """Whether `args.rank` is 0."""
+    return bool(args.rank == 0)
+
+
+def parse_nodelist(nodelist: str) -> list[str]:
+    """The hosts of a Slurm list such as gpu-a[01-02],gpu-b7."""
+    return rw.launchers.expand_hostlist(nodelist)
+
+
+def nodename_to_ip(nodename: str) -> str:
+    """A host's address: IPv4, if it has one."""
+    try:
+        found = socket.getaddrinfo(nodename, None)
+    except (OSError, UnicodeError) as error:
+        raise rw.LaunchError(f"Cannot find the address of the host {nodename!r}: {error}") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def _about_node(query: Callable[[], int]) -> int:
+    try:
+        return query()
+    except rw.RankwiseError:
+        if not is_dist_avail_and_initialized():
+            raise
+    rw.init()  # It adopts the group, and finds out who shares this host.
+    return query()

@@ -1,0 +1,51 @@
+"""Loading the part of a checkpoint that fits a model."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+# The model is loaded as a child of this name, which stands for the prefix in what torch reports.
+_SLOT = "<model>"
+
+
+def load_state_dict(
+    model: nn.Module,
+    state_dict: Mapping[str, Any],
+    prefix: str = "",
+    ignore_missing: str = "relative_position_index",
+) -> None:
+    """Load the entries that start with `prefix`, and print what was missing, unused or of the wrong shape.
+
+    A missing key that contains one of the substrings in `ignore_missing` ("a|b") is reported apart.
+    """
+    entries: Any = OrderedDict(_in_slot(state_dict, prefix))
+    versions = {f"{name}." if name else "": value for name, value in getattr(state_dict, "_metadata", {}).items()}
+    entries._metadata = {name[:-1]: value for name, value in _in_slot(versions, prefix).items()}
+
+    # torch judges the shapes, since a module's hooks may adapt them. It raises only once all else is loaded.
+    holder, outcomes, errors = nn.ModuleDict({_SLOT: model}), list[Any](), ""
+    holder.register_load_state_dict_post_hook(lambda _, keys: outcomes.append(keys))
+    try:
+        holder.load_state_dict(entries, strict=False)
+    except RuntimeError as error:
+        if not outcomes:
+            raise
+        errors = str(error).partition("\n")[2].replace(f"{_SLOT}.", prefix)
+
+    missing, unused = ([key.replace(f"{_SLOT}.", prefix, 1) for key in keys] for keys in outcomes[0])
+    ignored = [key for key in missing if any(part in key for part in ignore_missing.split("|"))]
+    name = type(model).__name__
+    for heading, found in (
+        (f"Weights of {name} not initialized from pretrained model: ", [key for key in missing if key not in ignored]),
+        (f"Weights from pretrained model not used in {name}: ", unused),
+        (f"Ignored weights of {name} not initialized from pretrained model: ", ignored),
+        (f"Weights that do not fit {name}, and were skipped:\n", errors),
+    ):
+        if found:
+            print(f"{heading}{found}")
+
+
+def _in_slot(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {f"{_SLOT}.{key.removeprefix(prefix)}": value for key, value in entries.items() if key.startswith(prefix)}
