@@ -1,0 +1,97 @@
+"""The public names and their signatures. Programs are written against them, so a line here may only grow."""
+
+import dataclasses
+import inspect
+import operator
+import sys
+from pathlib import Path
+
+import pytest
+
+import rankwise
+
+SIGNATURES = """
+init(*, device=None, backend=None, timeout=None, startup_timeout=None, stall_warning=None, placement=None)
+shutdown()
+rank(group=None)
+world_size(group=None)
+local_rank()
+local_size()
+node_rank()
+node_count()
+is_main()
+is_local_main()
+device()
+node_group()
+launchers.detect(env)
+launchers.expand_hostlist(text)
+all_gather(value, *, dim=0, return_sizes=False, group=None)
+all_reduce(value, op='sum', *, group=None)
+broadcast(value, source=0, *, group=None)
+all_gather_object(value, *, group=None)
+gather_object(value, destination=0, *, group=None)
+average_metrics(metrics, *, weight=1, group=None)
+any_rank(flag, *, group=None)
+all_ranks(flag, *, group=None)
+assert_same(value, *, group=None)
+barrier(name=None, *, timeout=None, group=None)
+main_first(*, per_node=False)
+run_on_main(fn, /, *args, **kwargs)
+StopSignal(*signals)
+shard(sequence)
+ShardSampler(dataset)
+concat_batches(batches)
+ddp(model, **options)
+unwrap(model)
+evaluating(model)
+seed(value, *, per_rank=True)
+save_checkpoint(state, path, *, weights_only=True)
+load_checkpoint(path, *, restore_random=True, weights_only=True)
+print(*values, all_ranks=False, **print_options)
+configure_logging(level='INFO', *, directory=None)
+progress(iterable, **tqdm_options)
+configure_threads(*, workers=0)
+spawn(fn, *args, nprocs, device=None)
+PeerError(message, ranks=(), recoverable=False)
+""".strip().splitlines()
+RECORDS = {
+    "World": "rank size local_rank local_size node_rank node_count device backend launcher",
+    "Placement": "rank world_size launcher local_rank local_size node_rank node_count host port store_file job_id "
+    "opens_store variables notice",
+}
+ERRORS = ["RankwiseError", "LaunchError", "MismatchError", "PeerError"]
+REFERENCE = (Path(__file__).parents[2] / "docs/api.md").read_text().replace('"', "'")
+
+
+def test_the_public_names():
+    called = {line.partition("(")[0].partition(".")[0] for line in SIGNATURES}
+    assert sorted(rankwise.__all__) == dir(rankwise) == sorted({*called, *RECORDS, *ERRORS})
+    assert rankwise.launchers.__all__ == ["Placement", "detect", "expand_hostlist"]
+
+
+@pytest.mark.parametrize("line", SIGNATURES, ids=lambda line: line.partition("(")[0])
+def test_signature(line):
+    name = line.partition("(")[0]
+    parameters = inspect.signature(operator.attrgetter(name)(rankwise)).parameters
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()])
+    assert f"{name}{bare}" == line
+    assert f"`{line}" in REFERENCE
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_record(name):
+    record = getattr(rankwise, name)
+    assert [field.name for field in dataclasses.fields(record)] == RECORDS[name].split()
+    assert record.__dataclass_params__.frozen
+    assert all(f"`{field}`" in REFERENCE for field in RECORDS[name].split())
+
+
+def test_errors():
+    bases = [getattr(rankwise, name).__base__ for name in ERRORS]
+    assert bases == [RuntimeError, *[rankwise.RankwiseError] * 3]
+
+
+def test_importing_does_nothing(jobs):
+    source = "import sys; before = set(sys.modules); import rankwise; print(*set(sys.modules) - before)"
+    loaded = jobs.command([sys.executable, "-c", source]).wait().stdout.split()
+    assert [name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names] == ["rankwise"]
