@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_LOST_CONNECTION = re.compile(r"gloo.transport|NCCL (communicator|error)|ncclRemoteError")
+_LOST_CONNECTION = re.compile(r"gloo.transport|caused pair closure|NCCL (communicator|error)|ncclRemoteError")
 
 
 class RankwiseError(RuntimeError):

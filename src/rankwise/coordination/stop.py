@@ -36,14 +36,14 @@ class StopSignal:
             raise ValueError(f"{refused[0]} cannot be caught.")
         self._earlier: dict[signal.Signals, Any] = {}
         self._received: set[int] = set()
-        self._pid = os.getpid()
+        self._pid: int | None = None  # of the process that entered it
 
     def __enter__(self) -> "StopSignal":
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("StopSignal must be entered in the main thread, where Python handles signals.")
         if self._earlier:
             raise RuntimeError("This StopSignal is already in use.")
-        self._pid = os.getpid()
+        self._pid, self._received = os.getpid(), set()
         self._earlier = {each: signal.signal(each, self._note) for each in self._signals}
         return self
 
@@ -63,7 +63,7 @@ class StopSignal:
     def requested(self) -> bool:
         """Whether any rank has got a signal. Every rank must call this, and all get the same answer."""
         with Call("StopSignal.requested", None) as call:
-            if not self._earlier and not self._received:
+            if self._pid is None:
                 raise RuntimeError("No signal can arrive outside the block. Use `with StopSignal() as stop:`.")
             return any(call.agree(detail=bool(self._received)).details)
 

@@ -18,6 +18,7 @@ from rankwise.errors import LaunchError, is_echo
 from rankwise.launchers import Placement
 from rankwise.lifecycle import exits
 from rankwise.lifecycle.options import Options
+from rankwise.messages import notify
 from rankwise.rendezvous import devices, network, roll_call
 from rankwise.rendezvous.deadlines import within
 from rankwise.rendezvous.meeting import Meeting, meet
@@ -68,15 +69,17 @@ class Session:
 
     def close(self, *, exiting: bool) -> None:
         self._exiting = exiting
-        if error := exits.current_failure():
-            self._fail(error)
+        if (error := exits.current_failure(exiting=exiting)) and (cause := self._fail(error)):
+            notify(cause.text)  # torch's own error, which names nobody, is the one that goes on.
         if groups.job_has_failed():
             self._failed = self._gave_up = True
         if exiting and self._failed and self.world.size > 1:
             exits.exit_soon()
         self._undo.close()
-        if exiting and self._gave_up:
+        if self._gave_up and exiting:
             exits.let_culprit_exit_first()
+        elif self._gave_up:
+            exits.at_exit(exits.let_culprit_exit_first)
 
     def _connect(self, undo: contextlib.ExitStack, meeting: Meeting, options: Options, *, adopts: bool) -> None:
         rank, size = self.world.rank, self.world.size
@@ -102,7 +105,8 @@ class Session:
             sys.excepthook = hook  # torch's would put "[rank0]:" before every line.
             return
         sys.excepthook = ours = exits.reporting_hook(sys.excepthook, self._fail)
-        undo.callback(lambda: setattr(sys, "excepthook", hook) if sys.excepthook is ours else None)
+        # After a failure the hook stays: the exception may be on its way there, through a `finally`.
+        undo.callback(lambda: setattr(sys, "excepthook", hook) if sys.excepthook is ours and not self._failed else None)
         # nccl ends the process at the timeout, so the report has to come well before.
         threshold = min(options.stall_warning, options.timeout / 2)
         control.start(meeting, rank, size, threshold, asynchronous=self.world.backend != "gloo")
@@ -111,7 +115,7 @@ class Session:
             call.agree()
 
     def _fail(self, error: BaseException) -> Cause | None:
-        if self.pid != os.getpid() or self._failed:
+        if self._failed:
             return None
         self._failed = True
         cause = exits.announce(error)

@@ -51,13 +51,19 @@ class Judge:
         self.ended: dict[int, State] = {}  # in order of ending
         self._failed = False
         self.inquiry: _Inquiry | None = None
+        self._polls = 0
         self._quiet_until = 0.0
         self._reported: dict[int, int] = {}  # the serials of the waits in the last report
-        self._stalled_since = 0.0
+        self._stalled_since: float | None = None  # None for a wait on purpose
+        self._unexplained: dict[int, int] = {}
+        self._ticked = time.monotonic()
         listener.setblocking(False)
         selector.register(listener, selectors.EVENT_READ, self._accept)
 
     def tick(self, now: float) -> None:
+        if now - self._ticked >= self._threshold:  # This rank was frozen, and the other judge has said so.
+            self.inquiry, self._quiet_until = None, now + self._threshold
+        self._ticked = now
         inquiry = self.inquiry
         if inquiry is None:
             return
@@ -100,7 +106,7 @@ class Judge:
             if rank is not None or message["token"] == self._token:
                 state = decode(message["state"])
                 self._links[link] = state.rank
-                self._on_beat(link, state, message.get("ask"))
+                self._on_beat(link, state, message.get("ask"), message.get("poll"))
                 return
         except (ValueError, LookupError, TypeError):
             pass
@@ -113,9 +119,14 @@ class Judge:
         if closed and rank is not None and rank not in self.ended:
             self._record(replace(self._states[rank], wait=None, ending=Ending("killed")))
 
-    def _on_beat(self, link: Link, state: State, ask: str | None) -> None:
+    def _on_beat(self, link: Link, state: State, ask: str | None, poll: int | None) -> None:
         if state.rank in self.ended:
             return
+        # An earlier beat will not do: a judge that was frozen finds a pile of them, all out of date.
+        if self.inquiry and poll == self._polls:
+            self.inquiry.pending.discard(state.rank)
+        if ask:  # Its wait has ended in an error, so the job does not move again.
+            self._reported = {}
         self._record(state)
         wait, now = state.wait, time.monotonic()
         if wait is None or state.ending or not (ask or wait.seconds):
@@ -125,33 +136,38 @@ class Judge:
             link.send({"ended": encode(other)}, droppable=True)
         if ask == "report":
             self._inquire(now).askers.add(state.rank)
-        elif wait.seconds >= self._threshold and now >= self._quiet_until and not self._failed:
+        elif wait.seconds >= self._threshold and now >= self._quiet_until and not any(map(has_failed, guilty)):
             self._inquire(now)
 
     def _record(self, state: State) -> None:
         now = self._heard[state.rank] = time.monotonic()
         self._states[state.rank] = state
-        if self.inquiry:
-            self.inquiry.pending.discard(state.rank)
         if state.ending:
             self.ended[state.rank] = state
+            if self.inquiry:
+                self.inquiry.pending.discard(state.rank)
             # Everyone hears of the first failure. Clean endings go only to those who wait for them:
             # otherwise every job would end in N * N messages.
             if has_failed(state) and not self._failed:
-                self._failed = True
+                self._failed, self.inquiry = True, None
                 self._tell(self._links, {"ended": encode(state)})
         serial = state.wait.serial if state.wait else None
-        if self._reported.get(state.rank, serial) != serial and not self._failed:
-            notify(f"the job moves again, after {now - self._stalled_since:.0f} s.")
+        if self._reported.get(state.rank, serial) != serial:
+            if self._stalled_since is not None and not self._failed:
+                notify(f"the job moves again, after {now - self._stalled_since:.0f} s.")
             self._reported, self._quiet_until = {}, 0.0
 
     def _inquire(self, now: float) -> _Inquiry:
         if self.inquiry is None:
             self.inquiry = _Inquiry(now, set(self._states) - set(self.ended))
-            self._tell(self._links, {"poll": True})
+            self._polls += 1
+            self._tell(self._links, {"poll": self._polls})
         return self.inquiry
 
     def _conclude(self, inquiry: _Inquiry, now: float) -> None:
+        self._quiet_until = max(self._quiet_until, now + self._threshold / 2)
+        if self._rank != 0 and 0 not in self.ended and 0 not in inquiry.pending:
+            return
         states = dict(self._states)
         for rank in inquiry.pending:
             dump = (inquiry.dumps or {}).get(rank)
@@ -163,17 +179,17 @@ class Judge:
                 self._tell(self._links_of(inquiry.askers), {"cause": vars(describe_stalls(stalls, states))})
             return
         stalls = find_stalls(states, self._size, self._threshold)
-        speaks = self._rank not in self.ended and (self._rank == 0 or 0 in self.ended or 0 in inquiry.pending)
-        self._quiet_until = now + self._threshold / 2
-        if not stalls or not speaks or self._failed:
+        if not stalls or self._rank in self.ended:
+            return
+        longest = stalls[0].wait
+        serials = {rank: wait.serial for rank in stalls[0].ranks if (wait := states[rank].wait)}
+        if not stalls[0].late and serials != self._unexplained:  # The late rank may have come just now.
+            self._unexplained = serials
             return
         notify(describe_stalls(stalls, states).text)
-        longest = stalls[0].wait
         self._quiet_until = now + min(longest.seconds, _LONGEST_PAUSE)  # So after 2, 4, 8, ... minutes.
-        if longest.kind != "patient":
-            waits = {rank: states[rank].wait for rank in stalls[0].ranks}
-            self._reported = {rank: wait.serial for rank, wait in waits.items() if wait}
-            self._stalled_since = now - longest.seconds
+        self._reported = serials
+        self._stalled_since = None if longest.kind == "patient" else now - longest.seconds
 
     def _links_of(self, ranks: set[int]) -> list[Link]:
         return [link for link, rank in self._links.items() if rank in ranks]

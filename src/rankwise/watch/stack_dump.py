@@ -10,23 +10,24 @@ import signal
 import socket
 import sys
 
-_enabled = False
+_connection: socket.socket | None = None
 
 
 def enable(connection: socket.socket) -> None:
     """Does nothing if a socket is already chosen, or if the program uses SIGURG itself."""
-    global _enabled
-    if sys.platform == "linux" and not _enabled and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+    global _connection
+    if sys.platform == "linux" and _connection is None and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
         import fcntl
 
         fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
         faulthandler.register(signal.SIGURG, connection.fileno(), all_threads=False)
-        _enabled = True
+        _connection = connection
 
 
-def disable() -> None:
-    global _enabled
-    if sys.platform == "linux" and _enabled:
-        _enabled = False
+def disable(connection: socket.socket) -> None:
+    """For a socket that closes, or a later dump would go to whichever file gets its number."""
+    global _connection
+    if sys.platform == "linux" and connection is _connection:
+        _connection = None
         if signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
             faulthandler.unregister(signal.SIGURG)

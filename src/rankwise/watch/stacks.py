@@ -50,7 +50,8 @@ def frame_in_dump(line: str) -> Frame | None:
 
 def condense(frames: Sequence[Frame]) -> list[str]:
     """The user's own frames, then the innermost of the libraries that they called."""
-    own = [index for index, (file, _, _) in enumerate(frames) if _library(file) is None]
+    # "<string>" is the `python -c` with which multiprocessing starts a process.
+    own = [index for index, (file, _, _) in enumerate(frames) if _library(file) is None and file != "<string>"]
     ours = [index for index, (file, _, _) in enumerate(frames) if _library(file) == "rankwise"]
     inner = list(frames[max(own + ours, default=-1) + 1 :])
     shown = [frames[index] for index in own[-5:]] + inner[-2 if own else -5 :]

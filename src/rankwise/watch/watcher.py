@@ -41,6 +41,7 @@ class Watcher:
         self._selector.register(self._alarm, selectors.EVENT_READ, lambda: self._alarm.recv(4096))
         self._judge: Judge | None = None
         self._judges: dict[Link, State] = {}
+        self._polls: dict[Link, int] = {}  # the last that each judge sent
         self._ended: dict[int, State] = {}  # in order of ending
         self._thread = threading.Thread(target=self._run, name="rankwise-watch", daemon=True)
         self._beat_now = False
@@ -91,7 +92,8 @@ class Watcher:
 
     def close(self) -> None:
         """Close our copies of the sockets. A forked child that kept them would hide its parent's death."""
-        stack_dump.disable()
+        for link in self._judges:
+            stack_dump.disable(link.socket)
         for key in list((self._selector.get_map() or {}).values()):
             key.fileobj.close()  # type: ignore[union-attr]
         self._bell.close()
@@ -121,7 +123,7 @@ class Watcher:
                 if self._beat_now or ask or now - beaten >= interval:
                     self._send(state, ask)
                     self._beat_now, beaten = False, now
-                self._look_after(state, now, asked=bool(ask))
+                self._look_after(state, now, ask)
             elif self._final:
                 sampled = now
             if self._judge:
@@ -155,7 +157,8 @@ class Watcher:
     def _send(self, state: State, ask: str | None = None) -> None:
         for link in self._judges:
             if link.is_open:
-                link.send({"state": encode(state), "ask": ask}, droppable=state.ending is None)
+                beat = {"state": encode(state), "ask": ask, "poll": self._polls.get(link)}
+                link.send(beat, droppable=state.ending is None)
 
     def _on_line(self, link: Link, line: bytes) -> None:
         message = json.loads(line or b"{}")
@@ -166,10 +169,12 @@ class Watcher:
                 self._ended[state.rank] = state
         elif "cause" in message and self._ask:
             self._conclude(Cause(**message["cause"]))
-        self._beat_now |= "poll" in message
+        elif "poll" in message:
+            self._polls[link], self._beat_now = message["poll"], True
 
     def _on_end(self, link: Link, closed: bool) -> None:
         judge = self._judges[link]
+        stack_dump.disable(link.socket)
         if closed:
             self._ended.setdefault(judge.rank, replace(judge, ending=Ending("killed")))
 
@@ -177,20 +182,22 @@ class Watcher:
         self._cause = self._cause or cause
         self._answered.set()
 
-    def _look_after(self, state: State, now: float, *, asked: bool) -> None:
+    def _look_after(self, state: State, now: float, ask: str | None) -> None:
         """If this rank waits for one that has ended, wake it; if nothing can, end it."""
         wait = state.wait
-        if wait is None or not (asked or wait.seconds >= _SETTLE):
+        if wait is None or not (ask or wait.seconds >= _SETTLE):
             return
         guilty = culprits(state, self._ended.values())
-        if not (asked or wait.is_rankwise or self._asynchronous):
+        if ask == "cause":  # A rank that fails just after a call can take its last message along.
+            guilty = guilty or [*filter(has_failed, self._ended.values())]
+        if not (ask or wait.is_rankwise or self._asynchronous):
             # gloo notices a clean exit itself, and its counts include sends, so they prove nothing alone.
             guilty = guilty if any(map(has_failed, guilty)) else []
         if not guilty:
             return
         cause = describe_endings(guilty)
         self._conclude(cause)
-        if asked:
+        if ask:
             return
         if self._interrupted is None or self._interrupted[0] != wait.serial:
             self._interrupted = wait.serial, now

@@ -1,0 +1,73 @@
+"""Faults under a real srun, which leaves the survivors running."""
+
+import re
+
+from watch.matrix import script
+
+SRUN = "srun -N3 -n3 python"
+
+
+def test_a_killed_task_ends_the_step_and_is_named(cluster, jobs):
+    source = script("""
+        rw.init()
+        model = rw.ddp(torch.nn.Linear(2, 2))
+        rw.barrier()
+        if rw.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        model(torch.ones(2)).sum().backward() if rw.is_main() else rw.barrier()
+    """)
+    step = cluster.run(f"{SRUN} {jobs.script(source)}")
+    assert step.returncode != 0
+    blamed = re.findall(
+        r"\[rank(\d)\]: rankwise.errors.PeerError: .*rank 1 \(gpu-a02, pid \d+\) was killed", step.stderr
+    )
+    assert sorted(blamed) == ["0", "2"], step
+    assert "gloo" not in step.stderr
+
+
+def test_a_node_that_is_cut_off_is_reported_and_the_job_goes_on_when_it_is_back(cluster, jobs):
+    source = script("""
+        rw.init(stall_warning=2)
+        print("training", flush=True)
+        while not rw.any_rank(os.path.exists("enough")):
+            time.sleep(0.05)
+    """)
+    step = cluster.start(f"{SRUN} {jobs.script(source)}").wait_for("training", 120, count=3)
+    rules = """table inet cut {
+        chain inbound { type filter hook input priority 0; iif eth0 drop; }
+        chain outbound { type filter hook output priority 0; oif eth0 drop; }
+    }"""
+    try:
+        assert cluster.run(f"nft -f {jobs.script(rules, 'cut.nft')}", host="gpu-a01").returncode == 0
+        step.wait_for("rank 0 (gpu-a01")
+    finally:
+        cluster.run("nft delete table inet cut", host="gpu-a01")
+    step.wait_for("the job moves again")
+    (jobs.folder / "enough").touch()
+    assert step.wait().returncode == 0, step
+    assert re.search(
+        r"have waited \d+ s in any_rank .* rank 0 \(gpu-a01, pid \d+\), which has not answered", step.stderr
+    )
+
+
+def test_scancel_with_a_signal_ends_in_an_agreed_stop(cluster, jobs):
+    source = script("""
+        import itertools
+        rw.init()
+        with rw.StopSignal() as stop:
+            with rw.main_first(per_node=True):
+                node = os.uname().nodename
+                time.sleep(0.2 * rw.is_local_main())
+                found = os.path.exists(node)
+                open(node, "w").close()
+            rw.print("training", rw.all_gather([found]), flush=True)
+            for step in itertools.count():
+                time.sleep(0.01 * rw.rank())
+                if stop.requested():
+                    break
+        print(f"stopped at {step}\\n", end="")
+    """)
+    step = cluster.start(f"srun -N2 -n3 python {jobs.script(source)}").wait_for("training", 120)
+    assert cluster.run("scancel --signal=USR1 $(squeue -h -o %i)").returncode == 0
+    first, *stops = step.wait().stdout.splitlines()
+    assert (step.returncode, first, len(stops), len(set(stops))) == (0, "training [False, True, False]", 3, 1), step
