@@ -21,8 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor = commands.add_parser("doctor", help="check the job that this process would join", allow_abbrev=False)
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
     options = parser.parse_args(arguments)
-    if options.name == "run" and not options.script:
-        run.error("name a script to run")
+    if options.name == "run":
+        if options.script[:1] == ["--"]:
+            del options.script[0]
+        if not options.script:
+            run.error("name a script to run")
     # Imported here, so that --help does not wait for torch.
     try:
         if options.name == "run":

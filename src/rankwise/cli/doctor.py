@@ -45,7 +45,6 @@ def examine(*, as_json: bool) -> int:
         return _report(facts, as_json)
     env = Variables(os.environ)
     waits = {name: None if f"RANKWISE_{name.upper()}" in env else _PATIENCE for name in ("timeout", "startup_timeout")}
-    code = None
     try:
         with init(
             timeout=waits["timeout"],
@@ -59,7 +58,7 @@ def examine(*, as_json: bool) -> int:
             code = broadcast(_report(facts, as_json) if job.rank == 0 else None)
     except (RuntimeError, OSError) as error:
         return _report(_with_error(facts, error), as_json)
-    return int(code or 0)
+    return code or 0
 
 
 def _report(facts: Facts, as_json: bool) -> int:

@@ -20,10 +20,12 @@ def render_json(facts: Facts, diagnosis: Diagnosis) -> str:
 
 def render_text(facts: Facts, diagnosis: Diagnosis) -> str:
     own = facts.ranks[0]
+    shown = facts.launcher.variables if facts.launcher else {}
+    settings = {name: value for name, value in own.settings.items() if name not in shown}
     sections = [
         _claim("Launcher", facts.launcher) if facts.launcher else "Launcher: unknown",
         *(_claim("Overruled", claim) for claim in facts.overruled),
-        "Settings\n" + _variables(own.settings) if own.settings else "",
+        "Settings\n" + _variables(settings) if settings else "",
         "Versions: " + ", ".join(f"{name} {version}" for name, version in own.versions.items()),
         ("Ranks\n" if own.device else "This process, which could not join a job\n") + _ranks(facts.ranks),
         _collective(facts.collective) if facts.collective else _interfaces(own.host, facts.interfaces),

@@ -26,9 +26,8 @@ _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool) -> int:
-    script, *arguments = command
-    if not is_module and not os.path.exists(script):
-        raise LaunchError(f"There is no script {script}.")
+    if not is_module and not os.path.exists(command[0]):
+        raise LaunchError(f"There is no script {command[0]}.")
     options = read_options(None, None)
     placement = _placement_of_node()
     nprocs = nprocs or _default_count(options)
@@ -45,9 +44,9 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool) -
         "master-port": venue.port,
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    parsed = torchrun.parse_args([*flags, *(["--module"] if is_module else []), script])
+    parsed = torchrun.parse_args([*flags, *(["--module"] if is_module else []), "script"])
     # Past torchrun's parser, which takes some for its own, and safe from its ${local_rank} templates.
-    parsed.training_script_args = [argument.replace("$", "$$") for argument in arguments]
+    parsed.training_script, *parsed.training_script_args = (word.replace("$", "$$") for word in command)
     return _supervise(parsed)
 
 

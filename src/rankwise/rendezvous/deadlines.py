@@ -42,6 +42,11 @@ class Deadline:
     def left(self) -> float:
         return self.seconds - self.elapsed
 
+    @property
+    def pause(self) -> float:
+        """How long to sleep between looks: short at first, so that a prompt start stays prompt."""
+        return min(0.5, 0.0005 + self.elapsed / 10)
+
     def still_waiting(self, for_what: Callable[[], str | None]) -> None:
         if self._speaks and self.elapsed >= NOTICE_AFTER and (text := for_what()):
             self._speaks = False

@@ -130,9 +130,9 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) 
         local_rank=placement.local_rank,
         node_rank=placement.node_rank,
         address=address,
+        objection=network.fault_in_chosen_interface(),
     )
     keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", venue.store)
-    reused = not venue.is_ours
     # A rank 0 that found its store already open is a duplicate, and must not open a round of its own.
     duplicate = venue.is_ours and not venue.served_here and placement.opens_store is not False
     leads = placement.rank == 0 and not duplicate
@@ -142,7 +142,7 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) 
     def take_part() -> roll_call.Admission:
         if leads:
             return roll_call.lead(keys, card, deadline)
-        return roll_call.attend(keys, card, deadline, progress, serving=venue.served_here, reused=reused)
+        return roll_call.attend(keys, card, deadline, progress, venue)
 
     def remind() -> None:  # Once rank 0 is there, it says who is missing.
         deadline.still_waiting(lambda: None if progress.in_open_round else f"rank 0 at {place}")
@@ -157,7 +157,7 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) 
             "Check that it has started and reaches rankwise.init()."
         ) from None
     except dist.DistError:
-        error = LaunchError if progress.in_open_round or reused else _StoreClosedEarlyError
+        error = LaunchError if progress.in_open_round or not venue.is_ours else _StoreClosedEarlyError
         raise error(f"The process that held the store at {place} ended during start-up.") from None
     venue.store.set_timeout(timeout)
     return Meeting(venue, admission.store, admission.seat, _outward(address, admission.seat))

@@ -83,6 +83,21 @@ def choose_interface(
     return next((name for name, addresses in known.items() if outward in addresses), None)
 
 
+def fault_in_chosen_interface() -> str | None:
+    """What is wrong with the user's GLOO_SOCKET_IFNAME on this host, if that can be told without the others."""
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    names = set(chosen.split(",")) - {""}
+    if not names or names <= {name for _, name in socket.if_nameindex()}:  # The quick look, which misses aliases.
+        return None
+    usable = [name for name, addresses in interfaces().items() if addresses]
+    if names <= set(usable):
+        return None
+    return (
+        f"GLOO_SOCKET_IFNAME={chosen} names an interface that this host lacks. "
+        f"Choose among {', '.join(usable)}, or unset it."
+    )
+
+
 def gloo_interface(outward: str | None) -> str | None:
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return None

@@ -27,6 +27,7 @@ from rankwise.rendezvous import seating
 from rankwise.rendezvous.deadlines import Deadline
 from rankwise.rendezvous.devices import Wish
 from rankwise.rendezvous.seating import Card, Seat
+from rankwise.rendezvous.store import Venue, is_open
 
 # After a fault, how long rank 0 waits for another arrival, so that latecomers hear of it too.
 _GRACE = 2.0
@@ -70,14 +71,8 @@ def lead(store: dist.Store, card: Card, deadline: Deadline) -> Admission:
     return Admission(result.seats[0], this_round)
 
 
-def attend(
-    store: dist.Store, card: Card, deadline: Deadline, progress: Progress, *, serving: bool, reused: bool
-) -> Admission:
-    """The part of every other process. It blocks in the store, so the caller keeps the deadline.
-
-    `serving` says that the store lives in this process.
-    `reused` says that the store is not rankwise's, so that old rounds may have had ranks on any host.
-    """
+def attend(store: dist.Store, card: Card, deadline: Deadline, progress: Progress, venue: Venue) -> Admission:
+    """The part of every other process. It blocks in the store, so the caller keeps the deadline."""
     number = max(1, store.add("rounds", 0))
     while True:
         this_round = _round(store, number)
@@ -89,12 +84,13 @@ def attend(
         if ticket <= verdict["tickets"]:
             break
         progress.in_open_round = False
-        if not reused:
-            _refuse_if_seat_is_taken(this_round, card)
         number += 1
+        if venue.is_ours:  # In anyone else's store, old rounds may have had ranks on any host.
+            _refuse_if_seat_is_taken(this_round, card)
+            _wait_until_open(_round(store, number), venue, deadline)
     if verdict["fault"]:
         this_round.add("heard", 1)
-        if serving:
+        if venue.served_here:
             _let_all_hear(this_round, verdict["tickets"])
         raise LaunchError(verdict["fault"])
     return Admission(Seat(**json.loads(this_round.get(f"seat/{card.rank}"))[0]), this_round)
@@ -109,17 +105,28 @@ def _round(store: dist.Store, number: int) -> dist.Store:
     return dist.PrefixStore(str(number), store)
 
 
+def _wait_until_open(next_round: dist.Store, venue: Venue, deadline: Deadline) -> None:
+    """Rank 0 may still be in the previous script. A call that waits in torch logs pages when that ends."""
+    while deadline.left > 0:
+        if not is_open(venue):
+            raise dist.DistNetworkError("The store has closed.")
+        if next_round.check(["open"]):
+            return
+        time.sleep(deadline.pause)
+
+
 def _collect(this_round: dist.Store, cards: list[Card], deadline: Deadline) -> None:
     """Add cards until all have come, or until waiting longer cannot help."""
     give_up = time.monotonic() + deadline.left
     last_arrival = time.monotonic()
-    expected, fault = cards[0].size, None
-    while len(cards) < expected:
+    expected, came, fault = cards[0].size, {cards[0].rank}, None
+    while len(came) < expected:
         keys = [f"card/{ticket}" for ticket in range(len(cards), this_round.add("tickets", 0) + 1)]
         now = time.monotonic()
         if keys and this_round.check(keys):
             arrivals = [_read_card(value) for value in this_round.multi_get(keys)]
             cards.extend(arrivals)
+            came.update(card.rank for card in arrivals)
             last_arrival, fault = now, None
             expected = max(expected, *(card.size for card in arrivals))
             give_up = min(give_up, now + min(card.patience for card in arrivals))

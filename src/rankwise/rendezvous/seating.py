@@ -28,6 +28,8 @@ class Card:
     """Its own address on the route to the store."""
     patience: float = 600
     """The seconds left of its startup_timeout."""
+    objection: str | None = None
+    """Why it cannot take part. It comes all the same, so that nobody waits for it."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ def contradiction(cards: Sequence[Card]) -> str | None:
         claims = ranks_by((index, card.rank) for index, card in enumerate(cards))
         twins = [cards[index] for _, found in sorted(claims.items()) if len(found) > 1 for index in found]
         return duplicates([(card.rank, card.host, card.pid) for card in twins])
+    if objectors := [card for card in cards if card.objection]:
+        first = min(objectors, key=lambda card: card.rank)
+        return f"rank {first.rank} ({first.host}): {first.objection}"
     kinds = [(card.rank, f"{card.wish.kind} with {card.wish.backend}") for card in cards]
     if len({card.wish.backend for card in cards}) > 1:
         return (

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -23,7 +23,6 @@ from rankwise.rendezvous.network import listen
 _OWNER = "rankwise/job"
 # How long something else may hold our only port. It could be the previous job, on its way out.
 _PATIENCE_WITH_STRANGERS = 3.0
-_STRANGER = "a program that is not torch's store"
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,10 @@ class Obstacle:
     occupied: bool = False
 
 
+_STRANGER = Obstacle("a program that is not torch's store", occupied=True)
+_SILENT = Obstacle("a program that does not answer", occupied=True)
+
+
 # A store is kept for the life of the process: after a shutdown, faster ranks come back to it.
 _served: dict[tuple[int, str, int], Venue] = {}
 
@@ -56,8 +59,8 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Venue
     for port in ports:
         if kept := _served.get((os.getpid(), job, port)):
             return kept
-    obstacles = []
-    for port in ports:
+    obstacles = {}
+    for port in _attempts(ports):
         try:
             listener = listen(_numeric(host) if loopback else None, port)
         except OSError as error:
@@ -66,16 +69,24 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Venue
             found = knock(local, port, job)
             if isinstance(found, Venue):
                 return None
-            obstacles.append(f"port {port} is held by {found.reason if found.occupied else 'something else'}")
+            obstacles[port] = f"port {port} is held by {found.reason if found.occupied else 'something else'}"
             continue
         store = _start_server(listener, local)
         store.set(_OWNER, job)
         venue = _served[os.getpid(), job, store.port] = Venue(store, host, store.port, is_ours=True, served_here=True)
         return venue
     raise LaunchError(
-        f"Cannot open the job's store on {socket.gethostname()}: {'; '.join(obstacles)}. "
+        f"Cannot open the job's store on {socket.gethostname()}: {'; '.join(obstacles.values())}. "
         "Set MASTER_PORT to a free port for every rank."
     )
+
+
+def _attempts(ports: Sequence[int]) -> Iterator[int]:
+    patience = Deadline(_PATIENCE_WITH_STRANGERS)
+    yield from ports
+    while len(ports) == 1 and patience.left > 0:
+        time.sleep(patience.pause)
+        yield ports[0]
 
 
 def find(candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadline: Deadline, advice: str) -> Venue:
@@ -89,7 +100,8 @@ def find(candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadl
                 return found
             obstacles[endpoint(host, port)] = found
         place, first = next(iter(obstacles.items()), ("", Obstacle("")))
-        occupied = first.occupied and len(obstacles) == 1
+        # Silence could also be our own store, on a host that is very busy.
+        occupied = first.occupied and len(obstacles) == 1 and (first is not _SILENT or deadline.left <= 0)
         occupied_since = (occupied_since or time.monotonic()) if occupied else None
         if occupied_since and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - time.monotonic()) <= 0:
             raise LaunchError(f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank.")
@@ -97,7 +109,7 @@ def find(candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadl
         if deadline.left <= 0:
             raise LaunchError(f"Waited {deadline.seconds:g} s (startup_timeout) for {status}. {advice}")
         deadline.still_waiting(functools.partial("{}. {}".format, status, advice))
-        time.sleep(min(0.5, 0.0005 + deadline.elapsed / 10))
+        time.sleep(deadline.pause)
 
 
 def knock(host: str, port: int, job: str | None) -> Venue | Obstacle:
@@ -115,8 +127,7 @@ def knock(host: str, port: int, job: str | None) -> Venue | Obstacle:
     except OSError as error:
         return Obstacle(error.strerror or "no answer")
     if not answer and _ping_is_understood():
-        # Silence could also be our own store, on a host that is very busy.
-        return Obstacle("something listens there but does not answer") if answer is None else Obstacle(_STRANGER, True)
+        return _SILENT if answer is None else _STRANGER
     try:
         store, owner = within(30, lambda: _connect(address, port))
     except (RuntimeError, TimeoutError):
@@ -124,6 +135,16 @@ def knock(host: str, port: int, job: str | None) -> Venue | Obstacle:
     if job is None or owner == job:
         return Venue(store, host, port, is_ours=job is not None)
     return Obstacle(f"another job ({owner})" if owner else "another job", occupied=True)
+
+
+def is_open(venue: Venue) -> bool:
+    """Whether the store still listens, asked without torch."""
+    try:
+        with socket.create_connection((venue.host, venue.port or 0), timeout=2) as probe:
+            _ping(probe)
+    except OSError as error:
+        return not isinstance(error, ConnectionError)
+    return True
 
 
 def _connect(address: str, port: int) -> tuple[dist.Store, str | None]:

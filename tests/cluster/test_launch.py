@@ -1,0 +1,87 @@
+"""One unchanged script under each launcher, with no MASTER_ADDR."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support.probe import PROBE, check_job
+
+A, B, C = "gpu-a01", "gpu-a02", "gpu-b7"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
+
+
+@pytest.fixture(autouse=True)
+def probe(jobs):
+    jobs.script(PROBE, "probe.py")
+
+
+@pytest.mark.parametrize(
+    ("options", "hosts"),
+    [
+        pytest.param("-N2 --ntasks-per-node=2", [A, A, B, B], id="even"),
+        pytest.param("-N2 -n3", [A, A, B], id="uneven"),
+        pytest.param("-N2 -n3 -m cyclic", [A, B, A], id="cyclic"),
+        pytest.param(f"-n3 -m arbitrary -w {C},{A},{B}", [C, A, B], id="rank 0 on the last host"),
+    ],
+)
+def test_srun(cluster, options, hosts):
+    job = cluster.run(f"srun {options} python probe.py")
+    check_job(job, "slurm", hosts)
+    assert job.stderr == ""
+
+
+def test_srun_on_part_of_the_allocation(cluster):
+    check_job(cluster.sbatch(f"srun -N2 -n2 -w {B},{C} python probe.py", "-N3", "-n6"), "slurm", [B, C])
+
+
+def test_two_steps_at_once_keep_apart(cluster):
+    # No rank starts before both steps exist.
+    task = "sh -c 'touch up-$ADD; until [ -e up-0 -a -e up-100 ]; do sleep 0.1; done; exec python probe.py'"
+    script = f"""
+        ADD=0 srun --overlap -N2 -n2 {task} >first & first=$!
+        ADD=100 srun --overlap -N2 -n2 {task} >second && wait $first
+    """
+    job = cluster.sbatch(script, "-N2", "-n4")
+    assert job.returncode == 0, job
+    check_job(cluster.run("cat first"), "slurm", [A, B])
+    check_job(cluster.run("cat second"), "slurm", [A, B], add=100)
+
+
+def test_sbatch_without_srun_runs_alone_and_says_so_once(cluster):
+    job = cluster.sbatch("python probe.py", "-N2", "-n4")
+    check_job(job, "none", [A])
+    assert job.stderr.count("so it runs alone. To use the allocation, start it with `srun python ...`") == 1
+
+
+def test_srun_and_torchrun(cluster, jobs):
+    torchrun = f"torchrun --nnodes=2 --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint={A}:{jobs.free_port()}"
+    check_job(cluster.run(f"srun -N2 {torchrun} probe.py"), "torchrun", [A, A, B, B])
+
+
+def test_open_mpi_across_nodes(cluster):
+    check_job(cluster.run(f"{cluster.openmpi} -x PATH -n 3 -H {B}:2,{C}:1 python probe.py"), "openmpi", [B, B, C])
+    assert list(cluster.home.glob(".cache/rankwise/*")) == []
+
+
+def test_mpich_across_nodes(cluster):
+    check_job(cluster.run(f"{cluster.mpich} -n 3 -hosts {B}:2,{C}:1 python probe.py"), "mpich", [B, B, C])
+
+
+@pytest.mark.parametrize(
+    ("mpirun", "launcher"), [("mpirun.openmpi --bind-to none", "openmpi"), ("mpiexec.mpich", "mpich")]
+)
+def test_mpi_inside_sbatch(cluster, mpirun, launcher):
+    check_job(cluster.sbatch(f"{mpirun} python probe.py", "-N2", "-n2"), launcher, [A, B])
+
+
+def test_two_nodes_whose_own_names_are_loopback(cluster):
+    with cluster.etc_hosts(A), cluster.etc_hosts(B):
+        check_job(cluster.run("srun -N2 python probe.py"), "slurm", [A, B])
+
+
+@pytest.mark.parametrize("launcher", ["srun -N2", f"{{0.openmpi}} -x PATH -H {A},{B}"], ids=["srun", "mpirun"])
+def test_the_example(cluster, launcher):
+    job = cluster.run(f"{launcher.format(cluster)} python {EXAMPLE} --epochs 4", env={"OMP_NUM_THREADS": 1})
+    assert job.returncode == 0, job
+    [accuracy] = re.findall(r"accuracy (.*)% \(\d+ of 359\) after 4 epochs on 2 rank", job.stdout)
+    assert float(accuracy) > 90

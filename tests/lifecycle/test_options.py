@@ -1,0 +1,48 @@
+from datetime import timedelta
+
+import pytest
+import torch
+
+from rankwise import LaunchError
+from rankwise.lifecycle.options import Options, read_options
+
+VARIABLES = {"DEVICE": "cuda:1", "BACKEND": "NCCL", "TIMEOUT": "1.5", "STARTUP_TIMEOUT": "2", "STALL_WARNING": "0"}
+
+
+@pytest.fixture(autouse=True)
+def unset(monkeypatch):
+    for name in VARIABLES:
+        monkeypatch.delenv(f"RANKWISE_{name}", raising=False)
+
+
+def test_an_argument_beats_its_variable_which_beats_the_default(monkeypatch):
+    assert read_options(None, None) == Options(None, None, 1800, 600, 120)
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(f"RANKWISE_{name}", value)
+    assert read_options(None, None) == Options(torch.device("cuda:1"), "nccl", 1.5, 2, 0)
+    given = read_options("cpu", "gloo", timeout=timedelta(minutes=1), startup_timeout=7, stall_warning=8)
+    assert given == Options(torch.device("cpu"), "gloo", 60, 7, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("TIMEOUT", "1h"), ("TIMEOUT", "0"), ("STALL_WARNING", "nan"), ("DEVICE", "gpu")]
+)
+def test_a_bad_variable_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(f"RANKWISE_{name}", value)
+    with pytest.raises(LaunchError, match=f"RANKWISE_{name}='{value}' cannot be used"):
+        read_options(None, None)
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        ({"timeout": "60"}, TypeError, "timeout must be seconds or a timedelta"),
+        ({"timeout": True}, TypeError, "timeout must be seconds or a timedelta"),
+        ({"startup_timeout": -1}, ValueError, "startup_timeout must be above 0"),
+        ({"device": "gpu"}, ValueError, "device must be such as 'cpu'"),
+        ({"backend": 3}, TypeError, "backend must be a name"),
+    ],
+)
+def test_a_bad_argument_is_named(given, error, message):
+    with pytest.raises(error, match=message):
+        read_options(**{"device": None, "backend": None, **given})
