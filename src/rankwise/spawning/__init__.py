@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-import cloudpickle
-
 from rankwise.errors import PeerError
-from rankwise.messages import summarize
-from rankwise.spawning import supervisor
+from rankwise.spawning import supervisor, task
 from rankwise.spawning.rank import exception_of
 
 if TYPE_CHECKING:
@@ -31,18 +27,12 @@ def spawn(fn: Callable[..., Result], *args: Any, nprocs: int, device: torch.devi
     >>> spawn(lambda: all_reduce(rank()), nprocs=3)
     [3, 3, 3]
     """
-    import torch
-
     if not callable(fn):
         raise TypeError(f"spawn needs a function to run, not {fn!r}.")
     if isinstance(nprocs, bool) or not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"nprocs must be a whole number of at least 1, not {nprocs!r}.")
-    try:
-        task = cloudpickle.dumps((fn, args))
-    except Exception as error:
-        raise TypeError(f"The function or its arguments cannot be sent to the ranks: {summarize(error)}") from error
     with supervisor.new_job() as job, contextlib.ExitStack() as files:
-        (job.folder / "task").write_bytes(pickle.dumps((sys.path, sys.argv, device and str(device), task)))
+        task.write(job.folder, fn, args, None if device is None else str(device))
         # In a notebook, what the ranks write to their own stdout would not reach the cell.
         replaced = [name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")]
         outputs: dict[str, Any] = {name: files.enter_context((job.folder / name).open("ab")) for name in replaced}
@@ -50,20 +40,21 @@ def spawn(fn: Callable[..., Result], *args: Any, nprocs: int, device: torch.devi
             name: files.enter_context((job.folder / name).open(errors="replace", newline="")) for name in replaced
         }
         for rank in range(nprocs):
-            job.ranks.append(
+            job.add(
                 subprocess.Popen(
-                    [sys.executable, "-u", "-m", "rankwise.spawning", str(job.folder)],
+                    [sys.executable, "-u", "-c", task.PROGRAM, str(job.folder), *map(str, sys.path)],
                     env=supervisor.environment(rank, nprocs),
-                    stdin=job.lifeline[0],
+                    stdin=subprocess.DEVNULL,
                     start_new_session=True,
                     **outputs,
                 )
             )
-        if failure := job.wait(meanwhile=lambda: _relay(readers)):
+        failure = job.wait(meanwhile=lambda: _relay(readers))
+        _relay(readers)
+        if failure:
             message = f"rank {failure.rank} of {nprocs} failed.\n{failure.text}"
             raise PeerError(message, [failure.rank], recoverable=True) from exception_of(failure)
-        results = (job.folder / f"result-{rank}" for rank in range(nprocs))
-        return [torch.load(file, map_location="cpu", weights_only=False) for file in results]
+        return [task.read_result(job.folder / f"result-{rank}") for rank in range(nprocs)]
 
 
 def _relay(readers: Mapping[str, IO[str]]) -> None:

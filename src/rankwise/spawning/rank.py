@@ -4,34 +4,21 @@ import contextlib
 import json
 import os
 import pickle
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import cloudpickle
-
 import rankwise
 from rankwise.errors import is_echo
+from rankwise.spawning.pickling import dumps
 from rankwise.spawning.supervisor import Failure
 
 
-def end_with_supervisor(lifeline: int) -> None:
-    def watch() -> None:
-        os.read(lifeline, 1)
-        if sys.platform != "win32":
-            os.killpg(0, signal.SIGKILL)
-        os._exit(1)
-
-    threading.Thread(target=watch, name="rankwise-lifeline", daemon=True).start()
-
-
-def take_lifeline_from_stdin() -> int:
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    return lifeline
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
 
 
 def live(
@@ -48,6 +35,7 @@ def live(
     except BaseException as error:
         failed_at = time.time()
         failure = Failure(rank, describe(error), is_echo(error), failed_at, _pickled(error))
+        flush_output()  # The supervisor kills every rank once it sees the file.
         draft = folder / f"draft-{rank}"
         draft.write_text(json.dumps(vars(failure)))
         draft.replace(folder / f"failure-{rank}")
@@ -66,5 +54,5 @@ def exception_of(failure: Failure) -> BaseException | None:
 
 def _pickled(error: BaseException) -> str:
     with contextlib.suppress(Exception):
-        return str(cloudpickle.dumps(error).hex())
+        return dumps(error).hex()
     return ""

@@ -7,14 +7,16 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
+from rankwise.spawning import janitor
 from rankwise.world import inherited_exports
 
 # What would tell a new rank, or a library in it, of this process's own job.
@@ -54,25 +56,46 @@ class Failure:
 @dataclass
 class Job:
     folder: Path
-    lifeline: tuple[int, int]
-    """A pipe whose writing end only this process holds. The ranks end when it closes."""
+    lifeline: IO[bytes]
+    """The janitor's stdin, which only this process may hold."""
     ranks: list[Process] = field(default_factory=list)
+    running: dict[int, Process] = field(default_factory=dict)
 
-    def wait(self, seconds: float = float("inf"), meanwhile: Callable[[], None] = lambda: None) -> Failure | None:
-        """The first real failure, or None if all ranks end well. Raises TimeoutError."""
-        give_up = time.monotonic() + seconds
+    def add(self, process: Process) -> None:
+        """It must lead a process group of its own."""
+        self.ranks.append(process)
+        self.running[process.pid] = process
+        self._tell_janitor()
+
+    def wait(self, meanwhile: Callable[[], None]) -> Failure | None:
+        """The first real failure, or None if all ranks end well."""
+        give_up = float("inf")
         while True:
             codes = [process.poll() for process in self.ranks]
-            meanwhile()
-            if None not in codes or any(codes) or time.monotonic() > give_up:
-                found = filter(None, (self._failure(rank, code) for rank, code in enumerate(codes)))
-                first = min(found, key=lambda failure: (failure.is_echo, failure.time), default=None)
-                if None not in codes or (first and (not first.is_echo or time.monotonic() > give_up)):
-                    return first
-                if first is None:
-                    raise TimeoutError
+            for process, code in zip(self.ranks, codes, strict=True):
+                if code is not None:
+                    self.end(process)  # Now, before its id can be someone else's.
+            found = filter(None, (self._failure(rank, code) for rank, code in enumerate(codes)))
+            first = min(found, key=lambda failure: (failure.is_echo, failure.time), default=None)
+            if None not in codes or (first and not first.is_echo) or time.monotonic() > give_up:
+                return first
+            if first:
                 give_up = min(give_up, time.monotonic() + _WAIT_FOR_CAUSE)
-            time.sleep(0.005)
+            meanwhile()
+            time.sleep(0.01)
+
+    def end(self, process: Process) -> None:
+        """Kill a rank, and what it has started."""
+        if process.pid in self.running:
+            process.kill()
+            if sys.platform != "win32":
+                janitor.kill_group(process.pid)
+            del self.running[process.pid]
+            self._tell_janitor()
+
+    def _tell_janitor(self) -> None:
+        with contextlib.suppress(OSError):  # The job can do without it.
+            self.lifeline.write(f"{' '.join(map(str, self.running))}\n".encode())
 
     def _failure(self, rank: int, code: int | None) -> Failure | None:
         with contextlib.suppress(FileNotFoundError):
@@ -85,21 +108,21 @@ class Job:
 
 @contextlib.contextmanager
 def new_job() -> Iterator[Job]:
-    """Each rank must lead a process group of its own. Leaving the block kills them all."""
+    """Leaving the block kills the ranks and removes the folder. If this process dies first, the janitor does."""
     with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-        job = Job(Path(folder), os.pipe())
-        try:
-            yield job
-        finally:
-            for process in job.ranks:
-                process.kill()
-                if sys.platform != "win32":
-                    with contextlib.suppress(OSError):
-                        os.killpg(process.pid, signal.SIGKILL)
-            for process in job.ranks:
-                process.wait()
-            for end in job.lifeline:
-                os.close(end)
+        command = [sys.executable, "-I", "-S", janitor.__file__, folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard:
+            assert guard.stdin is not None
+            job = Job(Path(folder), guard.stdin)
+            try:
+                yield job
+            finally:
+                for process in job.ranks:
+                    job.end(process)
+                for process in job.ranks:
+                    process.wait()
+                guard.kill()
+                guard.wait()
 
 
 def environment(rank: int, size: int) -> Mapping[str, str]:

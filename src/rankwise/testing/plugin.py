@@ -3,12 +3,17 @@
 pytest loads this module for every suite, so it loads nothing heavy until a marked test runs.
 """
 
+import json
 import os
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
+from rankwise.testing import ORDERS
+
 _SIZE = "ranks_size"
+_ORDERS = pytest.StashKey[Any]()
 REPORT = pytest.StashKey[str]()
 """What the guilty rank had to say, to show in place of the traceback in pytest's own process."""
 
@@ -21,6 +26,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", 'ranks(*sizes, device="cpu", timeout=None): run the test on that many ranks, once per size'
     )
+    if ORDERS in os.environ:
+        orders = config.stash[_ORDERS] = json.loads(os.environ.pop(ORDERS))
+        config.args = [orders["test"]]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -30,8 +38,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("ranks") and hasattr(getattr(item, "cls", None), "assertEqual"):
+    if not item.get_closest_marker("ranks"):
+        return
+    if hasattr(getattr(item, "cls", None), "assertEqual"):
         pytest.fail("@pytest.mark.ranks cannot run a unittest.TestCase. Use a plain function or class.", pytrace=False)
+    if "subtests" in getattr(item, "fixturenames", ()):  # Their failures would stay in the rank, unseen.
+        pytest.fail("@pytest.mark.ranks cannot report subtests. Use parametrize.", pytrace=False)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,8 +56,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if runner.is_rank:
         return None
     device = str(marker.kwargs.get("device", "cpu"))
-    if runner.ORDERS in os.environ:
-        runner.obey(pyfuncitem, device)
+    if orders := pyfuncitem.config.stash.get(_ORDERS, None):
+        runner.obey(pyfuncitem, device, orders)
     size = getattr(getattr(pyfuncitem, "callspec", None), "params", {}).get(_SIZE)
     timeout = float(marker.kwargs.get("timeout") or pyfuncitem.config.getini("ranks_timeout"))
     for each in [size] if size else _sizes(marker):  # A mark on one pytest.param comes too late to parametrize.

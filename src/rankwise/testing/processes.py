@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import json
 import os
 import signal
@@ -10,16 +11,14 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 import rankwise
 from rankwise.spawning import supervisor
-from rankwise.spawning.rank import end_with_supervisor
+from rankwise.spawning.rank import flush_output
 from rankwise.spawning.supervisor import Job
-
-ORDERS = "RANKWISE_TEST_ORDERS"  # Set in a pytest run that is one rank of one test.
+from rankwise.testing import ORDERS
 
 
 class Fork:
@@ -59,7 +58,7 @@ def can_fork(device: str) -> bool:
 def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
     _warm_up()
     environment = supervisor.environment(rank, size)
-    _flush()
+    flush_output()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `can_fork` has looked at
         if pid := os.fork():
@@ -67,36 +66,33 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
     code = 1
     try:
         os.setsid()
-        os.close(job.lifeline[1])
-        end_with_supervisor(job.lifeline[0])
+        job.lifeline.close()
         os.environ.clear()
         os.environ.update(environment)
         sys.modules["torch"].set_num_threads(1)  # OpenMP would wait for its parent's threads.
         code = run()
-        _flush()
+        flush_output()
     finally:
         os._exit(code)
 
 
 def rerun(job: Job, rank: int, size: int, item: pytest.Function) -> subprocess.Popen[bytes]:
+    """The same pytest command again, which the orders narrow down to this test."""
     config = item.config
-    test = f"{item.path}::{item.nodeid.partition('::')[2]}"
-    options = [
-        "-qqs",
-        "--no-header",
-        "--no-summary",
-        f"--rootdir={config.rootpath}",
-        f"--basetemp={job.folder / f'tmp-{rank}'}",
-    ]
-    options += [f"--config-file={config.inipath}"] if config.inipath else []
+    options = [*itertools.takewhile("--".__ne__, config.invocation_params.args)]
+    options += ["-qqs", "--no-header", f"--basetemp={job.folder / f'tmp-{rank}'}"]
     options += ["-n0"] if config.pluginmanager.hasplugin("xdist") else []
-    tmp_path: Any = item.funcargs.get("tmp_path")
-    orders = json.dumps({"folder": str(job.folder), "tmp_path": tmp_path and str(tmp_path)})
+    names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Function)]
+    orders = {
+        "test": "::".join([str(item.path), *names]),
+        "folder": str(job.folder),
+        "paths": {name: str(value) for name, value in item.funcargs.items() if isinstance(value, Path)},
+    }
     return subprocess.Popen(
-        [sys.executable, "-m", "pytest", *options, test],
-        env={**supervisor.environment(rank, size), ORDERS: orders},
+        [sys.executable, "-m", "pytest", *map(str, options)],
+        env={**supervisor.environment(rank, size), ORDERS: json.dumps(orders)},
         cwd=config.invocation_params.dir,
-        stdin=job.lifeline[0],
+        stdin=subprocess.DEVNULL,
         start_new_session=True,
     )
 
@@ -106,9 +102,3 @@ def _warm_up() -> None:
     importlib.import_module("torch._dynamo")
     for name in rankwise.__all__:
         getattr(rankwise, name)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()  # type: ignore[union-attr]

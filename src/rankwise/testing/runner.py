@@ -8,8 +8,9 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 import torch
@@ -17,10 +18,9 @@ import torch
 from rankwise.spawning import rank as life
 from rankwise.spawning.supervisor import Job, new_job
 from rankwise.testing import processes
-from rankwise.testing.processes import ORDERS
 from rankwise.watch import stacks
 
-__all__ = ["ORDERS", "is_rank", "obey", "run"]
+_SECONDS_TO_START = 120
 
 is_rank = False
 
@@ -33,38 +33,32 @@ def run(item: pytest.Function, size: int, device: str, timeout: float, report: p
     with new_job() as job:
         body = functools.partial(_be_rank, item, job.folder, device)
         for rank in range(size):
-            job.ranks.append(processes.fork(job, rank, size, body) if forks else processes.rerun(job, rank, size, item))
-        try:
-            failure = job.wait(timeout)
-        except TimeoutError:
-            raise pytest.fail.Exception(
-                f"The ranks did not finish within {timeout:g} s.\n{_stacks(job)}", pytrace=False
-            ) from None
+            job.add(processes.fork(job, rank, size, body) if forks else processes.rerun(job, rank, size, item))
+        failure = job.wait(_alarm(job, timeout))
         verdicts = [json.loads(file.read_text()) for file in sorted(job.folder.glob("result-*"))]
     if failure is None or failure.is_echo:  # A rank that skips leaves the others waiting in vain.
         for outcome, reason in filter(None, verdicts):
             getattr(pytest, outcome)(reason)
     if failure:
         item.stash[report] = f"rank {failure.rank} of {size} failed:\n{failure.text}"
-        raise life.exception_of(failure) or pytest.fail.Exception(failure.text)  # For xfail(raises=...).
+        error = life.exception_of(failure)  # For xfail(raises=...). But a rank's Ctrl-C must not end the session.
+        raise error if isinstance(error, Exception) else pytest.fail.Exception(failure.text)
 
 
-def obey(item: pytest.Function, device: str) -> NoReturn:
-    """In a pytest run that is one rank."""
-    orders = json.loads(os.environ.pop(ORDERS))
-    life.end_with_supervisor(life.take_lifeline_from_stdin())
-    if orders["tmp_path"]:
-        item.funcargs["tmp_path"] = Path(orders["tmp_path"])
+def obey(item: pytest.Function, device: str, orders: Any) -> NoReturn:
+    """In a pytest run that is one rank. Fixtures that are paths, such as `tmp_path`, are those of the first run."""
+    item.funcargs.update({name: Path(path) for name, path in orders["paths"].items()})
     code = _be_rank(item, Path(orders["folder"]), device)
-    sys.stdout.flush()
+    life.flush_output()
     os._exit(code)
 
 
 def _be_rank(item: pytest.Function, folder: Path, device: str) -> int:
     global is_rank
-    is_rank = True
+    is_rank, rank = True, os.environ["RANK"]
 
     def work(result_file: Path) -> None:
+        (folder / f"joined-{rank}").touch()
         verdict = None
         try:
             item.ihook.pytest_pyfunc_call(pyfuncitem=item)
@@ -72,7 +66,7 @@ def _be_rank(item: pytest.Function, folder: Path, device: str) -> int:
             verdict = "skip" if isinstance(outcome, pytest.skip.Exception) else "xfail", outcome.msg
         result_file.write_text(json.dumps(verdict))
 
-    with (folder / f"stack-{os.environ['RANK']}").open("w") as file:
+    with (folder / f"stack-{rank}").open("w") as file:
         if sys.platform != "win32":
             faulthandler.register(signal.SIGQUIT, file, all_threads=False)
         return life.live(
@@ -80,11 +74,28 @@ def _be_rank(item: pytest.Function, folder: Path, device: str) -> int:
         )
 
 
+def _alarm(job: Job, timeout: float) -> Callable[[], None]:
+    """A check that fails the test if it hangs. The time that the ranks take to start does not count."""
+    give_up, started = time.monotonic() + _SECONDS_TO_START + timeout, False
+
+    def check() -> None:
+        nonlocal give_up, started
+        if not started and all((job.folder / f"joined-{rank}").exists() for rank in range(len(job.ranks))):
+            give_up, started = time.monotonic() + timeout, True
+        if time.monotonic() > give_up:
+            what = f"finish within {timeout:g} s" if started else "start"
+            pytest.fail(f"The ranks did not {what}.\n{_stacks(job)}", pytrace=False)
+
+    return check
+
+
 def _stacks(job: Job) -> str:
     lines = []
     for rank, process in enumerate(job.ranks):
         if (job.folder / f"result-{rank}").exists():
             lines.append(f"rank {rank} has finished")
+        elif process.pid not in job.running:
+            lines.append(f"rank {rank} has ended")
         else:
             lines.append("\n  ".join([f"rank {rank} is at", *(_stack(job, rank, process.pid) or ["an unknown line"])]))
     return "\n".join(lines)
