@@ -28,5 +28,5 @@ def test_an_interface_that_leads_nowhere(cluster):
     assert [report["interfaces"]["eth0"] for report in reports] == [["10.77.0.11"], ["10.77.0.12"]]
     for report in reports:
         [problem] = report["problems"]
-        assert "GLOO_SOCKET_IFNAME" in problem
+        assert problem.startswith("GLOO_SOCKET_IFNAME=lo on ranks 0-1 is the loopback interface, but this job runs on")
         assert (report["healthy"], report["ranks"][0]["interface"]) == (False, "lo")

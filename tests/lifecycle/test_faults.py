@@ -189,6 +189,17 @@ def test_an_interface_that_one_rank_lacks_is_named_on_all(start, size):
         assert re.search(r"Choose among .*\blo\b", error)
 
 
+def test_ranks_that_have_met_but_cannot_connect_get_the_remedy(jobs):
+    source = """
+        import torch.distributed as dist
+        from rankwise.collectives import wire
+        wire.connect(dist.HashStore(), rank=0, size=2, timeout=600, patience=0.2)
+    """
+    error = error_of(jobs.start(source, env={"GLOO_SOCKET_IFNAME": "lo"}))
+    assert error.startswith(f"The ranks have met, but gloo cannot connect rank 0 ({HERE}) to the others over lo")
+    assert "Set GLOO_SOCKET_IFNAME to an interface" in error
+
+
 def test_an_error_shows_the_bad_variable_and_no_other(start):
     process = start("one", 2, API_TOKEN="hunter2")
     assert error_of(process).startswith("RANK='one' cannot be used")

@@ -130,6 +130,7 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) 
         local_rank=placement.local_rank,
         node_rank=placement.node_rank,
         address=address,
+        interface=os.environ.get("GLOO_SOCKET_IFNAME"),
         objection=network.fault_in_chosen_interface(),
     )
     keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", venue.store)

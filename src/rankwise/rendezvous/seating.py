@@ -28,6 +28,8 @@ class Card:
     """Its own address on the route to the store."""
     patience: float = 600
     """The seconds left of its startup_timeout."""
+    interface: str | None = None
+    """The user's GLOO_SOCKET_IFNAME."""
     objection: str | None = None
     """Why it cannot take part. It comes all the same, so that nobody waits for it."""
 
@@ -65,6 +67,13 @@ def contradiction(cards: Sequence[Card]) -> str | None:
     if objectors := [card for card in cards if card.objection]:
         first = min(objectors, key=lambda card: card.rank)
         return f"rank {first.rank} ({first.host}): {first.objection}"
+    inward = [card for card in cards if card.interface in ("lo", "lo0")]
+    # Containers can have names of their own and still share a network.
+    if inward and len({card.host for card in cards}) > 1 and len({card.address for card in cards}) > 1:
+        return (
+            f"GLOO_SOCKET_IFNAME={inward[0].interface} on {name_ranks(card.rank for card in inward)} is the loopback "
+            "interface, but this job runs on several hosts. Unset it, or name one over which they reach each other."
+        )
     kinds = [(card.rank, f"{card.wish.kind} with {card.wish.backend}") for card in cards]
     if len({card.wish.backend for card in cards}) > 1:
         return (
