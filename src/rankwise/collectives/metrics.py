@@ -47,6 +47,6 @@ def _number(value: Any, name: str) -> float:
         if math.prod(value.shape) != 1:
             raise TypeError(f"{name} has shape {list(value.shape)}, but must be one number. Take its mean first.")
         value = value.item()
-    if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
+    if isinstance(value, str | bytes | np.complexfloating) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a real number, not {type(value).__name__}.")
     return float(value)

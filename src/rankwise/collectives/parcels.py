@@ -124,6 +124,8 @@ class _Pickler(pickle.Pickler):
         if kind is np.ndarray and value.nbytes >= _SMALLEST_BLOCK and buffers.is_plain(value):
             self.blocks.append(np.ascontiguousarray(value))
             return _from_block, (len(self.blocks) - 1, "numpy", False)
+        if kind is np.ndarray and not value.flags.writeable:  # Or only a small one would arrive read-only.
+            return value.copy().__reduce_ex__(5)
         # Parameters and sparse tensors take themselves apart into plain tensors, which come back here.
         if kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or buffers.obstacle(value):
             return NotImplemented

@@ -19,6 +19,7 @@ _COMBINE: Mapping[str, Any] = {"sum": torch.add, "mean": torch.add, "min": torch
 # Backends and kernels lack some dtypes, and short floats would round at every step.
 _NATIVE = (torch.float32, torch.float64, torch.int32, torch.int64, torch.complex64, torch.complex128)
 _NUMBERS: tuple[Any, ...] = (bool, int, float, complex)
+_TYPECODES = "?bBhHiIlLqQefdFD"  # The NumPy dtypes that torch has.
 _SIGN_BIT = -(2**63)
 
 
@@ -83,10 +84,10 @@ def _describe(op: str, value: Any, path: Path) -> tuple[tuple[str, str, tuple[in
         return None
     if value is None:
         return ("None", "", (), False), None
-    if isinstance(value, np.number | np.bool_):
+    if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
         value = value.item()
-    is_array = type(value) is np.ndarray and value.dtype.kind in "biufc"
-    leaf = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C")) if is_array else value
+    is_array = type(value) is np.ndarray and value.dtype.char in _TYPECODES
+    leaf = torch.from_numpy(value.astype("=" + value.dtype.str[1:], order="C")) if is_array else value
     if op in ("min", "max") and (leaf.is_complex() if isinstance(leaf, torch.Tensor) else isinstance(leaf, complex)):
         raise TypeError(f"{name_path(path)} is complex, so it has no {op}.")
     if isinstance(leaf, torch.Tensor):
@@ -97,10 +98,8 @@ def _describe(op: str, value: Any, path: Path) -> tuple[tuple[str, str, tuple[in
     for number in _NUMBERS:
         if isinstance(value, number):
             return ("number", "", (), False), number(value)
-    raise TypeError(
-        f"{name_path(path)} is of type {type(value).__name__}, but all_reduce takes tensors, arrays and "
-        "numbers. Use all_gather_object."
-    )
+    what = f"an array of {value.dtype}" if type(value) is np.ndarray else f"of type {type(value).__name__}"
+    raise TypeError(f"{name_path(path)} is {what}, which all_reduce cannot combine. Use all_gather_object.")
 
 
 @functools.lru_cache(maxsize=64)
@@ -176,7 +175,7 @@ def _fold_headers(columns: Sequence[Sequence[bytes]], own: Sequence[torch.Tensor
 
 def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequence[int] | None) -> torch.Tensor:
     """Each part of the result is computed by one rank, which then passes it to the others."""
-    total, channel = torch.cat(list(own)), call.channel
+    total, channel = torch.cat(list(own)).as_subclass(torch.Tensor), call.channel
     if not len(total):
         return total
     if not total.is_cpu:

@@ -94,7 +94,9 @@ def _describe(dim: int, value: Any, path: Path) -> tuple[Form, Any] | None:
         array = np.asarray(value)
         # Strings of any width go together.
         dtype = array.dtype.str if buffers.is_plain(array) else array.dtype.type.__name__.rstrip("_")
-        return _describe_rows(array, str(array.dtype) if dtype == "void" else dtype, dim, path, False)
+        return _describe_rows(array, repr(array.dtype) if dtype == "void" else dtype, dim, path, False)
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name_path(path)} is a masked array. Call .filled(), or use all_gather_object.")
     what = "a bare string" if isinstance(value, str) else f"of type {type(value).__name__}"
     raise TypeError(f"{name_path(path)} is {what}, which has no rows. Put it in a list, or use all_gather_object.")
 

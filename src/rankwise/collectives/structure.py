@@ -12,7 +12,7 @@ import functools
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,8 @@ def rebuild(node: Branch | int, results: Sequence[Any], like: Any) -> Any:
     if node.tag == "dict":
         own = like if isinstance(like, Mapping) else {}
         items = {key: rebuild(node.children[key], results, own.get(key)) for key in own or node.children}
-        if type(own) is dict or not isinstance(own, MutableMapping):
+        # The copy of another mapping may share its items with the original.
+        if type(own) is dict or not isinstance(own, dict | collections.UserDict):
             return items
         own = copy.copy(own)
         for key, item in items.items():
