@@ -73,7 +73,7 @@ def test_a_clean_exit_tears_down_but_not_in_a_forked_child(jobs):
 def test_after_a_death_every_call_raises_and_the_program_can_save(jobs):
     source = script("""
         rw.init()
-        rw.barrier()
+        until("joined") if rw.rank() == 1 else open("joined", "w").close()
         if rw.rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         for _ in range(2):
@@ -124,3 +124,14 @@ def test_torch_multiprocessing_names_the_culprit(jobs):
     assert "Process 1 terminated with the following error" in parent.stderr, parent
     if sys.version_info < (3, 12):  # Later ones have dropped the exception by the time the rank leaves.
         assert ") raised ValueError: bad batch" in parent.stderr, parent
+
+
+def test_with_the_watch_off_a_death_is_still_an_error(jobs):
+    source = script("""
+        rw.init(stall_warning=0)
+        until("joined") if rw.rank() == 1 else open("joined", "w").close()
+        os.kill(os.getpid(), signal.SIGKILL) if rw.rank() == 1 else rw.barrier()
+    """)
+    survivor, _ = jobs.run_ranks(source, 2)
+    assert survivor.returncode == 1
+    assert last_words(survivor).endswith("cannot finish: rank 1 closed its connection."), survivor
