@@ -11,11 +11,13 @@ import io
 import os
 import pickle
 import re
+import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 import torch
 
@@ -26,7 +28,7 @@ from rankwise.collectives.structure import name_path
 from rankwise.coordination.main_rank import once
 from rankwise.errors import RankwiseError
 from rankwise.messages import summarize
-from rankwise.training import seeds
+from rankwise.training import seeds, storages
 from rankwise.training.atomic import replacing
 
 _FORMAT = "rankwise_checkpoint"
@@ -46,11 +48,12 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
     def write() -> None:
         content = {_FORMAT: _VERSION, "state": state, "random": [parcels.unpack(p) for p in arrived if p]}
         with replacing(path) as draft, _naming_the_culprit(state, weights_only):
-            _write(content, draft)
-            if weights_only:  # Only loading proves that it loads. On the meta device, no tensor is read.
-                torch.load(draft, map_location="meta", weights_only=True)
+            with draft.open("wb") as file:
+                _write(content, file)
+            if weights_only:
+                _try_loading(draft)
 
-    once("save_checkpoint", write)
+    _on_main("save_checkpoint", write)
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True, weights_only: bool = True) -> Any:
@@ -59,7 +62,15 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     Only the main rank reads the file. With `weights_only`, no code in it is run. A plain `torch.save`
     file loads as it is.
     """
-    state, streams = once("load_checkpoint", lambda: _read(Path(path), weights_only))
+    content = None
+
+    def read() -> storages.Packed | None:
+        nonlocal content
+        content = _read(Path(path), weights_only)
+        return storages.take_apart(content) if world.world_size() > 1 else None
+
+    packed = _on_main("load_checkpoint", read)
+    state, streams = content or storages.put_together(packed)
     rank, size = world.rank(), world.world_size()
     if restore_random and streams is not None:
         if rank < len(streams):
@@ -73,21 +84,53 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     return state
 
 
-def _write(content: Any, draft: Path) -> None:
-    with draft.open("wb") as file:
+def _on_main(name: str, work: Callable[[], Any]) -> Any:
+    """`once`, but an OSError is raised as itself on every rank: `except FileNotFoundError` works at any size."""
+
+    def attempt() -> Any:
         try:
-            torch.save(content, file)
-        except RuntimeError as error:  # torch hides a full disk behind a failed check of its own.
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+            return work()
+        except OSError as error:
+            return error
+
+    outcome = once(name, attempt)
+    if isinstance(outcome, OSError):
+        raise outcome
+    return outcome
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and type(value).__name__ in ("DTensor", "ShardedTensor"):
+            raise TypeError(
+                f"it is a {type(value).__name__}, of which the main rank holds only its own part. "
+                "Sharded state belongs to torch.distributed.checkpoint"
+            )
+        return NotImplemented
+
+
+def _write(content: Any, file: IO[bytes]) -> None:
+    try:
+        torch.save(content, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+    except RuntimeError as error:  # torch hides a full disk behind a failed check of its own.
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _try_loading(draft: Path) -> None:
+    """Only loading proves that it loads. From a mapped file, no tensor is read."""
+    try:
+        torch.load(draft, map_location="cpu", weights_only=True, mmap=sys.platform != "win32")
+    except (OSError, RuntimeError):  # Not every file system can map a file.
+        torch.load(draft, map_location="cpu", weights_only=True)
 
 
 @contextmanager
 def _naming_the_culprit(state: Any, weights_only: bool) -> Iterator[None]:
     def attempt(part: Any) -> None:
         file = io.BytesIO()
-        torch.save(part, file)
+        _write(part, file)
         if weights_only:
-            torch.load(io.BytesIO(file.getvalue()), map_location="meta", weights_only=True)
+            torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
 
     try:
         yield

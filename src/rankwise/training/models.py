@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import world
 from rankwise.collectives import groups, parcels
+from rankwise.collectives.buffers import obstacle
 from rankwise.collectives.call import Call
 from rankwise.collectives.objects import send_from
 from rankwise.errors import RankwiseError
@@ -19,7 +20,7 @@ from rankwise.lifecycle import init
 
 def ddp(model: Module, **options: Any) -> DistributedDataParallel:
     """Move `model` to this rank's device and wrap it, on CPU or GPU. `options` go to DistributedDataParallel."""
-    if isinstance(model, DistributedDataParallel):
+    if any(isinstance(layer, DistributedDataParallel) for layer in _layers(model)):
         raise ValueError("This model is already wrapped in DistributedDataParallel.")
     if groups.default_group() is None and world.world_size() > 1:
         raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
@@ -44,13 +45,12 @@ def evaluating(model: Module) -> Iterator[Module]:
     layers = _layers(model)
     net = layers[-1]
     group = next((layer.process_group for layer in layers if isinstance(layer, DistributedDataParallel)), None)
-    modes = {module: module.training for module in model.modules()}
-    buffers = dict(net.named_buffers())
+    modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
+    buffers = {name: buffer for name, buffer in net.named_buffers() if _is_plain(buffer)}
     with Call("evaluating", group) as call:
         parcel = send_from(call, 0, buffers)
     borrowed = parcels.unpack(parcel) if parcel else {}
-    # A buffer that is sharded, or that grows with the input, is this rank's own affair.
-    shared = [name for name in borrowed if name in buffers and _alike(buffers[name], borrowed[name])]
+    shared = [name for name in borrowed if name in buffers and _needs_filling(buffers[name], borrowed[name])]
     own = {name: buffers[name].clone() for name in shared}
     try:
         _fill(buffers, {name: borrowed[name] for name in shared})
@@ -59,12 +59,15 @@ def evaluating(model: Module) -> Iterator[Module]:
             yield net
     finally:
         _fill(buffers, own)
-        for module, training in modes.items():
-            module.training = training
+        for module, training in modes:  # Parents first. Some do work in `train`, such as merging LoRA weights.
+            if module.training != training:
+                module.train(training)
 
 
 def _layers(model: Module) -> list[Module]:
     """The model, and then what each wrapper holds."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     compiler = sys.modules.get("torch._dynamo")  # Slow to import, and without it nothing was compiled.
     if isinstance(model, DistributedDataParallel | DataParallel):
         return [model, *_layers(model.module)]
@@ -73,8 +76,14 @@ def _layers(model: Module) -> list[Module]:
     return [model]
 
 
-def _alike(own: torch.Tensor, other: torch.Tensor) -> bool:
-    return type(own) is torch.Tensor and own.shape == other.shape and not torch.equal(own, other.to(own))
+def _is_plain(buffer: torch.Tensor) -> bool:
+    """A buffer that is sharded, sparse or not yet made is this rank's own affair."""
+    return type(buffer) is torch.Tensor and not obstacle(buffer)
+
+
+def _needs_filling(own: torch.Tensor, other: torch.Tensor) -> bool:
+    """One of another shape is a cache that grows with the input."""
+    return own.shape == other.shape and not torch.equal(own, other.to(own))
 
 
 def _fill(buffers: dict[str, torch.Tensor], values: dict[str, torch.Tensor]) -> None:

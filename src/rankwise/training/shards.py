@@ -1,9 +1,9 @@
 """Evaluating each sample exactly once: contiguous shards, which `all_gather` puts back in order."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
-from torch.utils.data import Dataset, Sampler, Subset
+from torch.utils.data import IterableDataset, Sampler, Subset
 
 from rankwise import world
 from rankwise.collectives import rows, structure
@@ -14,14 +14,19 @@ Items = TypeVar("Items", bound=Sized)
 
 
 def shard(sequence: Items) -> Items:
-    """This rank's contiguous part of `sequence`: a slice, or of a Dataset a Subset. Nothing is padded.
+    """This rank's contiguous part of `sequence`: a slice, or of a dataset a Subset. Nothing is padded.
 
     >>> shard([0, 1, 2, 3, 4])
     [3, 4]  # on rank 1 of 2
     """
+    is_indexed = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
+    if not is_indexed or isinstance(sequence, Mapping | IterableDataset):
+        raise TypeError(f"shard needs a sequence or a dataset with a length, not {type(sequence).__name__}.")
     own = _own_indices(len(sequence))
     items: Any = sequence
-    part: Items = Subset(items, own) if isinstance(items, Dataset) else items[own.start : own.stop]  # type: ignore[assignment]
+    # A dataset may take no slice, or answer one with its columns.
+    can_slice = isinstance(items, Sequence) or hasattr(items, "__array__")
+    part: Items = items[own.start : own.stop] if can_slice else Subset(items, own)  # type: ignore[assignment]
     return part
 
 
@@ -49,6 +54,8 @@ def concat_batches(batches: Iterable[Any]) -> Any:
     >>> concat_batches([{"id": tensor([4, 5])}, {"id": tensor([9])}])
     {'id': tensor([4, 5, 9])}
     """
+    if isinstance(batches, Mapping) or hasattr(batches, "__array__"):
+        raise TypeError(f"concat_batches needs a list of batches, not one {type(batches).__name__}.")
     batches = list(batches)
     if not batches:
         return None

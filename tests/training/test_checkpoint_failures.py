@@ -1,0 +1,155 @@
+import collections
+import errno
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import rankwise as rw
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "last.pt"
+
+
+def assert_nothing_is_lost(path):
+    assert rw.load_checkpoint(path) == "earlier"
+    assert os.listdir(path.parent) == [path.name]
+    rw.barrier()
+
+
+def without_memory():
+    tensor = torch.ones(4)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.ranks(1, 2)
+def test_what_could_not_be_loaded_is_refused_by_path(path):
+    rw.save_checkpoint("earlier", path)
+    for value, message in [
+        (threading.Lock(), r"cannot be saved \(TypeError: cannot pickle"),
+        (lambda: 0, "cannot be saved"),
+        (np.float64(1), r"holds numpy\S+scalar, which torch.load\(weights_only=True\) refuses"),
+        (collections.defaultdict(int), "holds collections.defaultdict"),
+        (path, r"holds pathlib\S+Path"),
+        (2**3000, "holds a value"),
+        (without_memory(), "cannot be saved"),
+    ]:
+        with pytest.raises(TypeError if rw.is_main() else rw.PeerError, match=rf'state\["extra"\]\[1\] {message}'):
+            rw.save_checkpoint({"step": 1, "extra": [0, value]}, path)
+        assert_nothing_is_lost(path)
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_write_that_fails_is_the_same_error_on_every_rank(path):
+    rw.save_checkpoint("earlier", path)
+    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for limit in (0, 1000, 500_000, 1_000_500):  # In the first record, the pickle, a tensor, and the last records.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, most))
+        try:
+            with pytest.raises(OSError, match=r"File too large: .*last\.pt") as caught:
+                rw.save_checkpoint(torch.ones(250_000), path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+        assert caught.value.errno == errno.EFBIG
+        assert_nothing_is_lost(path)
+
+
+def test_a_full_disk_leaves_the_earlier_file_whole(jobs):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    script = jobs.script("""
+        import os, torch, rankwise as rw
+        rw.save_checkpoint("earlier", "disk/last.pt")
+        try:
+            rw.save_checkpoint(torch.ones(1_000_000), "disk/last.pt")
+        except OSError as error:
+            print(error, os.listdir("disk"), rw.load_checkpoint("disk/last.pt"))
+    """)
+    shell = 'mkdir disk && mount -t tmpfs -o size=1m none disk && exec "$@"'
+    process = jobs.command(["unshare", "--mount", "sh", "-c", shell, "sh", sys.executable, script]).wait()
+    assert process.stdout == "[Errno 28] No space left on device: 'disk/last.pt' ['last.pt'] earlier\n", process
+
+
+def test_a_kill_in_the_middle_loses_nothing_and_the_next_save_cleans_up(jobs):
+    source = """
+        import resource, signal, torch, rankwise as rw
+        rw.init()
+        rw.save_checkpoint("earlier", "run/last.pt")
+        if rw.is_main():  # The kernel ends the process at the write that crosses the limit.
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+        rw.save_checkpoint(torch.ones(250_000), "run/last.pt")
+    """
+    main, other = jobs.run_ranks(source, 2)
+    assert (main.returncode, other.returncode) == (-signal.SIGXFSZ, 1), (main, other)
+    assert "PeerError: save_checkpoint at train.py:9 cannot finish: rank 0" in other.stderr
+    path = jobs.folder / "run" / "last.pt"
+    (draft,) = path.parent.glob("*.part")
+    assert draft.stat().st_size == 500_000
+    assert rw.load_checkpoint(path, restore_random=False) == "earlier"
+    in_use = draft.with_name(draft.name.replace(f".{main.pid}.", f".{os.getppid()}."))
+    in_use.touch()
+    rw.save_checkpoint("later", path)
+    assert set(path.parent.iterdir()) == {path, in_use}
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_only_a_regular_file_is_replaced(path, make):
+    make(path)
+    with pytest.raises(FileExistsError, match="is not a regular file"):
+        rw.save_checkpoint(1, path)
+    assert not path.is_file()
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_missing_file_is_the_same_error_on_every_rank(path):
+    with pytest.raises(FileNotFoundError, match=r"last\.pt"):
+        rw.load_checkpoint(path)
+    assert rw.all_reduce(1) == rw.world_size()
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_truncated_file_is_an_error_on_every_rank(path):
+    rw.save_checkpoint(torch.ones(10_000), path)
+    whole = path.read_bytes()
+    for length in (0, 3, 100, 5000, len(whole) // 2, len(whole) - 1):
+        rw.run_on_main(path.write_bytes, whole[:length])
+        with pytest.raises(rw.RankwiseError, match=r"last\.pt is truncated, damaged or not a checkpoint"):
+            rw.load_checkpoint(path)
+        assert path.stat().st_size == length
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_newer_format_is_an_error_on_every_rank(path):
+    rw.run_on_main(torch.save, {"rankwise_checkpoint": 2}, path)
+    with pytest.raises(rw.RankwiseError, match=r"format 2, which is newer .* Upgrade rankwise"):
+        rw.load_checkpoint(path)
+
+
+class MakesFolder:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.makedirs, (str(self.folder),)
+
+
+@pytest.mark.ranks(1, 2)
+def test_no_code_in_the_file_runs_unless_it_is_trusted(path):
+    proof = path.with_name("ran")
+    rw.run_on_main(torch.save, MakesFolder(proof), path)
+    with pytest.raises(rw.RankwiseError, match=r"holds os\.makedirs, .* pass weights_only=False"):
+        rw.load_checkpoint(path)
+    assert not proof.exists()
+    rw.load_checkpoint(path, weights_only=False)
+    assert proof.exists()
