@@ -6,9 +6,10 @@ replace the methods of the caller's class.
 """
 
 import io
+import marshal
 import pickle
 import sys
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import IO, Any
 
 import cloudpickle
@@ -19,6 +20,8 @@ def send(value: Any, file: IO[bytes]) -> None:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, CodeType):  # cloudpickle would drop the file's name, which tracebacks need.
+                return marshal.loads, (marshal.dumps(item),)
             if _is_in_main(item):
                 copied[item.__qualname__] = item
             return super().reducer_override(item)
