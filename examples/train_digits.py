@@ -25,6 +25,7 @@ parser.add_argument("--checkpoint", type=Path, help="resume from this file if it
 args = parser.parse_args()
 
 world = rw.init()
+rw.configure_threads()
 rw.seed(0)
 
 images, labels = load_digits(return_X_y=True)
@@ -37,6 +38,8 @@ test_loader = DataLoader(test_set, batch_size=64, sampler=rw.ShardSampler(test_s
 net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
 model = rw.ddp(net)
 optimizer = torch.optim.Adam(model.parameters())
+# DDP adds up its first gradients in another order than later ones. Get that over with, so that a resume is exact.
+model(torch.zeros(1, 64, device=world.device)).sum().backward()
 
 epoch = 0
 if args.checkpoint and rw.run_on_main(args.checkpoint.exists):

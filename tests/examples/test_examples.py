@@ -1,0 +1,41 @@
+import re
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def output_of(jobs, name, size, *args):
+    script = EXAMPLES / name
+    ranks = jobs.run_ranks(script, size, *args) if size > 1 else [jobs.start(script, *args).wait()]
+    assert [(rank.returncode, rank.stderr) for rank in ranks] == [(0, "")] * size, ranks
+    assert not any(rank.stdout for rank in ranks[1:])
+    return ranks[0].stdout
+
+
+def test_every_example_has_a_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py"))
+    assert [path.name for path in EXAMPLES.glob("*.*") if path.name not in tests] == []
+
+
+def test_the_digits_are_learnt_and_each_is_scored_once(jobs):
+    last = output_of(jobs, "train_digits.py", 2, "--epochs", 5).splitlines()[-1]
+    found = re.fullmatch(r"accuracy \S+ \((\d+) of 359\) after 5 epochs on 2 rank\(s\)", last)
+    assert int(found[1]) > 0.9 * 359
+
+
+def test_the_contrastive_loss_falls_alike_on_one_rank_and_on_three(jobs):
+    alone, together = (
+        [*map(float, re.findall(r"loss (\S+)", output_of(jobs, "contrastive.py", size)))] for size in (1, 3)
+    )
+    assert alone[-1] < 0.8 * alone[0]
+    assert together == pytest.approx(alone, abs=2e-4)
+
+
+def test_the_batch_script_trains_on_two_nodes(cluster, jobs):
+    (jobs.folder / "examples").symlink_to(EXAMPLES)
+    wait = "while [[ $(squeue -h -j $id) ]]; do sleep 0.1; done"
+    job = cluster.run(f"id=$(sbatch --parsable examples/job.sbatch --epochs 1) || exit; {wait}; cat slurm-$id.out")
+    assert job.stdout.endswith("of 359) after 1 epochs on 4 rank(s)\n"), job
+    assert (jobs.folder / "runs" / "digits.pt").exists()
