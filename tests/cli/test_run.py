@@ -6,7 +6,7 @@ import socket
 
 import psutil
 import pytest
-from support.probe import PROBE, check_job
+from support.probe import PROBE, check_job, noise
 
 from rankwise.cli import main
 
@@ -29,7 +29,7 @@ def told(process):
 def test_its_ranks_form_a_job(jobs, run):
     process = run("-n", 2, jobs.script(PROBE))
     check_job(process, "torchrun", [socket.gethostname()] * 2)
-    assert process.stderr == ""
+    assert noise(process) == []
 
 
 def test_the_default_without_accelerators_is_one_rank_and_m_runs_a_module(jobs, run):

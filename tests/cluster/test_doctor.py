@@ -1,10 +1,12 @@
 import json
 import re
 
+from support.probe import noise
+
 
 def test_a_healthy_job(cluster):
     job = cluster.run("srun -N2 rankwise doctor", env={"API_TOKEN": "hunter2"})
-    assert (job.returncode, job.stderr) == (0, ""), job
+    assert (job.returncode, noise(job)) == (0, []), job
     assert job.stdout.count("Launcher: slurm (rank 0 of 2)\n") == job.stdout.count("Launcher") == 1
     assert "  SLURM_STEP_NODELIST=gpu-a[01-02]\n" in job.stdout
     rows = re.findall(r"^  (\d) +(\S+) +cpu +(\S+) +\d+$", job.stdout, re.MULTILINE)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.probe import PROBE, check_job
+from support.probe import PROBE, check_job, noise
 
 A, B, C = "gpu-a01", "gpu-a02", "gpu-b7"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_digits.py"
@@ -27,7 +27,7 @@ def probe(jobs):
 def test_srun(cluster, options, hosts):
     job = cluster.run(f"srun {options} python probe.py")
     check_job(job, "slurm", hosts)
-    assert job.stderr == ""
+    assert noise(job) == []
 
 
 def test_srun_on_part_of_the_allocation(cluster):

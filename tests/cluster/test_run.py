@@ -1,5 +1,5 @@
 import pytest
-from support.probe import PROBE, check_job
+from support.probe import PROBE, check_job, noise
 
 A, B = "gpu-a01", "gpu-a02"
 
@@ -13,7 +13,7 @@ def test_under_srun_with_one_task_per_node(cluster):
     with cluster.etc_hosts(A), cluster.etc_hosts(B):
         job = cluster.run("srun -N2 rankwise run -n 2 probe.py")
     check_job(job, "torchrun", [A, A, B, B])
-    assert job.stderr == ""
+    assert noise(job) == []
 
 
 def test_on_a_platform_that_starts_one_process_per_node(cluster):

@@ -39,3 +39,8 @@ def check_job(processes, launcher, hosts, *, add=0):
         }
         for rank, host in enumerate(hosts)
     ], processes
+
+
+def noise(process):
+    """Its stderr, less the notice that is due when a busy machine starts one rank 10 s after another."""
+    return [line for line in process.stderr.splitlines() if "still waiting for" not in line]
