@@ -1,0 +1,114 @@
+import re
+import socket
+import textwrap
+
+import pytest
+
+import rankwise as rw
+
+HOST = socket.gethostname()
+START = """
+import logging, sys
+import rankwise as rw
+
+log = logging.getLogger("app.train")
+"""
+SPEAK = """
+log.debug("detail")
+log.info("step")
+log.warning("odd")
+"""
+
+
+def run(jobs, setup, then=SPEAK):
+    ranks = jobs.run_ranks(START + textwrap.dedent(setup) + textwrap.dedent(then), 2)
+    assert [rank.returncode for rank in ranks] == [0, 0], ranks
+    return ranks
+
+
+def lines(text):
+    return re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", "", text).splitlines()
+
+
+@pytest.mark.parametrize(
+    "setup", ["rw.configure_logging()", "rw.configure_logging('debug'); rw.init(); rw.configure_logging(20)"]
+)
+def test_info_once_and_warnings_from_every_rank(jobs, setup):
+    main, other = run(jobs, setup)
+    assert lines(main.stderr) == ["INFO app.train: step", f"[rank 0 {HOST}] WARNING app.train: odd"]
+    assert lines(other.stderr) == [f"[rank 1 {HOST}] WARNING app.train: odd"]
+
+
+def test_a_traceback_is_one_write_with_every_line_labelled(jobs):
+    then = """
+        import types
+        writes = []
+        sys.stderr = types.SimpleNamespace(write=writes.append, flush=lambda: None)
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            log.exception("failed")
+        (text,) = writes
+        print(text, end="")
+    """
+    shown = run(jobs, "rw.configure_logging()", then)[1].stdout.splitlines()
+    assert shown[-1] == f"[rank 1 {HOST}] ZeroDivisionError: division by zero"
+    assert len(shown) > 3
+    assert all(line.startswith(f"[rank 1 {HOST}] ") for line in shown)
+
+
+@pytest.mark.parametrize("order", ["add(); rw.configure_logging()", "rw.configure_logging(); add()"])
+@pytest.mark.parametrize("loggers", [["app"], [""], ["app", ""]], ids=["named", "root", "both"])
+def test_the_users_console_handlers_show_each_line_once(jobs, order, loggers):
+    setup = f"""
+        def add():
+            for name in {loggers}:
+                handler = logging.StreamHandler()
+                handler.setFormatter(logging.Formatter("mine: %(message)s"))
+                logging.getLogger(name).addHandler(handler)
+        {order}
+    """
+    main, other = run(jobs, setup)
+    assert main.stderr == f"mine: step\n[rank 0 {HOST}] mine: odd\n"
+    assert other.stderr == f"[rank 1 {HOST}] mine: odd\n"
+
+
+def test_we_show_what_the_users_console_handler_turns_down(jobs):
+    setup = """
+        handler = logging.StreamHandler(sys.stdout)
+        handler.addFilter(lambda record: record.levelno == logging.INFO)
+        log.addHandler(handler)
+        rw.configure_logging()
+    """
+    main, _ = run(jobs, setup)
+    assert (main.stdout, lines(main.stderr)) == ("step\n", [f"[rank 0 {HOST}] WARNING app.train: odd"])
+
+
+def test_each_rank_has_a_complete_file_and_the_users_file_is_untouched(jobs):
+    setup = """
+        logging.basicConfig(filename=f"mine-{rw.rank()}", level="DEBUG", format="%(message)s")
+        rw.configure_logging(directory="logs/run")
+        log.info("first")
+        rw.configure_logging(directory="logs/run")
+    """
+    _, other = run(jobs, setup)
+    assert lines(other.stderr) == [f"[rank 1 {HOST}] WARNING app.train: odd"]
+    for rank in range(2):
+        ours = lines((jobs.folder / f"logs/run/rank-{rank}.log").read_text())
+        assert ours == ["INFO app.train: first", "INFO app.train: step", "WARNING app.train: odd"]
+        assert (jobs.folder / f"mine-{rank}").read_text() == "first\ndetail\nstep\nodd\n"
+
+
+def test_a_rank_that_only_init_reveals_is_not_main(jobs):
+    source = """
+        rw.configure_logging()
+        rw.init(placement=rw.Placement(rank=int(sys.argv[1]), world_size=2, launcher="ours", store_file="store"))
+    """
+    ranks = [jobs.start(START + textwrap.dedent(source) + SPEAK, rank) for rank in range(2)]
+    assert lines(ranks[1].wait().stderr) == [f"[rank 1 {HOST}] WARNING app.train: odd"]
+
+
+@pytest.mark.parametrize("level", ["loud", None, 1.5])
+def test_a_bad_level_is_refused(level):
+    with pytest.raises(ValueError, match=f"level must be .* not {level!r}"):
+        rw.configure_logging(level)
