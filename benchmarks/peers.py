@@ -111,10 +111,8 @@ class _PastedGather(torch.autograd.Function):
 
 
 # The other libraries' gathers drop the other ranks' part of the gradient.
-DIFFERENTIABLE_GATHER = {
-    "torch": lambda x: torch.cat(differentiable.all_gather(x)),
-    "torch by hand": _PastedGather.apply,
-}
+DIFFERENTIABLE_GATHER = {"torch": lambda x: torch.cat(differentiable.all_gather(x))}
+PASTED_GATHER = {"torch by hand": _PastedGather.apply}
 
 
 def _broadcast_each(broadcast):

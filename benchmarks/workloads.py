@@ -39,7 +39,8 @@ def workloads() -> Iterator[Workload]:
     yield _objects("Objects, 100,000 strings", 1, count * 24, lambda r: [f"image-{r}-{i:09}.jpg" for i in range(count)])
     yield _average("Mean of 20 floats", 5, peers.AVERAGE)
     yield _average("Mean of 20 floats, against stacking by hand", 1, {"torch by hand": peers.average_by_hand})
-    yield _differentiable()
+    yield _differentiable("Differentiable gather, 256x512, with backward", 1.7, peers.DIFFERENTIABLE_GATHER)
+    yield _differentiable("Differentiable gather, against the pasted layer", 1, peers.PASTED_GATHER)
     yield _broadcast("Broadcast of 200 tensors, 0.5 MB", 5, MB // 2)
     yield _broadcast("Broadcast of 200 tensors, 50 MB", 1.5, 50 * MB)
 
@@ -101,7 +102,7 @@ def _average(name, target, others):
     return Workload(name, target, contenders, expected, raw_transfer([160] * size))
 
 
-def _differentiable():
+def _differentiable(name, target, others):
     size = rw.world_size()
     x = _floats(rw.rank(), 256 * 512).view(256, 512).requires_grad_()
     upstream = torch.empty(size * 256, 512)
@@ -110,11 +111,10 @@ def _differentiable():
         upstream.fill_(1)  # The pasted layer sums into it.
         return torch.autograd.grad(gather(x), x, upstream)[0]
 
-    gathers = {"rankwise": rw.all_gather, **peers.DIFFERENTIABLE_GATHER}
-    contenders = {name: partial(with_backward, gather) for name, gather in gathers.items()}
+    gathers = {"rankwise": rw.all_gather, **others}
+    contenders = {who: partial(with_backward, gather) for who, gather in gathers.items()}
     once = raw_transfer([x.nbytes] * size)
-    name = "Differentiable gather, 256x512, with backward"
-    return Workload(name, 1.7, contenders, torch.full_like(x, size).detach(), lambda: (once(), once()))
+    return Workload(name, target, contenders, torch.full_like(x, size).detach(), lambda: (once(), once()))
 
 
 def _broadcast(name, target, nbytes):

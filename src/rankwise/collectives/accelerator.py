@@ -62,8 +62,6 @@ def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: i
 
 def reduce(call: Call, flat: torch.Tensor, op: str, shares: Sequence[int] | None) -> None:
     """Combine a flat tensor over the ranks, in place. With `shares`, a rank needs only its own part."""
-    if call.channel.size == 1:
-        return
     values = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
     if op in ("min", "max"):
         _extreme(call, values, op)

@@ -80,8 +80,10 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def allocate(kind: str, dtype: str, shape: Sequence[int]) -> Block:
-    if kind == "numpy":
-        return np.empty(shape, dtype)
+    return np.empty(shape, dtype) if kind == "numpy" else allocate_tensor(kind, dtype, shape)
+
+
+def allocate_tensor(kind: str, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=DTYPES[dtype], device=CPU if kind == "cpu" else own_device(kind))
     if _madvise and kind == "cpu" and tensor.nbytes >= 2 * _HUGE_PAGE:
         # Faulting fresh memory in 4 KB at a time costs more than the transfer that fills it.

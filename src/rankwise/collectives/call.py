@@ -185,4 +185,6 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)
 
+    # The compiler counts recompilations by code object, and would warn if all collectives shared one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return call

@@ -16,6 +16,8 @@ import torch
 from rankwise.collectives.wire import Wire, steps
 
 Pieces = Sequence[torch.Tensor]
+Memory = Callable[[int, int], Pieces]
+"""From a range of ranks, as first and stop, to the memory for their data."""
 Entry = tuple[Any, Any]
 """A heading, which most ranks have in common, and a detail. Both are made of what `marshal` takes."""
 
@@ -57,13 +59,10 @@ class Channel:
             entries += [(headings.setdefault(heading, heading), detail) for heading, detail in arrived]
         return entries[-self.rank :] + entries[: -self.rank]
 
-    def spread(
-        self, pieces: Callable[[int, int], Pieces], own: Pieces, meanwhile: Callable[[], None] = lambda: None
-    ) -> None:
+    def spread(self, pieces: Memory, own: Pieces, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Fill every rank's pieces on every rank, in place.
 
-        `pieces(first, stop)` is the memory for those ranks. `own` is sent in place of this rank's, which
-        `meanwhile` has time to fill.
+        `own` is sent in place of this rank's, which `meanwhile` has time to fill.
         """
         for distance, count in self._steps:
             outgoing = own if distance == 1 else self._around(pieces, self.rank, count)
@@ -75,17 +74,24 @@ class Channel:
         if not self._steps:
             meanwhile()
 
-    def fold(self, pieces: Callable[[int, int], Pieces], combine: Callable[..., object]) -> None:
-        """`spread` in reverse: combine all ranks' pieces, in place, until each rank holds the total of its own."""
+    def fold(self, values: Memory, totals: Memory, combine: Callable[..., object]) -> None:
+        """`spread` in reverse: each rank's own part of `totals` becomes the combination of all ranks' `values`."""
+        held = values
         for distance, count in reversed(self._steps):
-            kept = self._around(pieces, self.rank, count)
-            incoming = [torch.empty_like(piece) for piece in kept]
-            outgoing = self._around(pieces, self.rank + distance, count)
-            self._wait(self._post(outgoing, self.rank + distance, incoming, self.rank - distance))
-            for piece, arrived in zip(kept, incoming, strict=True):
-                combine(piece, arrived, out=piece)
+            kept = self._around(totals, self.rank, count)
+            incoming = kept if held is values else [torch.empty_like(piece) for piece in kept]
+            outgoing = self._around(held, self.rank + distance, count)
+            pending = self._post(outgoing, self.rank + distance, incoming, self.rank - distance)
+            if held is values and count < distance:  # Nothing arrives for these ranks in the first step.
+                idle = (self._around(memory, self.rank + count, distance - count) for memory in (totals, values))
+                for total, value in zip(*idle, strict=True):
+                    total.copy_(value)
+            self._wait(pending)
+            for total, own, arrived in zip(kept, self._around(held, self.rank, count), incoming, strict=True):
+                combine(own, arrived, out=total)
+            held = totals
 
-    def collect(self, pieces: Callable[[int, int], Pieces], destination: int) -> None:
+    def collect(self, pieces: Memory, destination: int) -> None:
         """Fill every rank's pieces on one rank."""
         if self.rank != destination:
             self._wait(self._post(pieces(self.rank, self.rank + 1), destination, (), destination))
@@ -93,7 +99,7 @@ class Channel:
         senders = (rank for rank in range(self.size) if rank != destination)
         self._wait([work for rank in senders for work in self._post((), rank, pieces(rank, rank + 1), rank)])
 
-    def _around(self, pieces: Callable[[int, int], Pieces], first: int, count: int) -> Pieces:
+    def _around(self, pieces: Memory, first: int, count: int) -> Pieces:
         """The pieces of `count` ranks, going on from the last rank to rank 0."""
         first %= self.size
         beyond = first + count - self.size

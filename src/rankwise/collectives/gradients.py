@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rankwise.collectives.call import Call
+from rankwise.collectives.call import Call, uncompiled
 
 Tensors = Sequence[torch.Tensor]
 Adjoint = Callable[[str, tuple[torch.Tensor, ...]], Tensors]
@@ -28,6 +28,7 @@ class _Collective(torch.autograd.Function):
         return tuple(output.detach() for output in outputs)  # A view could not be changed in place later.
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         dense = tuple(gradient.to_dense() for gradient in gradients)
         return None, None, None, None, *ctx.adjoint(ctx.call_name, dense)

@@ -6,21 +6,14 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
-from rankwise.collectives import accelerator, buffers, gradients, structure
+from rankwise.collectives import accelerator, buffers, gradients, operands, structure
 from rankwise.collectives.call import Call, Replies, uncompiled
 from rankwise.collectives.groups import Group
-from rankwise.collectives.rows import name_dtype
-from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
+from rankwise.collectives.structure import Column
 
 _COMBINE: Mapping[str, Any] = {"sum": torch.add, "mean": torch.add, "min": torch.minimum, "max": torch.maximum}
-# Backends and kernels lack some dtypes, and short floats would round at every step.
-_NATIVE = (torch.float32, torch.float64, torch.int32, torch.int64, torch.complex64, torch.complex128)
-_NUMBERS: tuple[Any, ...] = (bool, int, float, complex)
-_TYPECODES = "?bBhHiIlLqQefdFD"  # The NumPy dtypes that torch has.
-_SIGN_BIT = -(2**63)
 
 
 @uncompiled
@@ -42,14 +35,18 @@ def reduce(
     with Call(name, group) as call:
         if not isinstance(op, str) or op not in _COMBINE:
             raise ValueError(f"op must be one of {', '.join(map(repr, _COMBINE))}, not {op!r}.")
-        spec, leaves = structure.flatten(value, functools.partial(_describe, op))
-        flats = {i: _widen(call, leaf, op) for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+        spec, leaves = operands.flatten(value, op)
+        flats = {
+            index: operands.widen(accelerator.stage(call, leaf).view(-1), op)
+            for index, leaf in enumerate(leaves)
+            if isinstance(leaf, torch.Tensor)
+        }
         fits = sum([flat.nbytes for flat in flats.values() if flat.is_cpu]) <= call.channel.inline_limit
         inlined = {index: buffers.read(flat) for index, flat in flats.items() if fits and flat.is_cpu}
         detail = [inlined.get(index) if index in flats else leaf for index, leaf in enumerate(leaves)]
         replies = call.agree(spec, detail, subject=name if op == "sum" else f"{name}(op={op!r})")
 
-        tree, columns = _plan(replies.forms)
+        tree, columns = operands.plan(replies.forms)
         variant = replies.variants[call.channel.rank]
         indices = [column.indices[variant] for column in columns]
         totals: dict[int, torch.Tensor] = {}
@@ -63,7 +60,7 @@ def reduce(
             totals.update(zip(bundle, parts, strict=True))
 
     results = [
-        _narrow(totals[number], leaves[index], column.forms[variant][0], op, call.channel.size)
+        operands.narrow(totals[number], leaves[index], column.forms[variant][0], op, call.channel.size)
         if number in totals
         else _fold_numbers(_by_rank(replies, column), op)
         for number, (column, index) in enumerate(zip(columns, indices, strict=True))
@@ -78,41 +75,6 @@ def reduce(
     return structure.rebuild(tree, results, value)
 
 
-def _describe(op: str, value: Any, path: Path) -> tuple[tuple[str, str, tuple[int, ...], bool], Any] | None:
-    """A leaf's kind, dtype, shape and whether it needs grad; and the leaf as a tensor or a Python number."""
-    if isinstance(value, Mapping | list | tuple):
-        return None
-    if value is None:
-        return ("None", "", (), False), None
-    if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
-        value = value.item()
-    is_array = type(value) is np.ndarray and value.dtype.char in _TYPECODES
-    leaf = torch.from_numpy(value.astype("=" + value.dtype.str[1:], order="C")) if is_array else value
-    if op in ("min", "max") and (leaf.is_complex() if isinstance(leaf, torch.Tensor) else isinstance(leaf, complex)):
-        raise TypeError(f"{name_path(path)} is complex, so it has no {op}.")
-    if isinstance(leaf, torch.Tensor):
-        if obstacle := buffers.obstacle(leaf):
-            raise TypeError(f"{name_path(path)} is {obstacle}, or use all_gather_object.")
-        needs_grad = leaf.requires_grad and op in ("sum", "mean") and torch.is_grad_enabled()
-        return (buffers.kind_of(value), buffers.dtype_of(value), tuple(leaf.shape), needs_grad), leaf
-    for number in _NUMBERS:
-        if isinstance(value, number):
-            return ("number", "", (), False), number(value)
-    what = f"an array of {value.dtype}" if type(value) is np.ndarray else f"of type {type(value).__name__}"
-    raise TypeError(f"{name_path(path)} is {what}, which all_reduce cannot combine. Use all_gather_object.")
-
-
-@functools.lru_cache(maxsize=64)
-def _plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Column]]:
-    tree, columns = structure.match(specs, lambda form: False)
-    for column in columns:
-        words = {v: (name_kind(form[0]), name_dtype(form[1]), str(list(form[2]))) for v, form in column.forms.items()}
-        for position, what in enumerate(("type", "dtype", "shape")):
-            passed = {variant: own[position] for variant, own in words.items()}
-            require_same(column.path, f"{what}s", passed, f"Give it one {what} on every rank before reducing.")
-    return tree, columns
-
-
 def _bundles(indices: Sequence[int], flats: Mapping[int, torch.Tensor], *, one_each: bool) -> list[list[int]]:
     """The columns that can be combined as one tensor."""
     bundles: dict[object, list[int]] = {}
@@ -124,31 +86,6 @@ def _bundles(indices: Sequence[int], flats: Mapping[int, torch.Tensor], *, one_e
 
 def _by_rank(replies: Replies, column: Column) -> list[Any]:
     return [detail[column.indices[v]] for v, detail in zip(replies.variants, replies.details, strict=True)]
-
-
-def _widen(call: Call, tensor: torch.Tensor, op: str) -> torch.Tensor:
-    flat = accelerator.stage(call, tensor).view(-1)
-    if flat.is_floating_point() or flat.is_complex():
-        return flat if flat.dtype in _NATIVE else flat.to(torch.complex64 if flat.is_complex() else torch.float32)
-    if op == "mean":
-        return flat.to(torch.float32 if flat.is_mps else torch.float64)
-    if flat.dtype is torch.uint64 and op != "sum":
-        return flat.view(torch.int64) ^ _SIGN_BIT  # This keeps the order.
-    return flat if flat.dtype in _NATIVE else flat.to(torch.int64)
-
-
-def _narrow(total: torch.Tensor, like: torch.Tensor, kind: str, op: str, size: int) -> Any:
-    dtype = like.dtype
-    if op == "mean":
-        total = total.div_(size)
-        if not (dtype.is_floating_point or dtype.is_complex):
-            dtype = torch.float64 if kind == "numpy" else torch.get_default_dtype()
-    elif dtype is torch.bool and op == "sum":
-        dtype = torch.int64
-    elif dtype is torch.uint64 and op != "sum":
-        total = total ^ _SIGN_BIT
-    result = total.view(like.shape).to(dtype)
-    return result if kind == "cpu" else result.numpy() if kind == "numpy" else result.to(buffers.own_device(kind))
 
 
 def _fold_numbers(numbers: Sequence[Any], op: str) -> Any:
@@ -175,20 +112,24 @@ def _fold_headers(columns: Sequence[Sequence[bytes]], own: Sequence[torch.Tensor
 
 def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequence[int] | None) -> torch.Tensor:
     """Each part of the result is computed by one rank, which then passes it to the others."""
-    total, channel = torch.cat(list(own)).as_subclass(torch.Tensor), call.channel
-    if not len(total):
-        return total
-    if not total.is_cpu:
-        accelerator.reduce(call, total, op, rows)
-        return total
+    channel = call.channel
+    in_place = not own[0].is_cpu or channel.size == 1
+    values = (torch.cat(list(own)) if own[1:] or in_place else own[0]).as_subclass(torch.Tensor)
+    if not len(values) or channel.size == 1:
+        return values
+    if in_place:
+        accelerator.reduce(call, values, op, rows)
+        return values
+    total = buffers.allocate_tensor("cpu", buffers.dtype_of(values), values.shape)
     shares = rows or [1] * channel.size
     count = sum(shares)
-    bounds = [len(total) * start // count for start in accumulate(shares, initial=0)]
+    bounds = [len(values) * start // count for start in accumulate(shares, initial=0)]
 
-    def pieces(first: int, stop: int) -> list[torch.Tensor]:
-        return [total[bounds[first] : bounds[stop]]] if bounds[stop] > bounds[first] else []
+    def part(flat: torch.Tensor, first: int, stop: int) -> list[torch.Tensor]:
+        return [flat[bounds[first] : bounds[stop]]] if bounds[stop] > bounds[first] else []
 
-    channel.fold(pieces, _COMBINE[op])
+    totals = functools.partial(part, total)
+    channel.fold(functools.partial(part, values), totals, _COMBINE[op])
     if not rows:
-        channel.spread(pieces, pieces(channel.rank, channel.rank + 1))
+        channel.spread(totals, totals(channel.rank, channel.rank + 1))
     return total

@@ -53,7 +53,7 @@ def break_gloo(backend: Any, peers: Iterable[int]) -> None:
     """
     for peer in peers:
         try:
-            backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         except RuntimeError as error:
             if "Timed out" in str(error):
                 return  # Any other error means that only this peer's connection is closed.

@@ -1,0 +1,86 @@
+"""What `all_reduce` takes, which operands fit together, and the dtypes in which it computes and answers."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankwise.collectives import buffers, structure
+from rankwise.collectives.rows import name_dtype
+from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
+
+Form = tuple[str, str, tuple[int, ...], bool]
+"""Kind, dtype, shape, and whether it needs grad."""
+
+# Backends and kernels lack some dtypes, and short floats would round at every step.
+_NATIVE = (torch.float32, torch.float64, torch.int32, torch.int64, torch.complex64, torch.complex128)
+_NUMBERS: tuple[Any, ...] = (bool, int, float, complex)
+_TYPECODES = "?bBhHiIlLqQefdFD"  # The NumPy dtypes that torch has.
+_SIGN_BIT = -(2**63)
+
+
+def flatten(value: Any, op: str) -> tuple[bytes, list[Any]]:
+    """A value's spec, and its leaves as tensors, Python numbers or None."""
+    return structure.flatten(value, functools.partial(_describe, op))
+
+
+@functools.lru_cache(maxsize=64)
+def plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Column]]:
+    """What values with these specs have in common. Raises DisagreementError if that is not everything."""
+    tree, columns = structure.match(specs, lambda form: False)
+    for column in columns:
+        words = {v: (name_kind(form[0]), name_dtype(form[1]), str(list(form[2]))) for v, form in column.forms.items()}
+        for position, what in enumerate(("type", "dtype", "shape")):
+            passed = {variant: own[position] for variant, own in words.items()}
+            require_same(column.path, f"{what}s", passed, f"Give it one {what} on every rank before reducing.")
+    return tree, columns
+
+
+def widen(flat: torch.Tensor, op: str) -> torch.Tensor:
+    if flat.is_floating_point() or flat.is_complex():
+        return flat if flat.dtype in _NATIVE else flat.to(torch.complex64 if flat.is_complex() else torch.float32)
+    if op == "mean":
+        return flat.to(torch.float32 if flat.is_mps else torch.float64)
+    if flat.dtype is torch.uint64 and op != "sum":
+        return flat.view(torch.int64) ^ _SIGN_BIT  # This keeps the order.
+    return flat if flat.dtype in _NATIVE else flat.to(torch.int64)
+
+
+def narrow(total: torch.Tensor, like: torch.Tensor, kind: str, op: str, size: int) -> Any:
+    """The result, from the combination of `size` widened operands."""
+    dtype = like.dtype
+    if op == "mean":
+        total = total.div_(size)
+        if not (dtype.is_floating_point or dtype.is_complex):
+            dtype = torch.float64 if kind == "numpy" else torch.get_default_dtype()
+    elif dtype is torch.bool and op == "sum":
+        dtype = torch.int64
+    elif dtype is torch.uint64 and op != "sum":
+        total = total ^ _SIGN_BIT
+    result = total.view(like.shape).to(dtype)
+    return result if kind == "cpu" else result.numpy() if kind == "numpy" else result.to(buffers.own_device(kind))
+
+
+def _describe(op: str, value: Any, path: Path) -> tuple[Form, Any] | None:
+    if isinstance(value, Mapping | list | tuple):
+        return None
+    if value is None:
+        return ("None", "", (), False), None
+    if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
+        value = value.item()
+    is_array = type(value) is np.ndarray and value.dtype.char in _TYPECODES
+    leaf = torch.from_numpy(value.astype("=" + value.dtype.str[1:], order="C")) if is_array else value
+    if op in ("min", "max") and (leaf.is_complex() if isinstance(leaf, torch.Tensor) else isinstance(leaf, complex)):
+        raise TypeError(f"{name_path(path)} is complex, so it has no {op}.")
+    if isinstance(leaf, torch.Tensor):
+        if obstacle := buffers.obstacle(leaf):
+            raise TypeError(f"{name_path(path)} is {obstacle}, or use all_gather_object.")
+        needs_grad = leaf.requires_grad and op in ("sum", "mean") and torch.is_grad_enabled()
+        return (buffers.kind_of(value), buffers.dtype_of(value), tuple(leaf.shape), needs_grad), leaf
+    for number in _NUMBERS:
+        if isinstance(value, number):
+            return ("number", "", (), False), number(value)
+    what = f"an array of {value.dtype}" if type(value) is np.ndarray else f"of type {type(value).__name__}"
+    raise TypeError(f"{name_path(path)} is {what}, which all_reduce cannot combine. Use all_gather_object.")

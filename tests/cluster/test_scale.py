@@ -1,0 +1,67 @@
+"""The real start-up at sizes that a laptop can only reach with threads, and a real job of 16 ranks."""
+
+import json
+
+import pytest
+import torch
+
+import rankwise as rw
+
+# Task 0 is rank 0 alone, as it would be in a job. Each other task holds a quarter of the ranks, as threads.
+ROLL_CALL = """
+    import json, os, resource, sys
+    from concurrent.futures import ThreadPoolExecutor
+
+    from rankwise import Placement
+    from rankwise.rendezvous import devices, meeting, roll_call
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))  # as is usual
+    size, task = int(sys.argv[1]), int(os.environ["SLURM_PROCID"])
+    requests, real_round = [], roll_call._round
+
+    class Counted:
+        def __init__(self, store, number):
+            self.store = real_round(store, number)
+
+        def __getattr__(self, name):
+            requests.append(name)
+            return getattr(self.store, name)
+
+    def join(rank):
+        placement = Placement(rank=rank, world_size=size, launcher="test", host="gpu-a01", job_id="large")
+        return meeting.meet(placement, devices.Wish("cpu", "gloo"), 100)
+
+    roll_call._round = Counted
+    ranks = range(task, size, 4) if task else [0]
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        meetings = list(pool.map(join, ranks))  # All stay connected.
+    seats = [[each.seat.node_rank, each.seat.local_rank, each.seat.local_size] for each in meetings]
+    json.dump({"seats": seats, "requests": len(requests)}, open(f"task-{task}.json", "w"))
+    store = meetings[0].store.store
+    store.set(f"done/{task}", "")
+    if task == 0:
+        store.wait([f"done/{other}" for other in range(5)])
+"""
+
+
+def test_the_roll_call_seats_1024_ranks_under_the_usual_limit_on_open_files(cluster, jobs):
+    job = cluster.run(f"srun -N3 -n5 -m block python {jobs.script(ROLL_CALL)} 1024")
+    assert job.returncode == 0, job
+    tasks = [json.loads((jobs.folder / f"task-{task}.json").read_text()) for task in range(5)]
+    seats = sorted(seat for task in tasks for seat in task["seats"])
+    sizes = {node: size for node, _, size in seats}
+    assert sum(sizes.values()) == 1024
+    assert seats == [[node, local, sizes[node]] for node in range(3) for local in range(sizes[node])]
+    assert sum(task["requests"] for task in tasks[1:]) == 5 * 1023
+    assert tasks[0]["requests"] < 3 * 1024  # It polls, and reads the cards in batches.
+
+
+@pytest.mark.ranks(16, timeout=180)
+def test_a_job_of_16_ranks():
+    rank = rw.rank()
+    model = rw.ddp(torch.nn.Linear(1, 1, bias=False))
+    rw.all_gather(model(torch.ones(rank, 1))).sum().backward()
+    assert model.module.weight.grad.item() == sum(range(16))
+    assert rw.all_reduce(torch.full((100_000,), rank)).unique().tolist() == [sum(range(16))]
+    assert rw.gather_object(torch.ones(20_000) * rank, 3) is None or rank == 3
+    assert rw.run_on_main(rw.local_size) == 16
