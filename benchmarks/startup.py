@@ -1,5 +1,7 @@
 """What rankwise adds to the start of a two-rank job. Run as a script, this is one rank of one sample."""
 
+import compileall
+import importlib.util
 import json
 import os
 import socket
@@ -13,6 +15,8 @@ SAMPLES = 9
 
 def measure() -> dict[str, float]:
     """Median seconds, on the slower rank, for the import and for each way to join."""
+    (package,) = importlib.util.find_spec("rankwise").submodule_search_locations
+    compileall.compile_dir(package, quiet=1)  # As installing does.
     samples = {"import": [], "rankwise": [], "torch": []}
     for way in ("rankwise", "torch") * SAMPLES:
         ranks = _job(way)

@@ -106,13 +106,12 @@ def write(block: Block, offset: int, data: bytes | Block) -> None:
     ctypes.memmove(_address(block) + offset, source, nbytes)
 
 
-def window(block: Block, start: int = 0, stop: int | None = None) -> torch.Tensor:
-    """Some bytes of a block on the host, as a tensor that keeps the block alive. It must not be empty."""
-    nbytes = (block.nbytes if stop is None else stop) - start
+def as_tensor(block: Block) -> torch.Tensor:
+    """A block on the host as gloo takes it: a tensor of any dtype over the same memory. It must not be empty."""
     if isinstance(block, torch.Tensor):
-        return as_bytes(block)[start : start + nbytes]
-    # torch warns about a read-only array, though sending never writes.
-    memory: Any = (ctypes.c_char * nbytes).from_address(_address(block) + start)
+        return block
+    # torch lacks some of NumPy's dtypes, and warns about a read-only array, though sending never writes.
+    memory: Any = (ctypes.c_char * block.nbytes).from_address(_address(block))
     memory.owner = block
     return torch.frombuffer(memory, dtype=torch.uint8)
 

@@ -22,6 +22,7 @@ Entry = tuple[Any, Any]
 """A heading, which most ranks have in common, and a detail. Both are made of what `marshal` takes."""
 
 _INBOX_BYTES = 256 << 10
+_OUTBOX_BYTES, _OUTBOX_STEP = 2048, 64
 
 
 class LostPeerError(Exception):
@@ -48,6 +49,10 @@ class Channel:
         self._tag = zlib.crc32(name.encode()) >> 2
         self._inbox = bytearray(_INBOX_BYTES if self._steps else 1)
         self._inbox_tensor = torch.frombuffer(self._inbox, dtype=torch.uint8)
+        # Making a tensor takes as long as the rest of a small call, and marshal ignores what follows its data.
+        self._outbox = bytearray(_OUTBOX_BYTES)
+        stops = range(_OUTBOX_STEP, _OUTBOX_BYTES + 1, _OUTBOX_STEP) if self._steps else ()
+        self._outbox_starts = [torch.frombuffer(self._outbox, dtype=torch.uint8, count=stop) for stop in stops]
 
     def share(self, own: Entry) -> list[Entry]:
         """Every rank's entry, by rank."""
@@ -87,8 +92,9 @@ class Channel:
                 for total, value in zip(*idle, strict=True):
                     total.copy_(value)
             self._wait(pending)
-            for total, own, arrived in zip(kept, self._around(held, self.rank, count), incoming, strict=True):
-                combine(own, arrived, out=total)
+            others = self._around(values, self.rank, count) if held is values else incoming
+            for total, other in zip(kept, others, strict=True):
+                combine(total, other, out=total)
             held = totals
 
     def collect(self, pieces: Memory, destination: int) -> None:
@@ -107,16 +113,21 @@ class Channel:
 
     def _trade(self, message: bytes, to: int, source: int) -> Any:
         """Send one message and receive one. One that does not fit the inbox is announced by its length."""
-        parts = (message,) if len(message) <= _INBOX_BYTES else (marshal.dumps(len(message)), message)
-        outgoing = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts]
-        receiving, *sending = self._post(outgoing, to, (self._inbox_tensor,), source)
-        self._wait((receiving,))
+        if len(message) <= _OUTBOX_BYTES:
+            self._outbox[: len(message)] = message
+            outgoing = [self._outbox_starts[(len(message) - 1) // _OUTBOX_STEP]]
+        else:
+            parts = (message,) if len(message) <= _INBOX_BYTES else (marshal.dumps(len(message)), message)
+            outgoing = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts]
+        pending = self._post(outgoing, to, (self._inbox_tensor,), source)
+        self._wait(pending[:2])
         arrived = marshal.loads(self._inbox)
-        if isinstance(arrived, int):
+        if type(arrived) is int:
             room = bytearray(arrived)
             self._wait(self._post((), to, (torch.frombuffer(room, dtype=torch.uint8),), source))
             arrived = marshal.loads(room)
-        self._wait(sending)
+        if pending[2:]:
+            self._wait(pending[2:])
         return arrived
 
     def _post(self, outgoing: Pieces, to: int, incoming: Pieces, source: int) -> list[tuple[int, Any]]:

@@ -11,7 +11,7 @@ import torch
 
 from rankwise.collectives import accelerator, buffers, gradients, parcels, rows, structure
 from rankwise.collectives.buffers import Block
-from rankwise.collectives.call import Call, uncompiled
+from rankwise.collectives.call import Call, Replies, uncompiled
 from rankwise.collectives.groups import Group
 from rankwise.collectives.reduce import reduce
 from rankwise.collectives.rows import Joined
@@ -22,8 +22,8 @@ class _Transfer(NamedTuple):
 
     output: Block
     own: Block | None
-    offsets: list[int]
-    """Where each rank's bytes start, and where the last end."""
+    starts: list[int]
+    """Where each rank's rows start, and where the last end."""
 
 
 @uncompiled
@@ -39,11 +39,21 @@ def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: G
     (tensor([4, 5, 9]), [2, 1])
     """
     with Call("all_gather", group) as call:
-        spec, leaves = rows.flatten(value, operator.index(dim))
-        blocks = [_as_block(call, leaf) for leaf in leaves]
-        objects = {index: leaf for index, leaf in enumerate(leaves) if blocks[index] is None}
-        parcel = parcels.pack(call, objects, shown_as=value) if objects else None
-        replies = call.agree(spec, ([*map(len, leaves)], _inline(call, blocks), parcel and parcel.label))
+        dim = operator.index(dim)
+        blocks: list[Any]
+        if dim == 0 and _is_small_tensor(call, value):
+            # The commonest call. It sends the same header as below, for a third of the work.
+            leaves, blocks, parcel, shape = [value], [buffers.dense(value)], None, value.shape
+            spec = rows.spec_of_tensor(value.dtype, shape[1:])
+            replies = call.agree(spec, ([shape[0]], [buffers.read(blocks[0])], None))
+            if len(replies.forms) == 1 and not return_sizes and (small := _join_small(value, replies)) is not None:
+                return small
+        else:
+            spec, leaves = rows.flatten(value, dim)
+            blocks = [_as_block(call, leaf) for leaf in leaves]
+            objects = {index: leaf for index, leaf in enumerate(leaves) if blocks[index] is None}
+            parcel = parcels.pack(call, objects, shown_as=value) if objects else None
+            replies = call.agree(spec, ([*map(len, leaves)], _inline(call, blocks), parcel and parcel.label))
         counts, inlined, labels = zip(*replies.details, strict=True)
 
         tree, plan = rows.plan(replies.forms)
@@ -71,6 +81,24 @@ def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: G
     return (gathered, structure.rebuild(tree, sizes, value)) if return_sizes else gathered
 
 
+def _is_small_tensor(call: Call, value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad and not buffers.obstacle(value)
+    return is_plain and value.ndim > 0 and 0 < value.nbytes <= call.channel.inline_limit
+
+
+def _join_small(own: torch.Tensor, replies: Replies) -> torch.Tensor | None:
+    """The result if every rank passed one such tensor, or None if some were too large for the header."""
+    total, parts = 0, []
+    for counts, inlined, _ in replies.details:
+        if inlined is None:
+            return None
+        total += counts[0]
+        parts += inlined
+    output = own.new_empty(total, *own.shape[1:])
+    buffers.write(output, 0, b"".join(parts))
+    return output
+
+
 def _as_block(call: Call, leaf: Any) -> Block | None:
     if isinstance(leaf, torch.Tensor):
         return accelerator.stage(call, leaf)
@@ -95,8 +123,7 @@ def _receive(
     transfers: list[_Transfer],
 ) -> Block:
     """One leaf's output: filled, or listed in `transfers`. `indices` say which leaf of each rank goes in it."""
-    total = sum(sizes)
-    output = buffers.allocate(accelerator.travels_as(call, joined.kind), joined.dtype, (total, *joined.row_shape))
+    output = buffers.allocate(accelerator.travels_as(call, joined.kind), joined.dtype, (sum(sizes), *joined.row_shape))
     if not output.nbytes:
         return output
     index = indices[call.channel.rank]
@@ -106,8 +133,7 @@ def _receive(
     elif all(inlined[rank] for rank, size in enumerate(sizes) if size):
         buffers.write(output, 0, b"".join([inlined[rank][indices[rank]] for rank, size in enumerate(sizes) if size]))
     else:
-        offsets = [start * (output.nbytes // total) for start in accumulate(sizes, initial=0)]
-        transfers.append(_Transfer(output, own if sizes[call.channel.rank] else None, offsets))
+        transfers.append(_Transfer(output, own if sizes[call.channel.rank] else None, [0, *accumulate(sizes)]))
     return output
 
 
@@ -115,15 +141,15 @@ def _transfer(call: Call, transfers: Sequence[_Transfer]) -> None:
     """Receive straight into the outputs, and copy this rank's own rows while the others' arrive."""
 
     def pieces(first: int, stop: int) -> list[torch.Tensor]:
-        spans = [(output, offsets[first], offsets[stop]) for output, _, offsets in transfers]
-        return [buffers.window(output, start, end) for output, start, end in spans if end > start]
+        spans = [(output, starts[first], starts[stop]) for output, _, starts in transfers]
+        return [buffers.as_tensor(output[start:end]) for output, start, end in spans if end > start]
 
     def copy_own_rows() -> None:
-        for output, own, offsets in transfers:
+        for output, own, starts in transfers:
             if own is not None:
-                buffers.write(output, offsets[call.channel.rank], own)
+                buffers.write(output, output.nbytes // starts[-1] * starts[call.channel.rank], own)
 
-    own = [buffers.window(transfer.own) for transfer in transfers if transfer.own is not None]
+    own = [buffers.as_tensor(transfer.own) for transfer in transfers if transfer.own is not None]
     call.channel.spread(pieces, own, copy_own_rows)
 
 

@@ -30,5 +30,5 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        dense = tuple(gradient.to_dense() for gradient in gradients)
+        dense = tuple(gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients)
         return None, None, None, None, *ctx.adjoint(ctx.call_name, dense)

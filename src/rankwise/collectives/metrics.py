@@ -1,5 +1,6 @@
 """Weighted means of named numbers."""
 
+import functools
 import marshal
 import math
 from collections.abc import Mapping
@@ -31,18 +32,37 @@ def average_metrics(
         if not 0 <= own_weight < math.inf:
             raise ValueError(f"weight must be finite and not negative, not {own_weight}.")
         values = [v if type(v) is float else _number(v, name_path((k,), "metrics")) for k, v in metrics.items()]
-        replies = call.agree(marshal.dumps([*map(encode_key, metrics)], 2), (own_weight, values))
-    keys = [[*map(decode_key, marshal.loads(form))] for form in replies.forms]
-    totals: dict[str, float] = {}
-    weights: dict[str, float] = {}
+        replies = call.agree(_encode(tuple(metrics)), (own_weight, values))
+    # Ranks with the same keys are summed as lists first. Usually that is all of them.
+    by_variant: dict[int, tuple[float, list[float]]] = {}
     for variant, (share, values) in zip(replies.variants, replies.details, strict=True):
-        for key, value in zip(keys[variant], values, strict=True) if share else ():
-            totals[key] = totals.get(key, 0.0) + share * value
-            weights[key] = weights.get(key, 0.0) + share
-    return {key: total / weights[key] for key, total in totals.items()}
+        if share:
+            so_far, sums = by_variant.get(variant) or (0.0, [0.0] * len(values))
+            by_variant[variant] = so_far + share, [total + share * v for total, v in zip(sums, values, strict=True)]
+    totals: dict[str, tuple[float, float]] = {}
+    for variant, (share, sums) in by_variant.items():
+        pairs = zip(_decode(replies.forms[variant]), sums, strict=True)
+        if len(by_variant) == 1:
+            return {key: total / share for key, total in pairs}
+        for key, total in pairs:
+            so_far, earlier = totals.get(key, (0.0, 0.0))
+            totals[key] = so_far + share, earlier + total
+    return {key: total / share for key, (share, total) in totals.items()}
+
+
+@functools.lru_cache(maxsize=64)
+def _encode(keys: tuple[str, ...]) -> bytes:
+    return marshal.dumps([*map(encode_key, keys)], 2)
+
+
+@functools.lru_cache(maxsize=64)
+def _decode(form: bytes) -> list[str]:
+    return [*map(decode_key, marshal.loads(form))]
 
 
 def _number(value: Any, name: str) -> float:
+    if type(value) is int:
+        return float(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         if math.prod(value.shape) != 1:
             raise TypeError(f"{name} has shape {list(value.shape)}, but must be one number. Take its mean first.")

@@ -1,6 +1,7 @@
 """Collectives of any picklable value."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rankwise.collectives import parcels
@@ -33,7 +34,7 @@ def all_gather_object(value: Value, *, group: Group | None = None) -> list[Value
     with Call("all_gather_object", group) as call:
         own = parcels.pack(call, value)
         arrived = parcels.deliver(call, own, call.agree(detail=own.label).details)
-    return [parcels.unpack(parcel, is_own=parcel is own) for parcel in arrived if parcel]
+    return _unpack_all(arrived, own, value)
 
 
 @uncompiled
@@ -48,9 +49,7 @@ def gather_object(value: Value, destination: int = 0, *, group: Group | None = N
         own = parcels.pack(call, value)
         labels = call.agree(detail=own.label, subject=f"gather_object(destination={destination})").details
         arrived = parcels.deliver(call, own, labels, destination)
-    if call.channel.rank != destination:
-        return None
-    return [parcels.unpack(parcel, is_own=parcel is own) for parcel in arrived if parcel]
+    return _unpack_all(arrived, own, value) if call.channel.rank == destination else None
 
 
 def send_from(call: Call, source: int, value: Any, *, subject: str | None = None) -> parcels.Parcel | None:
@@ -62,6 +61,16 @@ def send_from(call: Call, source: int, value: Any, *, subject: str | None = None
     labels = call.agree(detail=own and own.label, subject=subject).details
     arrived = parcels.deliver(call, own, labels)[source]
     return None if arrived is own else arrived
+
+
+def _unpack_all(arrived: Sequence[parcels.Parcel | None], own: parcels.Parcel, value: Any) -> list[Any]:
+    # A list of what cannot change, such as names, is copied much faster than it is unpickled.
+    is_flat = type(value) is list and set(map(type, value)) <= {str, int, float}
+    return [
+        value.copy() if parcel is own and is_flat else parcels.unpack(parcel, is_own=parcel is own)
+        for parcel in arrived
+        if parcel
+    ]
 
 
 def _rank_in(call: Call, name: str, rank: int) -> int:

@@ -56,7 +56,7 @@ def deliver(
     if all(label is None or (isinstance(label[0], bytes) and not label[1]) for label in labels):
         return parcels
     blocks = [[part for part in (p.stream, *p.blocks) if not isinstance(part, bytes)] if p else [] for p in parcels]
-    on_host = [[buffers.window(block) for block in owned if buffers.is_on_host(block)] for owned in blocks]
+    on_host = [[buffers.as_tensor(block) for block in owned if buffers.is_on_host(block)] for owned in blocks]
     on_device: Any = [[block for block in owned if not buffers.is_on_host(block)] for owned in blocks]
 
     def pieces(first: int, stop: int) -> list[torch.Tensor]:

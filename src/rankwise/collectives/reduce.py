@@ -114,8 +114,9 @@ def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequenc
     """Each part of the result is computed by one rank, which then passes it to the others."""
     channel = call.channel
     in_place = not own[0].is_cpu or channel.size == 1
-    values = (torch.cat(list(own)) if own[1:] or in_place else own[0]).as_subclass(torch.Tensor)
-    if not len(values) or channel.size == 1:
+    values = torch.cat(list(own)).as_subclass(torch.Tensor) if own[1:] or in_place else own[0]
+    length = values.numel()
+    if not length or channel.size == 1:
         return values
     if in_place:
         accelerator.reduce(call, values, op, rows)
@@ -123,7 +124,7 @@ def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequenc
     total = buffers.allocate_tensor("cpu", buffers.dtype_of(values), values.shape)
     shares = rows or [1] * channel.size
     count = sum(shares)
-    bounds = [len(values) * start // count for start in accumulate(shares, initial=0)]
+    bounds = [length * start // count for start in accumulate(shares, initial=0)]
 
     def part(flat: torch.Tensor, first: int, stop: int) -> list[torch.Tensor]:
         return [flat[bounds[first] : bounds[stop]]] if bounds[stop] > bounds[first] else []

@@ -42,6 +42,12 @@ def flatten(value: Any, dim: int) -> tuple[bytes, list[Any]]:
 
 
 @functools.lru_cache(maxsize=64)
+def spec_of_tensor(dtype: torch.dtype, row_shape: tuple[int, ...]) -> bytes:
+    """The spec of any plain CPU tensor with such rows."""
+    return flatten(torch.empty(1, *row_shape, dtype=dtype, device=buffers.CPU), 0)[0]
+
+
+@functools.lru_cache(maxsize=64)
 def plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Joined]]:
     """How values with these specs join. Raises DisagreementError if they do not."""
     tree, columns = structure.match(specs, lambda form: bool(form[3]))
