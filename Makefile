@@ -1,6 +1,8 @@
 # Every target does its own set-up.
 PYTHON ?= python3
 BIN := .venv/bin
+# Many tests mostly wait, so this pays even on two cores.
+WORKERS := -n 3
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables
 
 .PHONY: demo test lint bench versions cluster-packages
@@ -10,7 +12,7 @@ demo: .venv/.dev
 	$(BIN)/rankwise run -n 2 examples/train_digits.py
 
 test: .venv/.dev cluster-packages
-	$(BIN)/pytest
+	$(BIN)/pytest $(WORKERS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,8 +25,8 @@ bench: .venv/.dev .venv/.bench
 
 # The suite on the oldest and the newest Python and torch that we declare. It needs micromamba.
 versions: .venv-oldest/.test .venv-newest/.test cluster-packages
-	.venv-oldest/bin/pytest
-	.venv-newest/bin/pytest
+	.venv-oldest/bin/pytest $(WORKERS)
+	.venv-newest/bin/pytest $(WORKERS)
 
 .venv-oldest/.test: VERSIONS := python=3.10 pytorch-cpu=2.6
 .venv-newest/.test: VERSIONS := python=3.14 pytorch-cpu

@@ -12,7 +12,8 @@ import torch
 
 import rankwise as rw
 
-ROUNDS = 15
+ROUNDS = 41
+FEWEST_ROUNDS, SECONDS_PER_WORKLOAD = 7, 8
 SECONDS_PER_SAMPLE = 0.02
 
 
@@ -37,6 +38,7 @@ def measure(same_scheduling: bool, only: str) -> list[Row]:
     from benchmarks import peers, workloads
 
     warnings.simplefilter("ignore", FutureWarning)  # The peers use calls that torch has renamed.
+    warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
     peers.prepare()
     if same_scheduling:
         _give_every_gloo_thread_our_policy()
@@ -51,11 +53,14 @@ def measure(same_scheduling: bool, only: str) -> list[Row]:
     return rows
 
 
-def interleaved(calls: dict, rounds: int = ROUNDS) -> dict[str, float]:
+def interleaved(calls: dict) -> dict[str, float]:
     """The median seconds per call on the slowest rank. Contenders take turns, in a new order each round."""
-    repeats = {name: max(1, int(SECONDS_PER_SAMPLE / _sample(call, 3))) for name, call in calls.items()}
+    repeats = {name: max(1, int(SECONDS_PER_SAMPLE / _sample(call, 2))) for name, call in calls.items()}
     samples = {name: [] for name in calls}
-    for number in range(rounds):
+    give_up = time.monotonic() + SECONDS_PER_WORKLOAD
+    for number in range(ROUNDS):
+        if number >= FEWEST_ROUNDS and rw.any_rank(time.monotonic() > give_up):
+            break
         for name in random.Random(number).sample(list(calls), len(calls)):
             samples[name].append(_sample(calls[name], repeats[name]))
     return {name: statistics.median(own) for name, own in samples.items()}

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement
@@ -47,8 +47,7 @@ class World:
             _membership.leave()
 
 
-@dataclass(frozen=True)
-class Membership:
+class Membership(NamedTuple):
     """What `init` leaves behind for the queries."""
 
     world: World

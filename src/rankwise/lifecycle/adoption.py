@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 import torch.distributed as dist
 
@@ -34,4 +32,4 @@ def options_for(group: dist.ProcessGroup, options: Options) -> Options:
         module = torch.get_device_module(kind)
         if module.is_initialized():
             device = torch.device(kind, module.current_device())
-    return replace(options, device=device, backend=backend)
+    return options._replace(device=device, backend=backend)

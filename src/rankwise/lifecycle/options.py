@@ -1,8 +1,8 @@
 """The options of `init`: an argument beats RANKWISE_<OPTION>, which beats the default."""
 
 import os
-from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +14,7 @@ Duration = float | timedelta
 _DEFAULTS = {"timeout": 1800.0, "startup_timeout": 600.0, "stall_warning": 120.0}
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     device: torch.device | None
     backend: str | None
     timeout: float

@@ -2,8 +2,7 @@
 
 import hashlib
 import ipaddress
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement
@@ -26,8 +25,7 @@ _ADDRESS_FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     host: str | None
     """None if only `channel` can tell."""
     ports: tuple[int, ...]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,8 +13,7 @@ from rankwise.messages import name_ranks, table
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl", "mps": "gloo", "cpu": "gloo"}  # ROCm calls itself cuda.
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     """What one process can see."""
 
     devices: Mapping[str, int]

@@ -6,8 +6,9 @@ import contextlib
 import os
 import socket
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -32,8 +33,7 @@ from rankwise.rendezvous.store import Venue
 _VERDICT_DELAY = 5.0
 
 
-@dataclass(frozen=True)
-class Meeting:
+class Meeting(NamedTuple):
     venue: Venue
     store: dist.Store
     """The part of the venue's store that is this attempt's alone."""

@@ -18,6 +18,7 @@ from __future__ import annotations
 import json
 import time
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -33,8 +34,7 @@ from rankwise.rendezvous.store import Venue, is_open
 _GRACE = 2.0
 
 
-@dataclass(frozen=True)
-class Admission:
+class Admission(NamedTuple):
     seat: Seat
     store: dist.Store
     """Holds no key of any earlier attempt."""

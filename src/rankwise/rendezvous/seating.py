@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from rankwise.errors import LaunchError
 from rankwise.messages import name_ranks, rank_table, ranks_by, table
@@ -45,10 +45,11 @@ class Seat:
     device_index: int | None
     beacon: str | None
     """An address in the job that is not loopback. The store's own host learns from it which way is out."""
+    far_rank: int = 0
+    """The last rank that is not on rank 0's node; on one node, the last rank."""
 
 
-@dataclass(frozen=True)
-class Seating:
+class Seating(NamedTuple):
     seats: dict[int, Seat]
     nodes: list[list[int]]
     notices: list[str]
@@ -110,6 +111,7 @@ def arrange(cards: Sequence[Card]) -> Seating:
     nodes = [_as_launcher_says([(rank, by_rank[rank].local_rank) for rank in ranks]) for ranks in nodes]
     outward = (card.address for card in by_rank if card.address and not is_loopback(card.address))
     beacon = next(outward, None)
+    far_rank = max((max(ranks) for ranks in nodes if 0 not in ranks), default=len(cards) - 1)
     seats: dict[int, Seat] = {}
     notices: dict[str, str] = {}
     for node_rank, ranks in enumerate(nodes):
@@ -117,7 +119,7 @@ def arrange(cards: Sequence[Card]) -> Seating:
         indices = devices.assign(host, wishes)
         notices = devices.remarks(host, wishes, indices) | notices  # The first host speaks for all.
         for local_rank, rank in enumerate(ranks):
-            seats[rank] = Seat(local_rank, len(ranks), node_rank, len(nodes), indices[rank], beacon)
+            seats[rank] = Seat(local_rank, len(ranks), node_rank, len(nodes), indices[rank], beacon, far_rank)
     return Seating(seats, nodes, list(notices.values()))
 
 

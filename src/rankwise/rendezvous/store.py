@@ -10,8 +10,8 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -25,8 +25,7 @@ _OWNER = "rankwise/job"
 _PATIENCE_WITH_STRANGERS = 3.0
 
 
-@dataclass(frozen=True)
-class Venue:
+class Venue(NamedTuple):
     """A connection to the store where the job meets."""
 
     store: dist.Store
@@ -37,8 +36,7 @@ class Venue:
     served_here: bool = False
 
 
-@dataclass(frozen=True)
-class Obstacle:
+class Obstacle(NamedTuple):
     """Why an address did not lead to our store."""
 
     reason: str

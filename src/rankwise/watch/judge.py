@@ -1,6 +1,6 @@
 """The judge hears every rank's heartbeat, passes on who has ended, and reports stalls.
 
-Rank 0 and the last rank each run one. The second speaks only if rank 0 is silent or gone.
+Rank 0 runs one, and so does the last rank that is not on its node. The second speaks only if rank 0 is silent or gone.
 """
 
 import json

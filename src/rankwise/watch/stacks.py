@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Sequence
 from types import FrameType
@@ -12,7 +11,7 @@ from types import FrameType
 Frame = tuple[str, int, str]  # file, line, function
 
 _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_STANDARD = (os.path.dirname(traceback.__file__) + os.sep, "<frozen ")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _DDP = os.path.join("torch", "nn", "parallel", "distributed.py")

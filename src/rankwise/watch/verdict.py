@@ -1,14 +1,13 @@
 """Who waits for whom: pure functions over the ranks' states."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankwise.messages import ranks_by
 from rankwise.watch.state import State, Wait
 
 
-@dataclass(frozen=True)
-class Stall:
+class Stall(NamedTuple):
     """Ranks that wait in the same call at the same line."""
 
     ranks: Sequence[int]
