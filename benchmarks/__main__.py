@@ -1,13 +1,12 @@
-"""Runs the benchmarks, and prints the tables of docs/performance.md. Linux only."""
+"""Runs the benchmarks, and prints the tables of docs/performance.md and docs/design.md. Linux only."""
 
 import argparse
 import math
-import tempfile
 
 import rankwise as rw
-from benchmarks import collectives, memory, startup, watch
+from benchmarks import collectives, memory, scale, startup, watch
 
-PARTS = ("collectives", "scheduling", "memory", "startup", "watch")
+PARTS = ("collectives", "scheduling", "memory", "startup", "watch", "scale")
 
 
 def main():
@@ -56,15 +55,19 @@ def report_memory(options):
 
 def report_startup(options):
     seconds = startup.measure()
-    print(f"Importing rankwise and all that init needs, after torch: {ms(seconds['import'])} ms")
+    print(f"import rankwise: {ms(seconds['import'])} ms; with all that init needs: {ms(seconds['load'])} ms")
     print(f"rankwise.init: {ms(seconds['rankwise'])} ms; init_process_group: {ms(seconds['torch'])} ms")
 
 
 def report_watch(options):
-    with tempfile.TemporaryDirectory() as folder:
-        step, ratio, share = on_ranks(2, watch.measure, f"{folder}/store")
+    step, ratio, share = on_ranks(2, watch.measure)
     print(f"A DDP step of {ms(step)} ms takes {ratio:.3f} times as long with the watch on.")
     print(f"The watch's thread uses {share:.3%} of a core on rank 0.")
+
+
+def report_scale(options):
+    header = ["", *(f"{size:,} ranks" for size in scale.SIZES)]
+    print_table(header, [[name, *values] for name, values in scale.measure().items()])
 
 
 def on_ranks(size, measure, *arguments):

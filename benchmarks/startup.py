@@ -17,12 +17,13 @@ def measure() -> dict[str, float]:
     """Median seconds, on the slower rank, for the import and for each way to join."""
     (package,) = importlib.util.find_spec("rankwise").submodule_search_locations
     compileall.compile_dir(package, quiet=1)  # As installing does.
-    samples = {"import": [], "rankwise": [], "torch": []}
+    samples = {"import": [], "load": [], "rankwise": [], "torch": []}
     for way in ("rankwise", "torch") * SAMPLES:
         ranks = _job(way)
         samples[way].append(max(rank["join"] for rank in ranks))
         if way == "rankwise":
-            samples["import"].append(max(rank["import"] for rank in ranks))
+            for name in ("import", "load"):
+                samples[name].append(max(rank[name] for rank in ranks))
     return {name: statistics.median(own) for name, own in samples.items()}
 
 
@@ -35,6 +36,9 @@ def _job(way):
     ranks = [subprocess.Popen(command, env={**env, "RANK": str(rank)}, **pipes) for rank in range(2)]
     for rank in ranks:
         rank.stdout.readline()
+    for rank in ranks:  # They import in turn, or each would be timed against the other's import of torch.
+        print(file=rank.stdin, flush=True)
+        rank.stdout.readline()
     # Rank 1 comes just after rank 0. If it came first, torch would sleep most of a second before trying again.
     for rank in ranks:
         print(file=rank.stdin, flush=True)
@@ -42,18 +46,25 @@ def _job(way):
     return [json.loads(rank.communicate()[0]) for rank in ranks]
 
 
+def _wait_for_go():
+    print(flush=True)
+    input()
+    return time.perf_counter()
+
+
 def _be_rank(way):
     import torch.distributed as dist
 
-    start = time.perf_counter()
+    seconds, start = {}, _wait_for_go()
     if way == "rankwise":
-        from rankwise import init
-    imported = time.perf_counter() - start
-    print(flush=True)
-    input()
-    start = time.perf_counter()
+        import rankwise
+
+        seconds["import"] = time.perf_counter() - start
+        init = rankwise.init  # Names load on first use.
+        seconds["load"] = time.perf_counter() - start
+    start = _wait_for_go()
     init() if way == "rankwise" else dist.init_process_group("gloo")
-    print(json.dumps({"import": imported, "join": time.perf_counter() - start}))
+    print(json.dumps({**seconds, "join": time.perf_counter() - start}))
     dist.barrier()
 
 

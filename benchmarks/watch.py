@@ -1,4 +1,8 @@
-"""What the watch costs a training step. This runs on every rank."""
+"""What the watch costs a training step. This runs on every rank.
+
+Whole runs differ by more than the watch costs. So within one run, the steps during which no rank's watch
+thread ran stand for a job without it.
+"""
 
 import statistics
 import threading
@@ -8,38 +12,21 @@ import torch
 
 import rankwise as rw
 
-PAIRS = 20
-SECONDS = 1.0
+SECONDS = 45
 
 
-def measure(store_file: str) -> tuple[float, float, float]:
-    """A step's seconds; its median ratio with the watch on to off; and the watch's share of one core."""
-    placement = rw.Placement(rank=rw.rank(), world_size=2, local_size=2, launcher="bench", store_file=store_file)
-    steps, shares = {0: [], 120: []}, []
-    for pair in range(PAIRS):
-        for stall_warning in sorted(steps, reverse=pair % 2 == 1):
-            rw.shutdown()
-            rw.init(placement=placement, stall_warning=stall_warning)
-            step, share = _train()
-            steps[stall_warning].append(step)
-            shares += [share] if stall_warning else []
-    ratios = [on / off for on, off in zip(steps[120], steps[0], strict=True)]
-    return statistics.median(steps[0]), statistics.median(ratios), statistics.mean(shares)
-
-
-def _train():
+def measure() -> tuple[float, float, float]:
+    """A step's seconds; the ratio of all steps to the undisturbed ones; and the watch's share of one core."""
     model = rw.ddp(torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)))
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(2048, 256)
-    count, start, used = 0, time.perf_counter(), _watch_seconds()
-    while not rw.any_rank(time.perf_counter() - start > SECONDS):
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(512, 256)
+    (watcher,) = (thread for thread in threading.enumerate() if thread.name == "rankwise-watch")
+    clock = time.pthread_getcpuclockid(watcher.ident)
+    marks = []
+    while len(marks) % 100 or not rw.any_rank(marks and marks[-1][0] - marks[0][0] > SECONDS):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
-        count += 1
-    elapsed = time.perf_counter() - start
-    return elapsed / count, (_watch_seconds() - used) / elapsed
-
-
-def _watch_seconds():
-    watchers = [thread for thread in threading.enumerate() if thread.name == "rankwise-watch"]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in watchers)
+        marks.append((time.perf_counter(), time.clock_gettime(clock)))
+    seconds, watched = torch.tensor(marks[50:], dtype=torch.float64).diff(dim=0).T
+    undisturbed = statistics.fmean(seconds[rw.all_reduce(watched) == 0].tolist())
+    return undisturbed, seconds.mean().item() / undisturbed, (watched.sum() / seconds.sum()).item()

@@ -88,3 +88,8 @@ def test_ranks_that_have_not_come_are_absent_but_no_contradiction():
     assert absentees(cards("aabb")[:2]) == "ranks 2-3 of 4; ranks 0-1 came from a"
     many = cards([f"n{rank // 8}" for rank in range(4096)])
     assert absentees(many[1:]) == "rank 0 of 4096; ranks 1-4095 came from 512 hosts"
+
+
+@pytest.mark.parametrize(("hosts", "far_rank"), [("aaa", 2), ("aabb", 3), ("ababa", 3), ("abaa", 1)])
+def test_the_far_rank_is_on_another_node_if_there_is_one(hosts, far_rank):
+    assert {seat.far_rank for seat in arrange(cards(hosts)).seats.values()} == {far_rank}
