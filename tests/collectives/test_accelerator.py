@@ -12,6 +12,7 @@ from collectives.stand_in import FakeGpu, RealGpu, RefusedError
 from collectives.values import TORCH_DTYPES, assert_equal, blocks_in, random_block
 
 import rankwise as rw
+from rankwise.collectives import accelerator
 
 LENGTHS = [(2, 2, 2), (3, 1, 2), (0, 2, 0), (9_000, 9_000, 9_000), (20_000, 1, 0)]
 
@@ -149,7 +150,8 @@ def test_the_calls_that_reach_nccl():
     even, uneven = (torch.ones(length).to(gpu.device).requires_grad_() for length in (2, rw.rank() + 1))
     for body, calls in [
         (lambda: rw.all_gather(even).sum().backward(), ["all_gather_single", "reduce_scatter_single"]),
-        (lambda: rw.all_gather(uneven).sum().backward(), ["broadcast", "broadcast", "all_reduce"]),
+        (lambda: rw.all_gather(uneven).sum().backward(), ["all_gather_single", "all_reduce"]),
+        (lambda: rw.all_gather(torch.ones(3_000_000 + rw.rank()).to(gpu.device)), ["broadcast", "broadcast"]),
         (lambda: rw.all_reduce([even] * 8), ["all_reduce"]),
         (lambda: (rw.barrier(), rw.all_gather(torch.ones(50_000)), rw.broadcast("name")), []),
     ]:
@@ -189,3 +191,9 @@ def test_the_stand_in_refuses():
     ]:
         with gpu.never_waiting(), pytest.raises(RefusedError, match=complaint):
             attempt()
+
+
+@pytest.mark.ranks(3)
+def test_large_uneven_gathers_are_right_without_padding(monkeypatch):
+    monkeypatch.setattr(accelerator, "_MOST_PADDED_BYTES", 0)
+    gradients(FakeGpu())

@@ -76,3 +76,15 @@ def test_assert_same_names_the_first_path_that_differs():
         with pytest.raises(rw.MismatchError) as caught:
             rw.assert_same(values[rw.rank()])
         assert f": {path} differs.\n" in str(caught.value)
+
+
+@pytest.mark.ranks(2)
+def test_assert_same_tells_apart_what_has_the_same_name():
+    def scaled(factor):
+        return lambda x: x * factor
+
+    first, second = torch.zeros(1), torch.zeros(1)
+    rw.assert_same(scaled(2))
+    for value in {first: rw.rank(), second: 0}, scaled(rw.rank()), scaled(1) if rw.rank() else lambda x: x:
+        with pytest.raises(rw.MismatchError):
+            rw.assert_same(value)

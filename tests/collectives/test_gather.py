@@ -197,3 +197,9 @@ def test_ranks_need_no_folder_in_common(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(own))
     assert rw.all_gather([str(rw.rank()) * 500_000]) == ["0" * 500_000, "1" * 500_000]
     assert not list(own.iterdir())
+
+
+@pytest.mark.ranks(2)
+def test_a_blank_rank_adopts_one_of_torchs_named_tuples():
+    result = rw.all_gather(torch.eye(2).max(1) if rw.rank() else None)
+    assert (type(result), result.indices.tolist()) == (torch.return_types.max, [0, 1])

@@ -163,3 +163,21 @@ def test_what_has_no_gradient():
     with torch.no_grad():
         assert not rw.all_gather(x).requires_grad
         assert not rw.all_reduce(x).requires_grad
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("collective", [rw.all_gather, rw.all_reduce])
+def test_a_leaf_gets_a_gradient_only_if_some_rank_used_it(collective):
+    x, logged, rare = (torch.zeros(2, requires_grad=True) for _ in range(3))
+    result = collective({"x": x, "root": x.sqrt(), "logged": logged, "rare": rare})  # At 0, the root's slope is inf.
+    (result["x"].sum() + (result["rare"].sum() if rw.is_main() else 0)).backward()
+    assert (x.grad.tolist(), logged.grad, rare.grad.tolist()) == ([rw.world_size()] * 2, None, [1, 1])
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_list_cannot_drop_a_gradient_silently():
+    batches = [{"x": torch.ones(1, requires_grad=True) * 2}]
+    with pytest.raises(TypeError, match="concat_batches"):
+        rw.all_gather(batches)
+    with torch.no_grad():
+        assert len(rw.all_gather(batches)) == rw.world_size()

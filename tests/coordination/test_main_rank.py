@@ -3,8 +3,10 @@
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from watch.matrix import at, last_words, script
 
 import rankwise as rw
@@ -103,3 +105,12 @@ def test_the_wait_ends_when_the_main_rank_is_killed(jobs):
     main, other = jobs.run_ranks(script("rw.init()\nrw.run_on_main(os.kill, os.getpid(), 9)"), 2)
     assert other.returncode == 1
     assert f"pid {main.pid}) was killed" in last_words(other)
+
+
+@pytest.mark.ranks(2)
+def test_another_thread_keeps_its_own_group_while_the_main_rank_works():
+    group = torch.distributed.new_group([0, 1])
+    with ThreadPoolExecutor(1) as pool:
+        waiting = None if rw.is_main() else pool.submit(rw.all_gather, [1], group=group)
+        assert rw.run_on_main(lambda: pool.submit(rw.all_gather, [0], group=group).result()) == [0, 1]
+    assert rw.is_main() or waiting.result() == [0, 1]

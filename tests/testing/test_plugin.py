@@ -236,3 +236,19 @@ def test_other_suites_load_no_torch(pytester):
             assert not {"torch", "numpy", "cloudpickle"} & set(sys.modules)
     """)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_a_forked_rank_keeps_a_fixtures_seed_and_its_one_thread(run):
+    source = """
+        import datetime, random
+
+        @pytest.fixture
+        def seeded():
+            random.seed(3)
+
+        @pytest.mark.ranks(1, timeout=datetime.timedelta(minutes=1))
+        def test_it(seeded):
+            assert random.random() == random.Random(3).random()
+            assert rw.configure_threads() == 1
+    """
+    run(source).assert_outcomes(passed=1)

@@ -171,3 +171,26 @@ def test_the_check_leaves_no_file_mapped(tmp_path):
     """A mapping would hold on to the disk space of a checkpoint that has been replaced."""
     rw.save_checkpoint(torch.ones(10_000), tmp_path / "last.pt")
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.ranks(2)
+def test_paths_that_would_lose_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with pytest.raises(ValueError, match="is a URL"):
+        rw.save_checkpoint(1, "s3://bucket/last.pt")
+    with pytest.warns(UserWarning, match=r"different files \(0.pt, 1.pt\)"):
+        rw.save_checkpoint(rw.rank(), f"~/{rw.rank()}.pt")
+    assert rw.load_checkpoint("~/0.pt") == 0
+    assert list(tmp_path.rglob("*.pt")) == [tmp_path / "home/0.pt"]
+
+
+class Moved:
+    pass
+
+
+def test_a_class_that_has_moved_is_not_called_damage(tmp_path, monkeypatch):
+    rw.save_checkpoint(Moved(), tmp_path / "last.pt", weights_only=False)
+    monkeypatch.delitem(globals(), "Moved")
+    with pytest.raises(rw.RankwiseError, match=r"needs code that this program lacks.*Moved"):
+        rw.load_checkpoint(tmp_path / "last.pt", weights_only=False)

@@ -4,7 +4,6 @@ Where the group's backend is gloo, they take the way over the host instead.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,9 @@ import torch.distributed as dist
 from rankwise.collectives.buffers import as_bytes, dense, own_device
 from rankwise.collectives.call import Call
 from rankwise.watch.torch_groups import backend_for
+
+# Up to here an uneven gather is padded, to be one call. Beyond, it is one broadcast per rank, and needs no room.
+_MOST_PADDED_BYTES = 16 << 20
 
 
 def travels_as(call: Call, kind: str) -> str:
@@ -30,15 +32,25 @@ def stage(call: Call, tensor: torch.Tensor) -> torch.Tensor:
 
 def gather(call: Call, output: torch.Tensor, own: torch.Tensor | None, rows: Sequence[int]) -> None:
     """Fill `output` with `rows[rank]` rows from each rank."""
-    if len(rows) > 1 and len(set(rows)) == 1 and own is not None:
-        # The name changed in torch 2.13, where the old one warns.
-        gather_even = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        gather_even(as_bytes(output), as_bytes(own), group=call.group)
-        return
-    parts = [output[start:stop] for start, stop in pairwise(accumulate(rows, initial=0))]
-    if own is not None and own.numel():
-        parts[call.channel.rank].copy_(own)
-    spread(call, [[part] for part in parts])
+    whole = as_bytes(output)
+    sizes = [count * (len(whole) // len(output)) for count in rows]
+    mine = as_bytes(own) if own is not None and rows[call.channel.rank] else whole[:0]
+    if len(sizes) == 1 or (len(set(sizes)) > 1 and max(sizes) * len(sizes) > _MOST_PADDED_BYTES):
+        parts = whole.split(sizes)
+        parts[call.channel.rank].copy_(mine)
+        spread(call, [[part] for part in parts])
+    elif len(set(sizes)) == 1:
+        _gather_even(call, whole, mine)
+    else:
+        padded, slots = whole.new_empty(max(sizes)), whole.new_empty(len(sizes), max(sizes))
+        padded[: len(mine)].copy_(mine)
+        _gather_even(call, slots.view(-1), padded)
+        torch.cat([slot[:size] for slot, size in zip(slots, sizes, strict=True)], out=whole)
+
+
+def _gather_even(call: Call, output: torch.Tensor, own: torch.Tensor) -> None:
+    # The name changed in torch 2.13, where the old one warns.
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, own, group=call.group)
 
 
 def spread(call: Call, blocks: Sequence[Sequence[torch.Tensor]]) -> None:

@@ -3,6 +3,7 @@
 A pickle will not do: its bytes depend on the order of keys, on hash seeds and on which objects are shared.
 """
 
+import collections
 import copyreg
 import enum
 import hashlib
@@ -24,7 +25,13 @@ _BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleTyp
 
 def fingerprints(value: object) -> dict[str, str]:
     """By path, outermost first."""
-    return {name_path(path): text for path, text in _walk(value, (), ())}
+    found: dict[str, str] = {}
+    repeats: collections.Counter[str] = collections.Counter()
+    for path, text in _walk(value, (), ()):
+        name = name_path(path)
+        repeats[name] += 1  # Keys can look alike: an optimizer's are its parameters.
+        found[name if repeats[name] == 1 else f"{name} (number {repeats[name]})"] = text
+    return found
 
 
 def _walk(value: Any, path: Path, owners: tuple[int, ...]) -> Iterator[tuple[Path, str]]:
@@ -43,6 +50,11 @@ def _take_apart(value: Any, path: Path) -> tuple[str, Mapping[Any, Any]]:
     if isinstance(value, _BY_REPR):
         text = repr(value)
         return text if len(text) <= 60 else f"{text[:40]}... {_digest(text.encode(errors='replace'))}", {}
+    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:  # Its name does not say which it is.
+        cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+        return f"{value.__qualname__} of line {value.__code__.co_firstlineno}", {
+            Field(name): cell.cell_contents for name, cell in cells.items()
+        }
     if isinstance(value, _BY_NAME):
         return getattr(value, "__qualname__", value.__name__), {}
     if isinstance(value, torch.Tensor):

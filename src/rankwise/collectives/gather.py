@@ -53,6 +53,11 @@ def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: G
             blocks = [_as_block(call, leaf) for leaf in leaves]
             objects = {index: leaf for index, leaf in enumerate(leaves) if blocks[index] is None}
             parcel = parcels.pack(call, objects, shown_as=value) if objects else None
+            if parcel and parcel.cuts_graph and torch.is_grad_enabled():
+                raise TypeError(
+                    "A list holds tensors that require grad, but gradients cannot flow through a list's items. "
+                    "Join them with concat_batches first, or call .detach()."
+                )
             replies = call.agree(spec, ([*map(len, leaves)], _inline(call, blocks), parcel and parcel.label))
         counts, inlined, labels = zip(*replies.details, strict=True)
 
@@ -180,8 +185,8 @@ def _attach_gradients(
 
 
 def _backward(
-    group: Group | None, rank: int, sizes: Sequence[list[int]], name: str, outputs: tuple[torch.Tensor, ...]
-) -> list[torch.Tensor]:
+    group: Group | None, rank: int, sizes: Sequence[list[int]], name: str, outputs: gradients.Gradients
+) -> gradients.Gradients:
     """Sum the gradients over the ranks, and keep this rank's rows."""
-    totals = reduce(name, outputs, "sum", group, rows_needed=sizes)
-    return [total.narrow(0, sum(own[:rank]), own[rank]) for total, own in zip(totals, sizes, strict=True)]
+    totals, uses = reduce(name, outputs, "sum", group, rows_needed=sizes)
+    return [total.narrow(0, sum(own[:rank]), own[rank]) for total, own in zip(totals, sizes, strict=True)], uses

@@ -8,7 +8,9 @@ import torch
 from rankwise.collectives.call import Call, uncompiled
 
 Tensors = Sequence[torch.Tensor]
-Adjoint = Callable[[str, tuple[torch.Tensor, ...]], Tensors]
+Gradients = tuple[Tensors, Sequence[float]]
+"""One for each tensor, and whether anyone has used that tensor."""
+Adjoint = Callable[[str, Gradients], Gradients]
 """From a call's name and the outputs' gradients to the inputs'. It is a differentiable collective itself."""
 
 
@@ -25,10 +27,17 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, adjoint: Adjoint, outputs: Tensors, *inputs: object) -> Tensors:
         ctx.call_name, ctx.adjoint = name, adjoint
+        ctx.forms = [(output.shape, output.dtype, output.device) for output in outputs]
+        ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in outputs)  # A view could not be changed in place later.
 
     @staticmethod
     @uncompiled
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        dense = tuple(gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients)
-        return None, None, None, None, *ctx.adjoint(ctx.call_name, dense)
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        """An output that no rank has used gets no gradient. Zeros could turn into NaN on their way back."""
+        dense = tuple(
+            torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient.to_dense()
+            for gradient, (shape, dtype, device) in zip(gradients, ctx.forms, strict=True)
+        )
+        totals, uses = ctx.adjoint(ctx.call_name, (dense, tuple(gradient is not None for gradient in gradients)))
+        return None, None, None, None, *(total if used else None for total, used in zip(totals, uses, strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ _job: Channel | None = None
 _by_group: weakref.WeakKeyDictionary[Group, Channel] = weakref.WeakKeyDictionary()
 _inherited: Group | None = None  # The default group of the process that forked this one.
 _block: str | None = None
+_thread_in_block = 0
 
 
 def open_job(wire: Wire | None, rank: int, size: int) -> None:
@@ -58,8 +60,8 @@ def default_group() -> Group | None:
 @contextlib.contextmanager
 def apart(block: str) -> Iterator[None]:
     """While the ranks take turns, refuse collectives: they could never complete."""
-    global _block
-    _block = block
+    global _block, _thread_in_block
+    _block, _thread_in_block = block, threading.get_ident()
     try:
         yield
     finally:
@@ -67,7 +69,7 @@ def apart(block: str) -> Iterator[None]:
 
 
 def current_block() -> str | None:
-    return _block
+    return _block if threading.get_ident() == _thread_in_block else None
 
 
 def channel_for(group: Group | None, call: str) -> Channel:
@@ -77,7 +79,7 @@ def channel_for(group: Group | None, call: str) -> Channel:
         raise TypeError(f"group must be a torch ProcessGroup, not {type(group).__name__}.")
     default = default_group()
     is_whole_job = group is None or group is default
-    if _block and (is_whole_job or world.world_size(group) > 1):
+    if _block and (is_whole_job or (threading.get_ident() == _thread_in_block and world.world_size(group) > 1)):
         raise RankwiseError(
             f"{call} was called inside {_block}, which the ranks do not run together, so it could never "
             "complete. Move it out."

@@ -25,6 +25,8 @@ class Parcel(NamedTuple):
     stream: bytes | buffers.Array
     """An array if it travels as a block."""
     blocks: Sequence[Block]
+    cuts_graph: bool = False
+    """Whether a tensor in it requires grad. The graph stays behind."""
 
     @property
     def label(self) -> Label:
@@ -35,13 +37,14 @@ class Parcel(NamedTuple):
 def pack(call: Call, value: Any, *, shown_as: Any = None) -> Parcel:
     """`shown_as` is the user's value, if `value` holds only parts of it."""
     try:
-        stream, blocks = _dump(call, value)
+        stream, pickler = _dump(call, value)
     except Exception as error:
         path = culprit(value if shown_as is None else shown_as, functools.partial(_dump, call))
         raise TypeError(
             f"{name_path(path)} cannot be pickled ({summarize(error)}). Send plain data in its place."
         ) from error
-    return Parcel(stream if len(stream) <= call.channel.inline_limit else np.frombuffer(stream, np.uint8), blocks)
+    fits = len(stream) <= call.channel.inline_limit
+    return Parcel(stream if fits else np.frombuffer(stream, np.uint8), pickler.blocks, pickler.cuts_graph)
 
 
 def deliver(
@@ -92,12 +95,12 @@ def culprit(value: Any, attempt: Callable[[Any], object], path: Path = ()) -> Pa
     return path
 
 
-def _dump(call: Call, value: Any) -> tuple[bytes, list[Block]]:
+def _dump(call: Call, value: Any) -> tuple[bytes, "_Pickler"]:
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5)
     pickler.call, pickler.blocks = call, []
     pickler.dump(value)
-    return file.getvalue(), pickler.blocks
+    return file.getvalue(), pickler
 
 
 def _make_room(label: Label) -> Parcel:
@@ -117,6 +120,7 @@ def _copy(block: Block) -> Block:
 class _Pickler(pickle.Pickler):
     call: Call
     blocks: list[Block]
+    cuts_graph = False
 
     def reducer_override(self, value: Any) -> Any:
         """pickle does not ask about builtin types, so they keep its full speed."""
@@ -131,6 +135,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if kind is not torch.Tensor or value.__dict__:
             return _dress, (value.as_subclass(torch.Tensor), kind, value.__dict__)
+        self.cuts_graph |= value.requires_grad
         block, landing = accelerator.stage(self.call, value), (buffers.kind_of(value), value.requires_grad)
         if block.is_cpu and block.nbytes < _SMALLEST_BLOCK:
             return _from_bytes, (buffers.read(block), buffers.dtype_of(block), tuple(block.shape), *landing)

@@ -76,7 +76,8 @@ def rebuild(node: Branch | int, results: Sequence[Any], like: Any) -> Any:
     parts = [rebuild(child, results, like[i] if has_own else None) for i, child in enumerate(node.children.values())]
     if node.tag in ("list", "tuple"):
         return type(like)(parts) if has_own else tuple(parts)
-    return (type(like) if has_own else _named_tuple(node.tag, tuple(node.children)))._make(parts)
+    kind: Any = type(like) if has_own else _named_tuple(node.tag, tuple(node.children))
+    return getattr(kind, "_make", kind)(parts)
 
 
 def require_same(path: Path, what: str, passed: Mapping[int, str], advice: str) -> None:
@@ -97,6 +98,11 @@ def decode_key(key: Any) -> Any:
     return pickle.loads(key) if type(key) is bytes else key
 
 
+def _fields(value: Any) -> tuple[str, ...] | None:
+    """Of a named tuple, or of one of torch's, such as `max` returns."""
+    return getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
+
+
 def _name_key(key: Hashable) -> str:
     return f'"{key}"' if isinstance(key, str) else repr(key)
 
@@ -108,7 +114,7 @@ def _spec(value: Any, path: Path, describe: Callable[[Any, Path], tuple[Any, Any
     if isinstance(value, Mapping):
         children = [_spec(item, (*path, key), describe, leaves) for key, item in value.items()]
         return "dict", [*map(encode_key, value)], children
-    fields = getattr(value, "_fields", None)
+    fields = _fields(value)
     keys = map(Field, fields) if fields else range(len(value))
     children = [_spec(item, (*path, key), describe, leaves) for key, item in zip(keys, value, strict=True)]
     if fields:
@@ -174,6 +180,6 @@ def _named_tuple(tag: str, fields: tuple[str, ...]) -> Any:
     """The class that other ranks passed, or one like it if this rank has no name for it."""
     module, _, name = tag.partition(":")
     found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
-    if getattr(found, "_fields", None) == fields:
+    if _fields(found) == fields:
         return found
     return collections.namedtuple(name.rpartition(".")[2], fields, rename=True)

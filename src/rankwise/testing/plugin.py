@@ -51,6 +51,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     marker = pyfuncitem.get_closest_marker("ranks")
     if marker is None:
         return None
+    from rankwise.rendezvous.deadlines import to_seconds
     from rankwise.testing import runner
 
     if runner.is_rank:
@@ -59,7 +60,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if orders := pyfuncitem.config.stash.get(_ORDERS, None):
         runner.obey(pyfuncitem, device, orders)
     size = getattr(getattr(pyfuncitem, "callspec", None), "params", {}).get(_SIZE)
-    timeout = float(marker.kwargs.get("timeout") or pyfuncitem.config.getini("ranks_timeout"))
+    timeout = to_seconds(marker.kwargs.get("timeout") or float(pyfuncitem.config.getini("ranks_timeout")), "timeout")
     for each in [size] if size else _sizes(marker):  # A mark on one pytest.param comes too late to parametrize.
         runner.run(pyfuncitem, each, device, timeout, REPORT)
     return True

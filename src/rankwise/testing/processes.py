@@ -5,6 +5,7 @@ import importlib
 import itertools
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -57,7 +58,10 @@ def can_fork(device: str) -> bool:
 
 def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
     _warm_up()
-    environment = supervisor.environment(rank, size)
+    # OpenMP would wait for its parent's threads. The variables keep `configure_threads` from asking for more.
+    environment = {**supervisor.environment(rank, size), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    environment.pop("RANKWISE_THREAD_EXPORTS", None)
+    random_state = random.getstate()  # Python reseeds a forked child, but a fixture may have chosen the seed.
     flush_output()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `can_fork` has looked at
@@ -69,7 +73,8 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
         job.lifeline.close()
         os.environ.clear()
         os.environ.update(environment)
-        sys.modules["torch"].set_num_threads(1)  # OpenMP would wait for its parent's threads.
+        sys.modules["torch"].set_num_threads(1)
+        random.setstate(random_state)
         code = run()
         flush_output()
     finally:
@@ -86,6 +91,7 @@ def rerun(job: Job, rank: int, size: int, item: pytest.Function) -> subprocess.P
     orders = {
         "test": "::".join([str(item.path), *names]),
         "folder": str(job.folder),
+        "cwd": os.getcwd(),
         "paths": {name: str(value) for name, value in item.funcargs.items() if isinstance(value, Path)},
     }
     return subprocess.Popen(

@@ -48,6 +48,7 @@ def run(item: pytest.Function, size: int, device: str, timeout: float, report: p
 def obey(item: pytest.Function, device: str, orders: Any) -> NoReturn:
     """In a pytest run that is one rank. Fixtures that are paths, such as `tmp_path`, are those of the first run."""
     item.funcargs.update({name: Path(path) for name, path in orders["paths"].items()})
+    os.chdir(orders["cwd"])
     code = _be_rank(item, Path(orders["folder"]), device)
     life.flush_output()
     os._exit(code)

@@ -42,18 +42,25 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
     whole. With `weights_only`, it refuses whatever `torch.load(weights_only=True)` would.
     """
     with Call("save_checkpoint", None) as call:
-        own = parcels.pack(call, seeds.capture())
-        arrived = parcels.deliver(call, own, call.agree(detail=own.label).details, destination=0)
+        target, own = _local(path), parcels.pack(call, seeds.capture())
+        replies = call.agree(os.fsencode(target.name), own.label)
+        arrived = parcels.deliver(call, own, replies.details, destination=0)
 
     def write() -> None:
         content = {_FORMAT: _VERSION, "state": state, "random": [parcels.unpack(p) for p in arrived if p]}
-        with replacing(path) as draft, _naming_the_culprit(state, weights_only):
+        with replacing(target) as draft, _naming_the_culprit(state, weights_only):
             with draft.open("wb") as file:
                 _write(content, file)
             if weights_only:
                 _try_loading(draft)
 
     _on_main("save_checkpoint", write)
+    if len(replies.forms) > 1:  # No error, as the names may only hold different times of day.
+        names = ", ".join(map(os.fsdecode, replies.forms[:3]))
+        warnings.warn(
+            f"The ranks named different files ({names}), but only the first was written, with the main rank's state.",
+            stacklevel=2,
+        )
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True, weights_only: bool = True) -> Any:
@@ -66,7 +73,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
 
     def read() -> storages.Packed | None:
         nonlocal content
-        content = _read(Path(path), weights_only)
+        content = _read(_local(path), weights_only)
         return storages.take_apart(content) if world.world_size() > 1 else None
 
     packed = _on_main("load_checkpoint", read)
@@ -82,6 +89,12 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
                 stacklevel=2,
             )
     return state
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    if re.match(r"\w\w+://", os.fspath(path)):
+        raise ValueError(f"{path} is a URL, but checkpoints are files. Save to a mounted folder, and copy from there.")
+    return Path(path).expanduser()
 
 
 def _on_main(name: str, work: Callable[[], Any]) -> Any:
@@ -150,6 +163,10 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
     with path.open("rb") as file:
         try:
             content = torch.load(file, map_location="cpu", weights_only=weights_only)
+        except MemoryError:
+            raise
+        except (ImportError, AttributeError) as error:
+            raise RankwiseError(f"{path} needs code that this program lacks ({summarize(error)})") from error
         except Exception as error:
             if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
                 raise RankwiseError(

@@ -33,7 +33,7 @@ def capture() -> dict[str, Any]:
     version, words, gauss = random.getstate()
     state = {
         "python": (version, torch.tensor(words, device="cpu"), gauss),
-        "numpy": _plain(np.random.get_state(legacy=False)),
+        "numpy": _converted(np.random.get_state(legacy=False)),
         "torch": torch.get_rng_state(),
     }
     if device := _accelerator():
@@ -44,7 +44,7 @@ def capture() -> dict[str, Any]:
 def restore(state: Mapping[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(state["numpy"])
+    np.random.set_state(_converted(state["numpy"]))
     torch.set_rng_state(state["torch"])
     if (device := _accelerator()) and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
@@ -54,10 +54,13 @@ def _hash(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest(), "big")
 
 
-def _plain(state: Any) -> Any:
+def _converted(state: Any) -> Any:
+    """Arrays as tensors, or back. As lists, a large job's would take seconds to load."""
     if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
+        return {key: _converted(value) for key, value in state.items()}
+    if isinstance(state, np.ndarray):
+        return torch.from_numpy(state)
+    return state.numpy() if isinstance(state, torch.Tensor) else state
 
 
 def _accelerator() -> torch.device | None:
