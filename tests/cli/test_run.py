@@ -116,3 +116,13 @@ def test_bad_usage(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
     assert message in capsys.readouterr().err
+
+
+def test_the_exit_code_is_the_culprits_while_another_rank_is_busy(jobs):
+    source = """
+        import sys, time, rankwise as rw
+        rank = rw.init().rank
+        sys.exit(3) if rank == 1 else time.sleep(600) if rank == 2 else rw.all_reduce(1)
+    """
+    run = jobs.command(["rankwise", "run", "-n", 3, jobs.script(source)]).wait()
+    assert run.returncode == 3, run

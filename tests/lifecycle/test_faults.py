@@ -204,3 +204,39 @@ def test_an_error_shows_the_bad_variable_and_no_other(start):
     process = start("one", 2, API_TOKEN="hunter2")
     assert error_of(process).startswith("RANK='one' cannot be used")
     assert "hunter2" not in process.stdout + process.stderr
+
+
+def test_a_device_that_one_rank_lacks_is_named_on_all(jobs):
+    source = "import rankwise as rw; rw.init(device='xpu' if rw.rank() else 'cpu')"
+    first, second = jobs.run_ranks(source, 2)
+    assert re.search(r"LaunchError: rank 1 \(.*\): device='xpu' was asked for", first.stderr)
+    assert "LaunchError: device='xpu' was asked for" in second.stderr
+
+
+def test_a_device_that_cannot_be_selected_is_named_on_all(jobs):
+    source = """
+        import rankwise as rw
+        from rankwise.rendezvous import devices
+
+        def busy(device):
+            raise RuntimeError("the device is busy")
+
+        if rw.rank():
+            devices.select = busy
+        rw.init()
+    """
+    first, second = jobs.run_ranks(source, 2)
+    assert (first.returncode, second.returncode) == (1, 1)
+    assert re.search(r"rank 1 \(.*\) raised RuntimeError: the device is busy", first.stderr)
+
+
+def test_a_hang_in_making_the_default_group_is_reported(jobs):
+    source = """
+        import time, rankwise as rw
+        from rankwise.rendezvous import devices
+
+        if rw.rank():
+            devices.select = lambda device: time.sleep(600)
+        rw.init(stall_warning=1)
+    """
+    jobs.start_ranks(source, 2)[0].wait_for("in torch.distributed.init_process_group at train.py:7 for rank 1")

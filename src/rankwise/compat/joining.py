@@ -44,6 +44,10 @@ def setup_slurm(backend: str, port: str | int | None = None) -> None:
     if not is_dist_avail_and_initialized() and launcher_placement().launcher != "torchrun":
         chosen = str(port) if port is not None else os.environ.get("MASTER_PORT") or str(TORCH_DEFAULT_PORT)
         os.environ["MASTER_PORT"] = str(Variables({"port": chosen}).required("port", port_number))
+    if backend == "nccl" and not torch.cuda.device_count():
+        backend = "gloo"
+        if rw.is_main():
+            notify("backend 'nccl' was asked for, but there is no GPU, so this runs on the CPU with gloo.")
     if rw.init(backend=backend).size == 1:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
 

@@ -18,5 +18,7 @@ def setup_for_distributed(is_master: bool) -> None:
 # At module level, and one object for all calls: pickle and numba look a function up by its module and name.
 def print(*values: object, force: bool = False, **options: Any) -> None:
     to_console = options.get("file") in (None, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    if force or not (_muted and to_console):
+    # Python itself shows tracebacks through the builtin.
+    is_traceback = sys._getframe(1).f_globals.get("__name__") in ("traceback", "threading")
+    if force or is_traceback or not (_muted and to_console):
         _original(*values, **options)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from rankwise import world
@@ -33,6 +34,7 @@ from rankwise.world import World
 _LINGER = 3.0
 _SECONDS_TO_CONNECT = 60.0
 _SECONDS_TO_ABORT = 5.0
+_SECONDS_TO_OBJECT = 30.0
 
 
 class Session:
@@ -44,7 +46,7 @@ class Session:
         self._gave_up = False  # because of another rank
         self._exiting = False
         self.group: dist.ProcessGroup | None = None
-        wish = devices.make_wish(options.device, options.backend)
+        wish = _wish(placement, options, venue)
         meeting = meet(placement, wish, options.startup_timeout, venue) if dist.is_available() else None
         seat = meeting.seat if meeting else _seat_without_distributed(placement, wish)
         self.world = World(
@@ -54,7 +56,7 @@ class Session:
             local_size=seat.local_size,
             node_rank=seat.node_rank,
             node_count=seat.node_count,
-            device=devices.select(wish.kind, seat.device_index),
+            device=torch.device(wish.kind if seat.device_index is None else f"{wish.kind}:{seat.device_index}"),
             backend=wish.backend,
             launcher=placement.launcher,
         )
@@ -65,6 +67,8 @@ class Session:
             undo.callback(world.set_membership, None)
             if meeting:
                 self._connect(undo, meeting, options, adopts=venue is not None)
+            else:
+                devices.select(self.world.device)
             self._undo = undo.pop_all()
 
     def close(self, *, exiting: bool) -> None:
@@ -88,17 +92,21 @@ class Session:
         store = dist.PrefixStore("wire", meeting.store)
         groups.open_job(wire.connect(store, rank, size, options.timeout, patience) if size > 1 else None, rank, size)
         undo.callback(groups.close_job)
-        hook = sys.excepthook
         if not adopts:
-            dist.init_process_group(
-                self.world.backend,
-                store=dist.PrefixStore("default", meeting.store),
-                rank=rank,
-                world_size=size,
-                timeout=timedelta(seconds=options.timeout),
-                device_id=self.world.device if self.world.backend == "nccl" else None,
-            )
             undo.callback(self._destroy_groups)
+        if size > 1:  # Before the device and the default group, which is where nccl fails or hangs.
+            # nccl ends the process at the timeout, so the report has to come well before.
+            threshold = min(options.stall_warning, options.timeout / 2)
+            control.start(meeting, rank, size, threshold, asynchronous=self.world.backend != "gloo")
+            undo.callback(lambda: control.stop(0 if self._failed else _LINGER))
+        hook = sys.excepthook
+        try:
+            devices.select(self.world.device)
+            if not adopts:
+                self._make_default_group(meeting, options.timeout)
+        except BaseException as error:
+            self._fail(error)
+            raise
         self.group = groups.default_group()
         undo.callback(setattr, self, "group", None)
         if size == 1:
@@ -107,12 +115,18 @@ class Session:
         sys.excepthook = ours = exits.reporting_hook(sys.excepthook, self._fail)
         # After a failure the hook stays: the exception may be on its way there, through a `finally`.
         undo.callback(lambda: setattr(sys, "excepthook", hook) if sys.excepthook is ours and not self._failed else None)
-        # nccl ends the process at the timeout, so the report has to come well before.
-        threshold = min(options.stall_warning, options.timeout / 2)
-        control.start(meeting, rank, size, threshold, asynchronous=self.world.backend != "gloo")
-        undo.callback(lambda: control.stop(0 if self._failed else _LINGER))
         with Call("init", None) as call:  # Nobody leaves, and takes the store along, while others need it.
             call.agree()
+
+    def _make_default_group(self, meeting: Meeting, timeout: float) -> None:
+        dist.init_process_group(
+            self.world.backend,
+            store=dist.PrefixStore("default", meeting.store),
+            rank=self.world.rank,
+            world_size=self.world.size,
+            timeout=timedelta(seconds=timeout),
+            device_id=self.world.device if self.world.backend == "nccl" else None,
+        )
 
     def _fail(self, error: BaseException) -> Cause | None:
         if self._failed:
@@ -143,6 +157,17 @@ class Session:
             else:
                 undo.callback(os.environ.__setitem__, name, before)
             os.environ[name] = value
+
+
+def _wish(placement: Placement, options: Options, venue: Venue | None) -> devices.Wish:
+    try:
+        return devices.make_wish(options.device, options.backend)
+    except LaunchError as error:
+        if placement.world_size > 1 and dist.is_available():  # Or the others would wait for this rank in vain.
+            with contextlib.suppress(LaunchError):
+                patience = min(options.startup_timeout, _SECONDS_TO_OBJECT)
+                meet(placement, devices.Wish("cpu", "gloo"), patience, venue, objection=str(error))
+        raise
 
 
 def _seat_without_distributed(placement: Placement, wish: devices.Wish) -> Seat:

@@ -65,7 +65,8 @@ def assign(host: str, wishes: Mapping[int, Wish]) -> dict[int, int | None]:
         rows = [(f"rank {rank}", f"{wishes[rank].kind}:{indices[rank]}", uuid) for rank, uuid in taken.items()]
         raise LaunchError(
             f"Several ranks on {host} would use the same GPU.\n{table(rows, most=16)}\n"
-            "Start one rank per GPU. To share GPUs on purpose, pass backend='gloo'."
+            "Start one rank per GPU; if you make the group yourself, call torch.cuda.set_device first. "
+            "To share GPUs on purpose, pass backend='gloo'."
         )
     return indices
 
@@ -120,9 +121,7 @@ def _identity(properties: object, index: int) -> str:
     return f"device {index}" if None in bus else "pci " + ":".join(map(str, bus))
 
 
-def select(kind: str, index: int | None) -> torch.device:
-    """Make the device current. Whatever communicated before this would leave a context on GPU 0."""
-    if index is None:
-        return torch.device(kind)
-    torch.get_device_module(kind).set_device(index)
-    return torch.device(kind, index)
+def select(device: torch.device) -> None:
+    """Make the device current. Whatever used it before this would leave a context on GPU 0."""
+    if device.index is not None:
+        torch.get_device_module(device).set_device(device.index)

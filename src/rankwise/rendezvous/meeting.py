@@ -46,8 +46,18 @@ class _StoreClosedEarlyError(LaunchError):
     """The store belonged to the job before, such as the previous script in the same task."""
 
 
-def meet(placement: Placement, wish: Wish, startup_timeout: float, venue: Venue | None = None) -> Meeting:
-    """Wait for all ranks. `venue` is given if someone else has already brought them together."""
+def meet(
+    placement: Placement,
+    wish: Wish,
+    startup_timeout: float,
+    venue: Venue | None = None,
+    *,
+    objection: str | None = None,
+) -> Meeting:
+    """Wait for all ranks, or with an `objection`, tell them why the job cannot form.
+
+    `venue` is given if someone else has already brought them together.
+    """
     # Until they have met, ranks cannot agree who speaks: let it be about one on each node.
     deadline = Deadline(startup_timeout, speaks=placement.rank <= 1 or placement.local_rank == 0)
     if placement.world_size > 1:
@@ -56,7 +66,7 @@ def meet(placement: Placement, wish: Wish, startup_timeout: float, venue: Venue 
     with contextlib.ExitStack() as cleanup:
         while True:
             try:
-                return _answer(venue or _reach(placement, deadline, cleanup), placement, wish, deadline)
+                return _answer(venue or _reach(placement, deadline, cleanup), placement, wish, deadline, objection)
             except _StoreClosedEarlyError:
                 if venue or deadline.left <= 0:
                     raise
@@ -118,7 +128,7 @@ def _read_announcement(text: str) -> list[tuple[str, int]]:
     return [(host, int(port)) for host in hosts if port.isdigit()]
 
 
-def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) -> Meeting:
+def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline, objection: str | None) -> Meeting:
     address = None if on_one_host(placement) or not venue.host else network.address_toward(venue.host)
     card = Card(
         rank=placement.rank,
@@ -131,7 +141,7 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline) 
         node_rank=placement.node_rank,
         address=address,
         interface=os.environ.get("GLOO_SOCKET_IFNAME"),
-        objection=network.fault_in_chosen_interface(),
+        objection=objection or network.fault_in_chosen_interface(),
     )
     keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", venue.store)
     # A rank 0 that found its store already open is a duplicate, and must not open a round of its own.

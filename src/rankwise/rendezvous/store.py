@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
@@ -160,7 +161,8 @@ def _start_server(listener: socket.socket, local: str) -> dist.TCPStore:
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
-        use_libuv=os.name != "nt" and os.environ.get("USE_LIBUV") != "0",
+        # Before torch 2.8, only the older server takes a socket.
+        use_libuv=torch.__version__ >= "2.8" and os.name != "nt" and os.environ.get("USE_LIBUV") != "0",
     )
 
 

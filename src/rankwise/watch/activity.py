@@ -14,7 +14,7 @@ from rankwise.watch import stacks
 from rankwise.watch.state import State, Wait, WaitKind
 from rankwise.watch.torch_groups import issued_counts
 
-_WAITS_FOR_A_RESULT = re.compile(r"\.(wait|item|cpu|tolist|synchronize)\(|_synchronize\(")
+_WAITS_FOR_A_RESULT = re.compile(r"\.(wait|item|to|cuda|cpu|tolist|synchronize)\(|_synchronize\(")
 
 
 class Call(NamedTuple):
@@ -65,7 +65,8 @@ class Sampler:
         if call:
             kind: WaitKind = "patient" if call.patient else "ours"
             wait = Wait(kind, call.name, "", group=call.group, number=call.number, members=call.members)
-        elif frames and state.issued:  # Without torch's counts, a busy loop would look like one long wait.
+        # Without torch's counts, a busy loop would look like one long wait. There are none before the first group.
+        elif frames and (state.issued or stacks.torch_call(frames) == "torch.distributed.init_process_group"):
             wait = self._wait_in_torch(frames)
         if wait:
             wait = replace(wait, site=stacks.site(frames), seconds=self._seconds, serial=self._serial)

@@ -11,6 +11,7 @@ from types import FrameType
 Frame = tuple[str, int, str]  # file, line, function
 
 _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WATCH = os.path.dirname(__file__) + os.sep
 _STANDARD = (os.path.dirname(traceback.__file__) + os.sep, "<frozen ")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
@@ -53,6 +54,8 @@ def condense(frames: Sequence[Frame]) -> list[str]:
     own = [index for index, (file, _, _) in enumerate(frames) if _library(file) is None and file != "<string>"]
     ours = [index for index, (file, _, _) in enumerate(frames) if _library(file) == "rankwise"]
     inner = list(frames[max(own + ours, default=-1) + 1 :])
+    if ours and frames[ours[-1]][0].startswith(_WATCH):  # It is only asking why its call failed.
+        inner = []
     shown = [frames[index] for index in own[-5:]] + inner[-2 if own else -5 :]
     return [f"{_short(file)}:{line} in {function}" for file, line, function in shown]
 

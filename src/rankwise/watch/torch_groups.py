@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -46,6 +46,11 @@ def issued_counts() -> dict[str, int]:
     return counts
 
 
+def without_gloo(counts: Mapping[str, int]) -> dict[str, int]:
+    gloo = {group.group_name for group in _gloo_groups()}
+    return {name: count for name, count in counts.items() if name not in gloo}
+
+
 def break_gloo(backend: Any, peers: Iterable[int]) -> None:
     """Close a gloo group's connections, so that every call that waits in it raises.
 
@@ -62,10 +67,15 @@ def break_gloo(backend: Any, peers: Iterable[int]) -> None:
 def break_gloo_groups() -> None:
     if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":  # The receive would wait for a connection.
         return
+    for group in _gloo_groups():
+        break_gloo(group, (peer for peer in range(group.size()) if peer != group.rank()))
+
+
+def _gloo_groups() -> Iterator[Any]:
     for group in _groups():
         with contextlib.suppress(ValueError):  # It was destroyed meanwhile.
             if "cpu:gloo" in dist.get_backend_config(group):
-                break_gloo(group, (peer for peer in range(group.size()) if peer != group.rank()))
+                yield group
 
 
 def _groups() -> list[Any]:

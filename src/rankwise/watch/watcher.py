@@ -17,7 +17,7 @@ from rankwise.watch.judge import INQUIRY_SECONDS, Judge
 from rankwise.watch.link import Link
 from rankwise.watch.report import describe_endings
 from rankwise.watch.state import Cause, Ending, State, Wait, decode, encode
-from rankwise.watch.torch_groups import break_gloo_groups
+from rankwise.watch.torch_groups import break_gloo_groups, without_gloo
 from rankwise.watch.verdict import culprits, has_failed, is_behind
 
 _BEATS_PER_SECOND = 400  # The most that a judge hears. In larger jobs, each rank beats less often.
@@ -133,7 +133,8 @@ class Watcher:
     def _should_stop(self) -> bool:
         if self._stop_at is None or not self._final_sent.is_set():
             return False
-        if time.monotonic() >= self._stop_at:
+        # Once a rank has failed, staying would only hide from the launcher who ended first.
+        if time.monotonic() >= self._stop_at or any(map(has_failed, self._ended.values())):
             return True
         if self._judge:
             return len(self._judge.ended) == self._size
@@ -187,12 +188,11 @@ class Watcher:
         wait = state.wait
         if wait is None or not (ask or wait.seconds >= _SETTLE):
             return
-        guilty = culprits(state, self._ended.values())
+        # gloo notices a clean exit itself, and its counts include sends, so they prove nothing alone.
+        telling = without_gloo(state.issued) if self._asynchronous else {}
+        guilty = culprits(state if ask else replace(state, issued=telling), self._ended.values())
         if ask == "cause":  # A rank that fails just after a call can take its last message along.
             guilty = guilty or [*filter(has_failed, self._ended.values())]
-        if not (ask or wait.is_rankwise or self._asynchronous):
-            # gloo notices a clean exit itself, and its counts include sends, so they prove nothing alone.
-            guilty = guilty if any(map(has_failed, guilty)) else []
         if not guilty:
             return
         cause = describe_endings(guilty)
