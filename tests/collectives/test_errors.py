@@ -159,7 +159,7 @@ def local_failures():
             TypeError,
             "of type int, which has no rows. Put it in a list, or use all_gather_object",
         ),
-        (rw.all_gather, ONE, [ONE], TypeError, "Pass a tuple to gather each field, concat_batches(...)"),
+        (rw.all_gather, ONE, [ONE], TypeError, "Pass a tuple if they are fields"),
         (rw.all_gather, ONE, np.ma.ones(1), TypeError, "value is a masked array"),
         (rw.all_gather, ONE, loop, RecursionError, "recursion"),
         (rw.all_gather, {"a": [1]}, {"a": [1, Unpicklable()]}, TypeError, 'value["a"][1] cannot be pickled (OSError'),

@@ -37,6 +37,7 @@ def test_collectives_run_on_the_subgroups_of_a_device_mesh():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 cannot run a forward pass on the CPU")
 def test_fsdp2_with_a_gathered_loss_has_the_gradient_of_one_process():
     whole, net, data = linear(), sharded(linear()), torch.randn(3, 4)
     whole(data).logsumexp(0).sum().backward()
@@ -45,6 +46,7 @@ def test_fsdp2_with_a_gathered_loss_has_the_gradient_of_one_process():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:TypedStorage")  # from within torch 2.6's own writer
 def test_sharded_state_goes_to_torch_distributed_checkpoint(tmp_path):
     state = sharded(linear()).state_dict()
     for weights_only in (True, False):

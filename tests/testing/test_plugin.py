@@ -238,17 +238,22 @@ def test_other_suites_load_no_torch(pytester):
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
-def test_a_forked_rank_keeps_a_fixtures_seed_and_its_one_thread(run):
+def test_a_forked_rank_keeps_a_fixtures_seed_and_can_use_threads(run):
     source = """
         import datetime, random
 
         @pytest.fixture
         def seeded():
             random.seed(3)
+            threads = torch.get_num_threads()
+            torch.set_num_threads(2)
+            torch.ones(1_000_000).exp()
+            torch.set_num_threads(threads)
 
-        @pytest.mark.ranks(1, timeout=datetime.timedelta(minutes=1))
+        @pytest.mark.ranks(1, timeout=datetime.timedelta(seconds=20))
         def test_it(seeded):
             assert random.random() == random.Random(3).random()
-            assert rw.configure_threads() == 1
+            torch.set_num_threads(2)
+            assert torch.zeros(1_000_000).exp().sum() == 1_000_000
     """
     run(source).assert_outcomes(passed=1)

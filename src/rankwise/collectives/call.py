@@ -175,15 +175,16 @@ class Call:
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`torch.compiler.disable`, but without importing the compiler, which takes seconds."""
-    disabled: list[Callable[Arguments, Result]] = []
+    disabled: Callable[Arguments, Result] | None = None
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not disabled:
+        nonlocal disabled
+        if disabled is None:
             if "torch._dynamo" not in sys.modules:
                 return function(*args, **kwargs)
-            disabled.append(torch.compiler.disable(function))
-        return disabled[0](*args, **kwargs)
+            disabled = torch.compiler.disable(function)
+        return disabled(*args, **kwargs)
 
     # The compiler counts recompilations by code object, and would warn if all collectives shared one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]

@@ -86,9 +86,9 @@ def _describe(dim: int, value: Any, path: Path) -> tuple[Form, Any] | None:
     if isinstance(value, list):
         if any(issubclass(kind, torch.Tensor | np.ndarray) for kind in set(map(type, value))):
             raise TypeError(
-                f"{name_path(path)} is a list of tensors or arrays, which could be fields or rows. If they are "
-                "fields, as in a DataLoader's [x, y], pass tuple(...) of it. If they are batches, join them with "
-                "concat_batches. To keep the list as it is, use all_gather_object."
+                f"{name_path(path)} is a list of tensors or arrays, which could be fields or rows. Pass a "
+                "tuple if they are fields, as in a DataLoader's [x, y]; join them with concat_batches if each is a "
+                "batch; or use all_gather_object to keep the list as it is."
             )
         return ("list", "", (), not value, False), value
     if isinstance(value, tuple):

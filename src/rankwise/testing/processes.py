@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+import threadpoolctl
 
 import rankwise
 from rankwise.spawning import supervisor
@@ -58,9 +59,8 @@ def can_fork(device: str) -> bool:
 
 def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
     _warm_up()
-    # OpenMP would wait for its parent's threads. The variables keep `configure_threads` from asking for more.
-    environment = {**supervisor.environment(rank, size), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    environment.pop("RANKWISE_THREAD_EXPORTS", None)
+    _end_openmp_threads()
+    environment = supervisor.environment(rank, size)
     random_state = random.getstate()  # Python reseeds a forked child, but a fixture may have chosen the seed.
     flush_output()
     with warnings.catch_warnings():
@@ -73,7 +73,7 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
         job.lifeline.close()
         os.environ.clear()
         os.environ.update(environment)
-        sys.modules["torch"].set_num_threads(1)
+        sys.modules["torch"].set_num_threads(1)  # The ranks share the cores.
         random.setstate(random_state)
         code = run()
         flush_output()
@@ -101,6 +101,14 @@ def rerun(job: Job, rank: int, size: int, item: pytest.Function) -> subprocess.P
         stdin=subprocess.DEVNULL,
         start_new_session=True,
     )
+
+
+def _end_openmp_threads() -> None:
+    """A forked child would wait forever for its parent's. OpenMP starts new ones when it needs them."""
+    soft_pause = 1
+    for runtime in threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers:
+        if hasattr(runtime.dynlib, "omp_pause_resource_all"):
+            runtime.dynlib.omp_pause_resource_all(soft_pause)
 
 
 def _warm_up() -> None:
