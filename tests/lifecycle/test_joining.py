@@ -231,3 +231,8 @@ def test_one_process_runs_on_a_lesser_platform(jobs, mock):
 def test_several_ranks_need_torch_distributed(jobs):
     rank = jobs.start(NO_DISTRIBUTED + ALONE, env={"RANK": 1, "WORLD_SIZE": 2}).wait()
     assert "LaunchError: This build of torch has no torch.distributed, so it cannot be one of 2" in rank.stderr
+
+
+def test_init_prints_nothing_and_loses_nothing(jobs):
+    source = "import rankwise as rw; print('before'); rw.init(); print('after')"
+    assert [rank._stdout.read_text() for rank in jobs.run_ranks(source, 2)] == ["before\nafter\n"] * 2

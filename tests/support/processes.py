@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -87,11 +88,13 @@ class Process:
 
     @property
     def stdout(self):
-        return self._stdout.read_text(errors="replace")
+        # Some versions of torch print this for each group that a script makes itself.
+        return re.sub(r"\[Gloo\] Rank \d+ is connected .*\n", "", self._stdout.read_text(errors="replace"))
 
     @property
     def stderr(self):
-        return self._stderr.read_text(errors="replace")
+        # From Python 3.12, a script that calls os.fork is warned.
+        return re.sub(r".*use of fork\(\) may lead.*\n.*\n", "", self._stderr.read_text(errors="replace"))
 
     @property
     def returncode(self):

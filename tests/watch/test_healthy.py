@@ -101,7 +101,8 @@ ENDINGS = [
         model(torch.ones(8)).sum().backward()
     """,
     """
-    batches = iter(torch.utils.data.DataLoader(range(64), num_workers=1, persistent_workers=True))
+    workers = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": True}
+    batches = iter(torch.utils.data.DataLoader(range(64), **workers))
     rw.all_gather(next(batches))
     """,
     """

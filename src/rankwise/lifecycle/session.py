@@ -18,6 +18,7 @@ from rankwise.collectives.call import Call
 from rankwise.errors import LaunchError, is_echo
 from rankwise.launchers import Placement
 from rankwise.lifecycle import exits
+from rankwise.lifecycle.greeting import without_gloos_greeting
 from rankwise.lifecycle.options import Options
 from rankwise.messages import notify
 from rankwise.rendezvous import devices, network, roll_call
@@ -66,7 +67,8 @@ class Session:
             world.set_membership(world.Membership(self.world, self.pid, node_group, leave))
             undo.callback(world.set_membership, None)
             if meeting:
-                self._connect(undo, meeting, options, adopts=venue is not None)
+                with without_gloos_greeting():
+                    self._connect(undo, meeting, options, adopts=venue is not None)
             else:
                 devices.select(self.world.device)
             self._undo = undo.pop_all()
