@@ -78,7 +78,7 @@ def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exi
         rw.init()
         with rw.StopSignal() as stop:
             options = dict(num_workers=2, worker_init_fn=stop.worker_init_fn, persistent_workers={persistent})
-            batches = iter(torch.utils.data.DataLoader(range(100), **options))
+            batches = iter(torch.utils.data.DataLoader(range(100), multiprocessing_context="fork", **options))
             next(batches), next(batches)
             print("training", flush=True)
             while not stop.requested():
