@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import rankwise as rw
-from rankwise.rendezvous.devices import Wish
-from rankwise.rendezvous.seating import Card, arrange
+from rankwise.rendezvous.assignment import JoinRequest, arrange
+from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.watch.watcher import beat_interval
 
 SIZES = (1024, 16384)
@@ -31,11 +31,15 @@ def measure() -> dict[str, list[str]]:
     }
     columns = []
     for size in SIZES:
-        wish = Wish("cuda", "nccl", None, [f"{gpu:036}" for gpu in range(8)])
-        cards = [Card(rank, size, f"gpu-{rank // 8:04}", 400_000 + rank, wish) for rank in range(size)]
+        device_request = DeviceRequest("cuda", "nccl", None, [f"{gpu:036}" for gpu in range(8)])
+        requests = [
+            JoinRequest(rank, size, f"gpu-{rank // 8:04}", 400_000 + rank, device_request) for rank in range(size)
+        ]
         column = {
-            "Start-up: cards that rank 0 reads": _kb(sum(len(json.dumps(asdict(card))) for card in cards)),
-            "Start-up: seating them, on rank 0": _timed(arrange, cards)[1],
+            "Start-up: join requests that rank 0 reads": _kb(
+                sum(len(json.dumps(asdict(request))) for request in requests)
+            ),
+            "Start-up: assigning the ranks, on rank 0": _timed(arrange, requests)[1],
         }
         for name, call in calls.items():
             (_, traffic), took = _timed(run_among_twins, size, call)

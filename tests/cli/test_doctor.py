@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from rankwise.cli.diagnosis import Claim, Collective, Facts, Process, diagnose
+from rankwise.cli.diagnosis import Claim, Collective, Facts, RankFacts, diagnose
 from rankwise.cli.report import render_text
 
 COMMAND = "import runpy; runpy.run_module('rankwise', run_name='__main__')"
@@ -12,7 +12,7 @@ COMMAND = "import runpy; runpy.run_module('rankwise', run_name='__main__')"
 def job(size, per_node=2, **last):
     """Facts of a healthy job, but for what its last rank is given."""
     ranks = [
-        Process(rank, rank // per_node, "cpu", f"n{rank // per_node}", "eth0", [0, 1], {"torch": "2.6"}, {})
+        RankFacts(rank, rank // per_node, "cpu", f"n{rank // per_node}", "eth0", [0, 1], {"torch": "2.6"}, {})
         for rank in range(size)
     ]
     ranks[-1] = replace(ranks[-1], **last)

@@ -29,14 +29,14 @@ ROLL_CALL = """
 
     def join(rank):
         placement = Placement(rank=rank, world_size=size, launcher="test", host="gpu-a01", job_id="large")
-        return meeting.meet(placement, devices.Wish("cpu", "gloo"), 100)
+        return meeting.meet(placement, devices.DeviceRequest("cpu", "gloo"), 100)
 
     roll_call._round = Counted
     ranks = range(task, size, 4) if task else [0]
     with ThreadPoolExecutor(len(ranks)) as pool:
         meetings = list(pool.map(join, ranks))  # All stay connected.
-    seats = [[each.seat.node_rank, each.seat.local_rank, each.seat.local_size] for each in meetings]
-    json.dump({"seats": seats, "requests": len(requests)}, open(f"task-{task}.json", "w"))
+    assignments = [[each.node_rank, each.local_rank, each.local_size] for _, _, each, _ in meetings]
+    json.dump({"assignments": assignments, "requests": len(requests)}, open(f"task-{task}.json", "w"))
     store = meetings[0].store.store
     store.set(f"done/{task}", "")
     if task == 0:
@@ -44,16 +44,16 @@ ROLL_CALL = """
 """
 
 
-def test_the_roll_call_seats_1024_ranks_under_the_usual_limit_on_open_files(cluster, jobs):
+def test_the_roll_call_assigns_1024_ranks_under_the_usual_limit_on_open_files(cluster, jobs):
     job = cluster.run(f"srun -N3 -n5 -m block python {jobs.script(ROLL_CALL)} 1024")
     assert job.returncode == 0, job
     tasks = [json.loads((jobs.folder / f"task-{task}.json").read_text()) for task in range(5)]
-    seats = sorted(seat for task in tasks for seat in task["seats"])
-    sizes = {node: size for node, _, size in seats}
+    assignments = sorted(assignment for task in tasks for assignment in task["assignments"])
+    sizes = {node: size for node, _, size in assignments}
     assert sum(sizes.values()) == 1024
-    assert seats == [[node, local, sizes[node]] for node in range(3) for local in range(sizes[node])]
+    assert assignments == [[node, local, sizes[node]] for node in range(3) for local in range(sizes[node])]
     assert sum(task["requests"] for task in tasks[1:]) == 5 * 1023
-    assert tasks[0]["requests"] < 3 * 1024  # It polls, and reads the cards in batches.
+    assert tasks[0]["requests"] < 3 * 1024  # It polls, and reads the requests in batches.
 
 
 @pytest.mark.ranks(16, timeout=180)

@@ -71,17 +71,17 @@ def test_the_next_script_of_a_task_waits_for_a_rank_0_that_is_still_in_the_last(
         while world.rank == 0 and not pathlib.Path("go").exists():
             time.sleep(0.01)
     """
-    # The old rank 0 ends just when rank 1 has left its card in the old store.
+    # The old rank 0 ends just when rank 1 has left its join request in the old store.
     following = """
     import pathlib, sys, time
     from rankwise.rendezvous import meeting, roll_call
-    refuse, reach = roll_call._refuse_if_seat_is_taken, meeting._reach
+    refuse, reach = roll_call._refuse_if_rank_is_taken, meeting._reach
     def refuse_and_let_go(*given):
         refuse(*given)
         pathlib.Path("go").touch()
         while not pathlib.Path("gone").exists():
             time.sleep(0.01)
-    roll_call._refuse_if_seat_is_taken = refuse_and_let_go
+    roll_call._refuse_if_rank_is_taken = refuse_and_let_go
     meeting._reach = lambda *given: print("looking", file=sys.stderr) or reach(*given)
     """
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}

@@ -1,22 +1,22 @@
 import pytest
 
-from rankwise.process.budget import Machine, squeeze, thread_budget
+from rankwise.process.budget import NodeCores, squeeze, thread_budget
 from rankwise.process.cgroups import cpu_quota, cpuset_size
 
 BUDGETS = {
-    "whole node": (Machine(mask=64, pool=64, ranks=4), 0, 16),
-    "with workers": (Machine(mask=64, pool=64, ranks=4), 4, 12),
-    "quota": (Machine(mask=64, pool=64, ranks=4, quota=8), 0, 2),
-    "quota below one core": (Machine(mask=64, pool=64, ranks=1, quota=0.5), 0, 1),
-    "mask per task": (Machine(mask=8, pool=64, ranks=4), 0, 8),
-    "mask shared under torchrun": (Machine(mask=8, pool=8, ranks=4), 0, 2),
-    "bound to a socket": (Machine(mask=32, pool=64, ranks=8), 0, 8),
-    "srun with binding": (Machine(mask=8, pool=8, ranks=4, cpus_per_task=8, is_task=True), 0, 8),
-    "srun without binding": (Machine(mask=64, pool=64, ranks=2, cpus_per_task=4, is_task=True), 0, 4),
-    "torchrun in one task": (Machine(mask=32, pool=32, ranks=4, cpus_per_task=32), 0, 8),
-    "ranks bound within one task": (Machine(mask=8, pool=32, ranks=4, cpus_per_task=32), 0, 8),
-    "a worker per core": (Machine(mask=8, pool=8, ranks=1), 8, 1),
-    "more ranks than cores": (Machine(mask=2, pool=2, ranks=3), 0, 1),
+    "whole node": (NodeCores(mask=64, pool=64, ranks=4), 0, 16),
+    "with workers": (NodeCores(mask=64, pool=64, ranks=4), 4, 12),
+    "quota": (NodeCores(mask=64, pool=64, ranks=4, quota=8), 0, 2),
+    "quota below one core": (NodeCores(mask=64, pool=64, ranks=1, quota=0.5), 0, 1),
+    "mask per task": (NodeCores(mask=8, pool=64, ranks=4), 0, 8),
+    "mask shared under torchrun": (NodeCores(mask=8, pool=8, ranks=4), 0, 2),
+    "bound to a socket": (NodeCores(mask=32, pool=64, ranks=8), 0, 8),
+    "srun with binding": (NodeCores(mask=8, pool=8, ranks=4, cpus_per_task=8, is_task=True), 0, 8),
+    "srun without binding": (NodeCores(mask=64, pool=64, ranks=2, cpus_per_task=4, is_task=True), 0, 4),
+    "torchrun in one task": (NodeCores(mask=32, pool=32, ranks=4, cpus_per_task=32), 0, 8),
+    "ranks bound within one task": (NodeCores(mask=8, pool=32, ranks=4, cpus_per_task=32), 0, 8),
+    "a worker per core": (NodeCores(mask=8, pool=8, ranks=1), 8, 1),
+    "more ranks than cores": (NodeCores(mask=2, pool=2, ranks=3), 0, 1),
 }
 
 
@@ -27,7 +27,7 @@ def test_the_budget(machine, workers, threads):
 
 
 def test_too_many_workers_are_told_with_the_numbers():
-    assert squeeze(Machine(mask=64, pool=64, ranks=4, quota=10), 8) == (
+    assert squeeze(NodeCores(mask=64, pool=64, ranks=4, quota=10), 8) == (
         "This rank and its 8 loader worker(s) have 2.5 core(s): the affinity mask has 64 core(s), this node has "
         "4 rank(s), the cgroup's quota is 10 core(s). Ask for more cores, or use fewer workers."
     )
@@ -35,7 +35,7 @@ def test_too_many_workers_are_told_with_the_numbers():
 
 @pytest.mark.parametrize("workers", [0, 8])
 def test_a_task_pinned_to_one_core_is_told_what_slurm_gave_it(workers):
-    text = squeeze(Machine(mask=1, pool=64, ranks=1, cpus_per_task=8, is_task=True), workers)
+    text = squeeze(NodeCores(mask=1, pool=64, ranks=1, cpus_per_task=8, is_task=True), workers)
     assert f"{workers} loader worker(s) have 1 core(s)" in text
     assert "SLURM_CPUS_PER_TASK=8. Pass --cpus-per-task=8 to srun" in text
 

@@ -4,25 +4,25 @@ import pytest
 import torch
 
 from rankwise import LaunchError
-from rankwise.rendezvous.devices import Machine, Wish, assign, choose_kind, remarks
+from rankwise.rendezvous.devices import DeviceRequest, Hardware, assign, choose_kind, remarks
 
-LAPTOP = Machine({"cuda": 0, "xpu": 0}, ["gloo"])
-NVIDIA = Machine({"cuda": 2}, ["gloo", "nccl"])
-WINDOWS = Machine({"cuda": 1}, ["gloo"])
-INTEL = Machine({"xpu": 2}, ["gloo", "xccl"])
-MAC = Machine({"mps": 1}, ["gloo"])
+LAPTOP = Hardware({"cuda": 0, "xpu": 0}, ["gloo"])
+NVIDIA = Hardware({"cuda": 2}, ["gloo", "nccl"])
+WINDOWS = Hardware({"cuda": 1}, ["gloo"])
+INTEL = Hardware({"xpu": 2}, ["gloo", "xccl"])
+MAC = Hardware({"mps": 1}, ["gloo"])
 
 
-def wishes(*visible, backend="nccl", index=None):
+def requests(*visible, backend="nccl", index=None):
     """One string per rank, with a letter for each GPU that it sees."""
     return {
-        rank: Wish("cuda", backend, index, [f"GPU-{letter}" for letter in letters])
+        rank: DeviceRequest("cuda", backend, index, [f"GPU-{letter}" for letter in letters])
         for rank, letters in enumerate(visible)
     }
 
 
 @pytest.mark.parametrize(
-    ("machine", "device", "backend", "expected"),
+    ("hardware", "device", "backend", "expected"),
     [
         (LAPTOP, None, None, ("cpu", "gloo")),
         (NVIDIA, None, None, ("cuda", "nccl")),
@@ -35,12 +35,12 @@ def wishes(*visible, backend="nccl", index=None):
         (MAC, "mps", None, ("mps", "gloo")),
     ],
 )
-def test_kind_and_backend(machine, device, backend, expected):
-    assert choose_kind(device and torch.device(device), backend, machine) == expected
+def test_kind_and_backend(hardware, device, backend, expected):
+    assert choose_kind(device and torch.device(device), backend, hardware) == expected
 
 
 @pytest.mark.parametrize(
-    ("machine", "device", "backend", "message"),
+    ("hardware", "device", "backend", "message"),
     [
         (LAPTOP, "cuda", None, "'cuda' was asked for, but this process sees 0"),
         (NVIDIA, "cuda:2", None, "'cuda:2' was asked for, but this process sees 2"),
@@ -49,22 +49,22 @@ def test_kind_and_backend(machine, device, backend, expected):
         (NVIDIA, "cpu", "nccl", "cannot work with the device 'cpu'"),
     ],
 )
-def test_an_impossible_choice_is_explained(machine, device, backend, message):
+def test_an_impossible_choice_is_explained(hardware, device, backend, message):
     with pytest.raises(LaunchError, match=message):
-        choose_kind(device and torch.device(device), backend, machine)
+        choose_kind(device and torch.device(device), backend, hardware)
 
 
 @pytest.mark.parametrize(
     ("host", "indices", "topics"),
     [
-        pytest.param(wishes(*["abcd"] * 4), [0, 1, 2, 3], [], id="all see all"),
-        pytest.param(wishes(*"abcd"), [0, 0, 0, 0], ["isolated"], id="one per task"),
-        pytest.param(wishes("ab", "cd"), [0, 0], ["idle"], id="two per task"),
-        pytest.param(wishes("ab", "ab", "cd", "cd"), [0, 1, 0, 1], [], id="two per socket"),
-        pytest.param(wishes(*["ab"] * 3, backend="gloo"), [0, 1, 0], [], id="shared over gloo"),
-        pytest.param(wishes("ab", index=1), [1], ["idle"], id="the user's index"),
-        pytest.param(wishes("a"), [0], [], id="one GPU"),
-        pytest.param({0: Wish("cpu", "gloo"), 1: Wish("cpu", "gloo")}, [None, None], [], id="no GPU"),
+        pytest.param(requests(*["abcd"] * 4), [0, 1, 2, 3], [], id="all see all"),
+        pytest.param(requests(*"abcd"), [0, 0, 0, 0], ["isolated"], id="one per task"),
+        pytest.param(requests("ab", "cd"), [0, 0], ["idle"], id="two per task"),
+        pytest.param(requests("ab", "ab", "cd", "cd"), [0, 1, 0, 1], [], id="two per socket"),
+        pytest.param(requests(*["ab"] * 3, backend="gloo"), [0, 1, 0], [], id="shared over gloo"),
+        pytest.param(requests("ab", index=1), [1], ["idle"], id="the user's index"),
+        pytest.param(requests("a"), [0], [], id="one GPU"),
+        pytest.param({0: DeviceRequest("cpu", "gloo"), 1: DeviceRequest("cpu", "gloo")}, [None, None], [], id="no GPU"),
     ],
 )
 def test_indices_and_notices(host, indices, topics):
@@ -73,7 +73,7 @@ def test_indices_and_notices(host, indices, topics):
     assert list(remarks("n1", host, assigned)) == topics
 
 
-@pytest.mark.parametrize("host", [wishes(*"aaaa"), wishes("ab", "ab", index=0)], ids=["too few", "same index"])
+@pytest.mark.parametrize("host", [requests(*"aaaa"), requests("ab", "ab", index=0)], ids=["too few", "same index"])
 def test_ranks_on_one_gpu_get_a_table(host):
     with pytest.raises(LaunchError, match="on n1 would use the same GPU") as caught:
         assign("n1", host)
@@ -81,5 +81,5 @@ def test_ranks_on_one_gpu_get_a_table(host):
 
 
 def test_the_notices_give_the_count_and_the_fix():
-    assert "3 of the 4 GPUs on n1 are idle" in remarks("n1", wishes("abcd"), {0: 0})["idle"]
-    assert "--gpu-bind=none" in remarks("n1", wishes("a", "b"), {0: 0, 1: 0})["isolated"]
+    assert "3 of the 4 GPUs on n1 are idle" in remarks("n1", requests("abcd"), {0: 0})["idle"]
+    assert "--gpu-bind=none" in remarks("n1", requests("a", "b"), {0: 0, 1: 0})["isolated"]

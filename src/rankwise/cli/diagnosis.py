@@ -17,7 +17,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Process:
+class RankFacts:
     """What one process knows of itself. The first three are None as far as it could not join."""
 
     rank: int | None
@@ -46,7 +46,7 @@ class Facts:
     launcher: Claim | None
     """None if the variables make no sense."""
     overruled: Sequence[Claim]
-    ranks: Sequence[Process]
+    ranks: Sequence[RankFacts]
     """Only this process, if the job did not form."""
     interfaces: Mapping[str, Sequence[str]]
     collective: Collective | None = None
@@ -72,7 +72,7 @@ def diagnose(facts: Facts) -> Diagnosis:
     return Diagnosis(problems, _crowded_nodes(joined))
 
 
-def _different_versions(ranks: Sequence[Process]) -> list[str]:
+def _different_versions(ranks: Sequence[RankFacts]) -> list[str]:
     hosts = {rank: process.host for rank, process in enumerate(ranks)}
     problems = []
     for name in dict.fromkeys(name for process in ranks for name in process.versions):
@@ -85,7 +85,7 @@ def _different_versions(ranks: Sequence[Process]) -> list[str]:
     return problems
 
 
-def _unused_gpus(ranks: Sequence[Process]) -> list[str]:
+def _unused_gpus(ranks: Sequence[RankFacts]) -> list[str]:
     blind = [
         rank
         for rank, process in enumerate(ranks)
@@ -101,7 +101,7 @@ def _unused_gpus(ranks: Sequence[Process]) -> list[str]:
     ]
 
 
-def _crowded_nodes(ranks: Sequence[Process]) -> list[str]:
+def _crowded_nodes(ranks: Sequence[RankFacts]) -> list[str]:
     for node in ranks_by((rank, process.node_rank) for rank, process in enumerate(ranks)).values():
         cores = {core for rank in node for core in ranks[rank].cores}
         if len(cores) < len(node):  # The first host speaks for all.

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import __version__, world
-from rankwise.cli.diagnosis import Claim, Collective, Facts, Process, diagnose
+from rankwise.cli.diagnosis import Claim, Collective, Facts, RankFacts, diagnose
 from rankwise.cli.report import render_json, render_text
 from rankwise.collectives.agreement import all_ranks, barrier
 from rankwise.collectives.objects import broadcast, gather_object
@@ -77,7 +77,7 @@ def _with_error(facts: Facts, error: Exception) -> Facts:
 
 def _facts_before_joining() -> tuple[Facts, Placement | None]:
     env = Variables(os.environ)
-    own = Process(
+    own = RankFacts(
         rank=None,
         node_rank=None,
         device=None,

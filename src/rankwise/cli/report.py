@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from rankwise.cli.diagnosis import Claim, Collective, Diagnosis, Facts, Process
+from rankwise.cli.diagnosis import Claim, Collective, Diagnosis, Facts, RankFacts
 from rankwise.messages import table
 
 _MOST_RANKS = 64
@@ -47,7 +47,7 @@ def _variables(variables: Mapping[str, str]) -> str:
     )
 
 
-def _ranks(ranks: Sequence[Process]) -> str:
+def _ranks(ranks: Sequence[RankFacts]) -> str:
     rows = [(each.rank, each.host, each.device, each.interface, len(each.cores)) for each in ranks]
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     return table([("rank", "host", "device", "interface", "cores"), *cells], most=_MOST_RANKS + 1)

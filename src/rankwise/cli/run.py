@@ -20,7 +20,7 @@ from rankwise.lifecycle.options import Options, read_options
 from rankwise.messages import notify
 from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
-from rankwise.rendezvous.store import Venue
+from rankwise.rendezvous.store import StoreConnection
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
@@ -31,7 +31,7 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool) -
     options = read_options(None, None)
     placement = _placement_of_node()
     nprocs = nprocs or _default_count(options)
-    venue, node_rank = _meet_other_nodes(placement, options)
+    connection, node_rank = _meet_other_nodes(placement, options)
     settings = {
         "nnodes": placement.world_size,
         "node-rank": node_rank,
@@ -40,8 +40,8 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool) -
         "rdzv-backend": "static",
         "rdzv-endpoint": "",
         "rdzv-id": f"{placement.job_id or 'local'}-run",
-        "master-addr": f"[{venue.host}]" if ":" in (venue.host or "") else venue.host,
-        "master-port": venue.port,
+        "master-addr": f"[{connection.host}]" if ":" in (connection.host or "") else connection.host,
+        "master-port": connection.port,
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
     parsed = torchrun.parse_args([*flags, *(["--module"] if is_module else []), "script"])
@@ -67,28 +67,28 @@ def _placement_of_node() -> Placement:
 def _default_count(options: Options) -> int:
     if (asked := os.environ.get("PET_NPROC_PER_NODE", "")).isdecimal():
         return int(asked)
-    machine = devices.survey(options.device)
-    kind, _ = devices.choose_kind(options.device, None, machine)
-    return machine.devices.get(kind, 1)
+    hardware = devices.survey(options.device)
+    kind, _ = devices.choose_kind(options.device, None, hardware)
+    return hardware.devices.get(kind, 1)
 
 
-def _meet_other_nodes(placement: Placement, options: Options) -> tuple[Venue, int]:
+def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConnection, int]:
     """The job's store, and this node's number. torchrun wants the store on node 0."""
     if placement.world_size == 1:
-        venue = store.serve("127.0.0.1", (0,), "", loopback=True)
-        assert venue is not None
-        return venue, 0
+        connection = store.serve("127.0.0.1", (0,), "", loopback=True)
+        assert connection is not None
+        return connection, 0
     advice = "`rankwise run` starts the ranks itself: start it once on each node, or start the script with python."
     if placement.launcher == "torchrun":
         raise LaunchError(f"torchrun has started this process. {advice}")
-    meeting = meet(placement, devices.Wish("cpu", "gloo"), options.startup_timeout)
-    if meeting.seat.node_count < placement.world_size:
-        nodes = f"{meeting.seat.node_count} node(s)"
+    meeting = meet(placement, devices.DeviceRequest("cpu", "gloo"), options.startup_timeout)
+    if meeting.assignment.node_count < placement.world_size:
+        nodes = f"{meeting.assignment.node_count} node(s)"
         raise LaunchError(f"{placement.launcher} has started {placement.world_size} processes on {nodes}. {advice}")
-    if meeting.venue.served_here:
+    if meeting.connection.served_here:
         meeting.store.set("server", str(placement.rank))
     server = int(meeting.store.get("server"))
-    return meeting.venue, {server: 0, 0: server}.get(placement.rank, placement.rank)
+    return meeting.connection, {server: 0, 0: server}.get(placement.rank, placement.rank)
 
 
 def _supervise(parsed: object) -> int:

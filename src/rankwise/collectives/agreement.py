@@ -7,7 +7,7 @@ from datetime import timedelta
 from rankwise.collectives.call import Call, DisagreementError, uncompiled
 from rankwise.collectives.fingerprints import fingerprints
 from rankwise.collectives.groups import Group
-from rankwise.rendezvous.deadlines import to_seconds
+from rankwise.timeouts import to_seconds
 
 
 @uncompiled

@@ -19,7 +19,7 @@ from rankwise.collectives.channel import LostPeerError
 from rankwise.collectives.groups import Group, channel_for
 from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import name_ranks, rank_table, summarize
-from rankwise.rendezvous.deadlines import FOREVER
+from rankwise.timeouts import FOREVER
 from rankwise.watch import activity, control
 from rankwise.watch.stacks import call_site, traceback_outside_rankwise
 from rankwise.watch.state import Cause

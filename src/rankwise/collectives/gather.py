@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rankwise.collectives import accelerator, buffers, gradients, parcels, rows, structure
+from rankwise.collectives import accelerator, buffers, gradients, payloads, rows, structure
 from rankwise.collectives.buffers import Block
 from rankwise.collectives.call import Call, Replies, uncompiled
 from rankwise.collectives.groups import Group
@@ -43,7 +43,7 @@ def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: G
         blocks: list[Any]
         if dim == 0 and _is_small_tensor(call, value):
             # The commonest call. It sends the same header as below, for a third of the work.
-            leaves, blocks, parcel, shape = [value], [buffers.dense(value)], None, value.shape
+            leaves, blocks, payload, shape = [value], [buffers.dense(value)], None, value.shape
             spec = rows.spec_of_tensor(value.dtype, shape[1:])
             replies = call.agree(spec, ([shape[0]], [buffers.read(blocks[0])], None))
             if len(replies.forms) == 1 and not return_sizes and (small := _join_small(value, replies)) is not None:
@@ -52,13 +52,13 @@ def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: G
             spec, leaves = rows.flatten(value, dim)
             blocks = [_as_block(call, leaf) for leaf in leaves]
             objects = {index: leaf for index, leaf in enumerate(leaves) if blocks[index] is None}
-            parcel = parcels.pack(call, objects, shown_as=value) if objects else None
-            if parcel and parcel.cuts_graph and torch.is_grad_enabled():
+            payload = payloads.pack(call, objects, shown_as=value) if objects else None
+            if payload and payload.cuts_graph and torch.is_grad_enabled():
                 raise TypeError(
                     "A list holds tensors that require grad, but gradients cannot flow through a list's items. "
                     "Join them with concat_batches first, or call .detach()."
                 )
-            replies = call.agree(spec, ([*map(len, leaves)], _inline(call, blocks), parcel and parcel.label))
+            replies = call.agree(spec, ([*map(len, leaves)], _inline(call, blocks), payload and payload.label))
         counts, inlined, labels = zip(*replies.details, strict=True)
 
         tree, plan = rows.plan(replies.forms)
@@ -71,9 +71,9 @@ def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: G
             )
         if transfers:
             _transfer(call, transfers)
-        arrived = parcels.deliver(call, parcel, labels) if any(labels) else ()
+        arrived = payloads.deliver(call, payload, labels) if any(labels) else ()
 
-    unpacked: list[Any] = [each and parcels.unpack(each, is_own=each is parcel) for each in arrived]
+    unpacked: list[Any] = [each and payloads.unpack(each, is_own=each is payload) for each in arrived]
     for column, (joined, indices) in enumerate(zip(plan, sources, strict=True)):
         if not joined.is_block:
             parts = [unpacked[rank][index] for rank, index in enumerate(indices) if index is not None]

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from rankwise.collectives import parcels
+from rankwise.collectives import payloads
 from rankwise.collectives.call import Call, uncompiled
 from rankwise.collectives.groups import Group
 
@@ -20,8 +20,8 @@ def broadcast(value: Any, source: int = 0, *, group: Group | None = None) -> Any
     """
     with Call("broadcast", group) as call:
         source = _rank_in(call, "source", source)
-        parcel = send_from(call, source, value, subject=f"broadcast(source={source})")
-    return value if parcel is None else parcels.unpack(parcel)
+        payload = send_from(call, source, value, subject=f"broadcast(source={source})")
+    return value if payload is None else payloads.unpack(payload)
 
 
 @uncompiled
@@ -32,8 +32,8 @@ def all_gather_object(value: Value, *, group: Group | None = None) -> list[Value
     [{'rank': 0}, {'rank': 1}]  # on every rank
     """
     with Call("all_gather_object", group) as call:
-        own = parcels.pack(call, value)
-        arrived = parcels.deliver(call, own, call.agree(detail=own.label).details)
+        own = payloads.pack(call, value)
+        arrived = payloads.deliver(call, own, call.agree(detail=own.label).details)
     return _unpack_all(arrived, own, value)
 
 
@@ -46,30 +46,30 @@ def gather_object(value: Value, destination: int = 0, *, group: Group | None = N
     """
     with Call("gather_object", group) as call:
         destination = _rank_in(call, "destination", destination)
-        own = parcels.pack(call, value)
+        own = payloads.pack(call, value)
         labels = call.agree(detail=own.label, subject=f"gather_object(destination={destination})").details
-        arrived = parcels.deliver(call, own, labels, destination)
+        arrived = payloads.deliver(call, own, labels, destination)
     return _unpack_all(arrived, own, value) if call.channel.rank == destination else None
 
 
-def send_from(call: Call, source: int, value: Any, *, subject: str | None = None) -> parcels.Parcel | None:
+def send_from(call: Call, source: int, value: Any, *, subject: str | None = None) -> payloads.Payload | None:
     """The source's value, still packed; None on the source itself.
 
     Unpack it after the call has ended, where a failure cannot put the ranks out of step.
     """
-    own = parcels.pack(call, value) if call.channel.rank == source else None
+    own = payloads.pack(call, value) if call.channel.rank == source else None
     labels = call.agree(detail=own and own.label, subject=subject).details
-    arrived = parcels.deliver(call, own, labels)[source]
+    arrived = payloads.deliver(call, own, labels)[source]
     return None if arrived is own else arrived
 
 
-def _unpack_all(arrived: Sequence[parcels.Parcel | None], own: parcels.Parcel, value: Any) -> list[Any]:
+def _unpack_all(arrived: Sequence[payloads.Payload | None], own: payloads.Payload, value: Any) -> list[Any]:
     # A list of what cannot change, such as names, is copied much faster than it is unpickled.
     is_flat = type(value) is list and set(map(type, value)) <= {str, int, float}
     return [
-        value.copy() if parcel is own and is_flat else parcels.unpack(parcel, is_own=parcel is own)
-        for parcel in arrived
-        if parcel
+        value.copy() if payload is own and is_flat else payloads.unpack(payload, is_own=payload is own)
+        for payload in arrived
+        if payload
     ]
 
 

@@ -11,7 +11,7 @@ from rankwise.collectives import buffers, structure
 from rankwise.collectives.rows import name_dtype
 from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
 
-Form = tuple[str, str, tuple[int, ...], bool]
+OperandForm = tuple[str, str, tuple[int, ...], bool]
 """Kind, dtype, shape, and whether it needs grad."""
 
 # Backends and kernels lack some dtypes, and short floats would round at every step.
@@ -63,7 +63,7 @@ def narrow(total: torch.Tensor, like: torch.Tensor, kind: str, op: str, size: in
     return result if kind == "cpu" else result.numpy() if kind == "numpy" else result.to(buffers.own_device(kind))
 
 
-def _describe(op: str, value: Any, path: Path) -> tuple[Form, Any] | None:
+def _describe(op: str, value: Any, path: Path) -> tuple[OperandForm, Any] | None:
     if isinstance(value, Mapping | list | tuple):
         return None
     if value is None:

@@ -12,7 +12,7 @@ import torch
 from rankwise.collectives import buffers, structure
 from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
 
-Form = tuple[str, str, tuple[int, ...], bool, bool]
+RowsForm = tuple[str, str, tuple[int, ...], bool, bool]
 """Kind; dtype; shape, with ROWS for the axis to join along; whether it has no rows; whether it needs grad."""
 
 ROWS = -1
@@ -75,7 +75,7 @@ def turn_back(joined: Joined, rows: Any) -> Any:
     return rows.movedim(0, joined.axis).contiguous()
 
 
-def _describe(dim: int, value: Any, path: Path) -> tuple[Form, Any] | None:
+def _describe(dim: int, value: Any, path: Path) -> tuple[RowsForm, Any] | None:
     if isinstance(value, torch.Tensor):
         if obstacle := buffers.obstacle(value):
             raise TypeError(f"{name_path(path)} is {obstacle}, or use all_gather_object.")
@@ -107,7 +107,7 @@ def _describe(dim: int, value: Any, path: Path) -> tuple[Form, Any] | None:
     raise TypeError(f"{name_path(path)} is {what}, which has no rows. Put it in a list, or use all_gather_object.")
 
 
-def _describe_rows(block: Any, dtype: str, dim: int, path: Path, needs_grad: bool) -> tuple[Form, Any]:
+def _describe_rows(block: Any, dtype: str, dim: int, path: Path, needs_grad: bool) -> tuple[RowsForm, Any]:
     if not block.ndim:
         block = block.reshape(1)
     shape = list(block.shape)
@@ -150,6 +150,6 @@ def name_dtype(dtype: str) -> str:
     return str(np.dtype(dtype)) if dtype.startswith(("<", ">", "|")) else dtype
 
 
-def _information(form: Form) -> tuple[int, int]:
+def _information(form: RowsForm) -> tuple[int, int]:
     kind, _, shape, _, _ = form
     return len(shape), _BLANKS.index(kind) if kind in _BLANKS else len(_BLANKS)

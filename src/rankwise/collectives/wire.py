@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from rankwise.errors import LaunchError
 from rankwise.messages import summarize
-from rankwise.rendezvous.deadlines import within
+from rankwise.timeouts import within
 from rankwise.watch.state import Cause
 from rankwise.watch.torch_groups import break_gloo
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from rankwise import world
-from rankwise.collectives import groups, parcels
+from rankwise.collectives import groups, payloads
 from rankwise.collectives.call import Call
 from rankwise.collectives.objects import send_from
 from rankwise.errors import RankwiseError
@@ -60,8 +60,8 @@ def once(name: str, work: Callable[[], Result]) -> Result:
         with _passing_failure_on(name):
             result = work()
     with Call(name, None, patient=True) as call:
-        parcel = send_from(call, 0, result)
-    return result if parcel is None else parcels.unpack(parcel)  # type: ignore[return-value]
+        payload = send_from(call, 0, result)
+    return result if payload is None else payloads.unpack(payload)  # type: ignore[return-value]
 
 
 def _meet(name: str, *, patient: bool = False) -> None:

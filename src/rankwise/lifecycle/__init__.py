@@ -56,16 +56,20 @@ def init(
         raise LaunchError("This process was forked from one that has a process group, so it cannot join a job.")
     for name in world.inherited_exports():
         del os.environ[name]
-    venue = None
+    connection = None
     if group is None:
         placement = placement or world.launcher_placement()
     else:
         found = world.group_placement(group.rank(), group.size())
         _check_place(found.rank, found.world_size, placement)
-        placement, options, venue = (placement or found, adoption.options_for(group, options), adoption.venue_of(group))
+        placement, options, connection = (
+            placement or found,
+            adoption.options_for(group, options),
+            adoption.connection_of(group),
+        )
     if placement.notice:
         notify(placement.notice)
-    _session = Session(placement, options, venue, shutdown)
+    _session = Session(placement, options, connection, shutdown)
     exits.at_exit(_shut_down_at_exit)
     return _session.world
 

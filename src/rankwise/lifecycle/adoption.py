@@ -8,15 +8,15 @@ import torch.distributed as dist
 from rankwise.errors import LaunchError
 from rankwise.lifecycle.options import Options
 from rankwise.rendezvous.devices import choose_kind, survey
-from rankwise.rendezvous.store import Venue
+from rankwise.rendezvous.store import StoreConnection
 from rankwise.watch.torch_groups import backend_for, store_of
 
 
-def venue_of(group: dist.ProcessGroup) -> Venue:
+def connection_of(group: dist.ProcessGroup) -> StoreConnection:
     store = root = store_of(group)
     while isinstance(root, dist.PrefixStore):
         root = root.underlying_store
-    return Venue(store, root.host, root.port) if isinstance(root, dist.TCPStore) else Venue(store)
+    return StoreConnection(store, root.host, root.port) if isinstance(root, dist.TCPStore) else StoreConnection(store)
 
 
 def options_for(group: dist.ProcessGroup, options: Options) -> Options:

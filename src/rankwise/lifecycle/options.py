@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from rankwise.launchers.variables import Variables
-from rankwise.rendezvous.deadlines import to_seconds
+from rankwise.timeouts import to_seconds
 
 Duration = float | timedelta
 

@@ -22,10 +22,10 @@ from rankwise.lifecycle.greeting import without_gloos_greeting
 from rankwise.lifecycle.options import Options
 from rankwise.messages import notify
 from rankwise.rendezvous import devices, network, roll_call
-from rankwise.rendezvous.deadlines import within
+from rankwise.rendezvous.assignment import RankAssignment
 from rankwise.rendezvous.meeting import Meeting, meet
-from rankwise.rendezvous.seating import Seat
-from rankwise.rendezvous.store import Venue
+from rankwise.rendezvous.store import StoreConnection
+from rankwise.timeouts import within
 from rankwise.watch import control, torch_groups
 from rankwise.watch.state import Cause
 from rankwise.world import World
@@ -39,26 +39,32 @@ _SECONDS_TO_OBJECT = 30.0
 
 
 class Session:
-    """Joins the job. `venue` is given if someone else has made the default group."""
+    """Joins the job. `connection` is given if someone else has made the default group."""
 
-    def __init__(self, placement: Placement, options: Options, venue: Venue | None, leave: Callable[[], None]) -> None:
+    def __init__(
+        self, placement: Placement, options: Options, connection: StoreConnection | None, leave: Callable[[], None]
+    ) -> None:
         self.pid = os.getpid()
         self._failed = False
         self._gave_up = False  # because of another rank
         self._exiting = False
         self.group: dist.ProcessGroup | None = None
-        wish = _wish(placement, options, venue)
-        meeting = meet(placement, wish, options.startup_timeout, venue) if dist.is_available() else None
-        seat = meeting.seat if meeting else _seat_without_distributed(placement, wish)
+        device_request = _request_device(placement, options, connection)
+        meeting = meet(placement, device_request, options.startup_timeout, connection) if dist.is_available() else None
+        assignment = meeting.assignment if meeting else _assignment_without_distributed(placement, device_request)
         self.world = World(
             rank=placement.rank,
             size=placement.world_size,
-            local_rank=seat.local_rank,
-            local_size=seat.local_size,
-            node_rank=seat.node_rank,
-            node_count=seat.node_count,
-            device=torch.device(wish.kind if seat.device_index is None else f"{wish.kind}:{seat.device_index}"),
-            backend=wish.backend,
+            local_rank=assignment.local_rank,
+            local_size=assignment.local_size,
+            node_rank=assignment.node_rank,
+            node_count=assignment.node_count,
+            device=torch.device(
+                device_request.kind
+                if assignment.device_index is None
+                else f"{device_request.kind}:{assignment.device_index}"
+            ),
+            backend=device_request.backend,
             launcher=placement.launcher,
         )
         with contextlib.ExitStack() as undo:
@@ -68,7 +74,7 @@ class Session:
             undo.callback(world.set_membership, None)
             if meeting:
                 with without_gloos_greeting():
-                    self._connect(undo, meeting, options, adopts=venue is not None)
+                    self._connect(undo, meeting, options, adopts=connection is not None)
             else:
                 devices.select(self.world.device)
             self._undo = undo.pop_all()
@@ -161,23 +167,25 @@ class Session:
             os.environ[name] = value
 
 
-def _wish(placement: Placement, options: Options, venue: Venue | None) -> devices.Wish:
+def _request_device(
+    placement: Placement, options: Options, connection: StoreConnection | None
+) -> devices.DeviceRequest:
     try:
-        return devices.make_wish(options.device, options.backend)
+        return devices.make_request(options.device, options.backend)
     except LaunchError as error:
         if placement.world_size > 1 and dist.is_available():  # Or the others would wait for this rank in vain.
             with contextlib.suppress(LaunchError):
                 patience = min(options.startup_timeout, _SECONDS_TO_OBJECT)
-                meet(placement, devices.Wish("cpu", "gloo"), patience, venue, objection=str(error))
+                meet(placement, devices.DeviceRequest("cpu", "gloo"), patience, connection, objection=str(error))
         raise
 
 
-def _seat_without_distributed(placement: Placement, wish: devices.Wish) -> Seat:
+def _assignment_without_distributed(placement: Placement, device_request: devices.DeviceRequest) -> RankAssignment:
     if placement.world_size > 1:
         raise LaunchError(
             f"This build of torch has no torch.distributed, so it cannot be one of {placement.world_size} ranks."
         )
-    return Seat(0, 1, 0, 1, devices.assign("", {0: wish})[0], None)
+    return RankAssignment(0, 1, 0, 1, devices.assign("", {0: device_request})[0], None)
 
 
 def _network_variables(meeting: Meeting | None) -> dict[str, str]:
@@ -185,8 +193,8 @@ def _network_variables(meeting: Meeting | None) -> dict[str, str]:
         return {}
     variables = {
         "GLOO_SOCKET_IFNAME": network.gloo_interface(meeting.address),
-        "MASTER_ADDR": meeting.venue.host,
-        "MASTER_PORT": meeting.venue.port,
+        "MASTER_ADDR": meeting.connection.host,
+        "MASTER_PORT": meeting.connection.port,
     }
     return {name: str(value) for name, value in variables.items() if value}
 

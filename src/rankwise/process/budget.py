@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Machine:
+class NodeCores:
     """What one rank can tell of its node's cores."""
 
     mask: int
@@ -22,33 +22,31 @@ class Machine:
     """Whether each rank is one of Slurm's tasks."""
 
 
-def share(machine: Machine) -> float:
+def share(node: NodeCores) -> float:
     """The cores for one rank and its workers."""
-    given = machine.cpus_per_task if machine.is_task and machine.cpus_per_task else machine.pool / machine.ranks
-    return min(machine.mask, given, (machine.quota or math.inf) / machine.ranks)
+    given = node.cpus_per_task if node.is_task and node.cpus_per_task else node.pool / node.ranks
+    return min(node.mask, given, (node.quota or math.inf) / node.ranks)
 
 
-def thread_budget(machine: Machine, workers: int) -> int:
+def thread_budget(node: NodeCores, workers: int) -> int:
     """Each loader worker keeps one core busy. The rest are for the rank's own threads."""
-    return max(1, math.floor(share(machine)) - workers)
+    return max(1, math.floor(share(node)) - workers)
 
 
-def squeeze(machine: Machine, workers: int) -> str | None:
+def squeeze(node: NodeCores, workers: int) -> str | None:
     """What to tell a rank that has fewer cores than workers, or fewer than Slurm gave it."""
-    is_pinned = (machine.is_task or machine.mask == 1) and machine.mask < (machine.cpus_per_task or 0)
-    if workers <= share(machine) and not is_pinned:
+    is_pinned = (node.is_task or node.mask == 1) and node.mask < (node.cpus_per_task or 0)
+    if workers <= share(node) and not is_pinned:
         return None
-    facts = [f"the affinity mask has {machine.mask} core(s)", f"this node has {machine.ranks} rank(s)"]
-    if machine.quota:
-        facts.append(f"the cgroup's quota is {machine.quota:g} core(s)")
-    if machine.cpus_per_task:
-        facts.append(f"SLURM_CPUS_PER_TASK={machine.cpus_per_task}")
+    facts = [f"the affinity mask has {node.mask} core(s)", f"this node has {node.ranks} rank(s)"]
+    if node.quota:
+        facts.append(f"the cgroup's quota is {node.quota:g} core(s)")
+    if node.cpus_per_task:
+        facts.append(f"SLURM_CPUS_PER_TASK={node.cpus_per_task}")
     advice = "Ask for more cores, or use fewer workers."
     if is_pinned:
-        advice = (
-            f"Pass --cpus-per-task={machine.cpus_per_task} to srun itself, and check OMP_PROC_BIND and KMP_AFFINITY."
-        )
+        advice = f"Pass --cpus-per-task={node.cpus_per_task} to srun itself, and check OMP_PROC_BIND and KMP_AFFINITY."
     return (
-        f"This rank and its {workers} loader worker(s) have {round(share(machine), 2):g} core(s): "
+        f"This rank and its {workers} loader worker(s) have {round(share(node), 2):g} core(s): "
         f"{', '.join(facts)}. {advice}"
     )

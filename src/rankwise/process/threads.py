@@ -15,7 +15,7 @@ from rankwise.errors import LaunchError
 from rankwise.launchers import detect
 from rankwise.launchers.variables import Variables
 from rankwise.process import cgroups
-from rankwise.process.budget import Machine, squeeze, thread_budget
+from rankwise.process.budget import NodeCores, squeeze, thread_budget
 
 _OMP, _MKL, _OPENCV = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"
 # These libraries follow OMP_NUM_THREADS unless their own variable is set.
@@ -73,13 +73,13 @@ def _count(name: str) -> int:
     return int(first)
 
 
-def _survey(launcher: psutil.Process | None) -> Machine:
+def _survey(launcher: psutil.Process | None) -> NodeCores:
     own = pool = _mask(0)
     if launcher:
         with contextlib.suppress(OSError):
             pool = own | _mask(launcher.pid)
     env = Variables(os.environ)
-    return Machine(
+    return NodeCores(
         mask=len(own),
         pool=min(len(pool), cgroups.cpuset_size() or len(pool)),  # Slurm's daemon is outside the job's cpuset.
         ranks=world.local_size(),

@@ -1,4 +1,4 @@
-"""From a placement to a seat in the job: reach the store, then answer the roll call."""
+"""From a placement to a rank assignment: reach the store, then answer the roll call."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ from rankwise.rendezvous.address import (
     is_loopback,
     store_is_torchruns,
 )
-from rankwise.rendezvous.deadlines import Deadline, within
-from rankwise.rendezvous.devices import Wish
-from rankwise.rendezvous.seating import Card, Seat
-from rankwise.rendezvous.store import Venue
+from rankwise.rendezvous.assignment import JoinRequest, RankAssignment
+from rankwise.rendezvous.devices import DeviceRequest
+from rankwise.rendezvous.store import StoreConnection
+from rankwise.timeouts import Deadline, within
 
 # Rank 0 gives its verdict when the first deadline passes. This is how much later it may arrive.
 _VERDICT_DELAY = 5.0
 
 
 class Meeting(NamedTuple):
-    venue: Venue
+    connection: StoreConnection
     store: dist.Store
-    """The part of the venue's store that is this attempt's alone."""
-    seat: Seat
+    """The part of the store that is this attempt's alone."""
+    assignment: RankAssignment
     address: str | None
     """Where the other ranks can reach this one."""
 
@@ -48,15 +48,15 @@ class _StoreClosedEarlyError(LaunchError):
 
 def meet(
     placement: Placement,
-    wish: Wish,
+    device_request: DeviceRequest,
     startup_timeout: float,
-    venue: Venue | None = None,
+    connection: StoreConnection | None = None,
     *,
     objection: str | None = None,
 ) -> Meeting:
     """Wait for all ranks, or with an `objection`, tell them why the job cannot form.
 
-    `venue` is given if someone else has already brought them together.
+    `connection` is given if someone else has already brought them together.
     """
     # Until they have met, ranks cannot agree who speaks: let it be about one on each node.
     deadline = Deadline(startup_timeout, speaks=placement.rank <= 1 or placement.local_rank == 0)
@@ -66,19 +66,21 @@ def meet(
     with contextlib.ExitStack() as cleanup:
         while True:
             try:
-                return _answer(venue or _reach(placement, deadline, cleanup), placement, wish, deadline, objection)
+                return _answer(
+                    connection or _reach(placement, deadline, cleanup), placement, device_request, deadline, objection
+                )
             except _StoreClosedEarlyError:
-                if venue or deadline.left <= 0:
+                if connection or deadline.left <= 0:
                     raise
 
 
-def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitStack) -> Venue:
+def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitStack) -> StoreConnection:
     if placement.store_file is not None:
         if not os.path.isdir(os.path.dirname(placement.store_file) or "."):
             raise LaunchError(f"The folder of the store file {placement.store_file} does not exist.")
-        return Venue(dist.FileStore(placement.store_file, -1), placement.host)
+        return StoreConnection(dist.FileStore(placement.store_file, -1), placement.host)
     if placement.world_size == 1:
-        return Venue(dist.HashStore() if hasattr(dist, "HashStore") else _private_file_store())
+        return StoreConnection(dist.HashStore() if hasattr(dist, "HashStore") else _private_file_store())
     has_pmi = pmi.is_available()
     if has_pmi and placement.launcher == "mpich" and "MASTER_ADDR" not in placement.variables:
         # Hydra puts no job id in the environment.
@@ -86,12 +88,12 @@ def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitSta
     address = choose_address(placement, has_pmi=has_pmi)
     job = placement.job_id or ""
     opens = placement.rank == 0 if placement.opens_store is None else placement.opens_store
-    venue = None
+    connection = None
     if opens:
         host = socket.gethostname() if address.channel else address.host
         assert host is not None
-        venue = store.serve(host, address.ports, job, loopback=is_loopback(host) and not address.channel)
-    told = _announcement(venue) if venue and address.channel else None
+        connection = store.serve(host, address.ports, job, loopback=is_loopback(host) and not address.channel)
+    told = _announcement(connection) if connection and address.channel else None
     file = meeting_file.path_for(job) if address.channel == "file" else None
     if address.channel == "pmi":
         told = pmi.share(told, deadline.left)
@@ -109,7 +111,7 @@ def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitSta
     advice = "Check that rank 0 has started, and that this host can reach it."
     if file:
         advice = f"Is {file.parent} shared between the hosts? If not: {how_to_give_address(placement)}"
-    return venue or store.find(candidates, None if store_is_torchruns(placement) else job, deadline, advice)
+    return connection or store.find(candidates, None if store_is_torchruns(placement) else job, deadline, advice)
 
 
 def _private_file_store() -> dist.Store:
@@ -118,9 +120,9 @@ def _private_file_store() -> dist.Store:
     return dist.FileStore(path, 1)  # It removes its file.
 
 
-def _announcement(venue: Venue) -> str:
+def _announcement(connection: StoreConnection) -> str:
     """Such as 24117,gpu-a01,10.77.0.11: the port, and what the host may be reached by."""
-    return ",".join([str(venue.port), *network.own_names()])
+    return ",".join([str(connection.port), *network.own_names()])
 
 
 def _read_announcement(text: str) -> list[tuple[str, int]]:
@@ -128,14 +130,20 @@ def _read_announcement(text: str) -> list[tuple[str, int]]:
     return [(host, int(port)) for host in hosts if port.isdigit()]
 
 
-def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline, objection: str | None) -> Meeting:
-    address = None if on_one_host(placement) or not venue.host else network.address_toward(venue.host)
-    card = Card(
+def _answer(
+    connection: StoreConnection,
+    placement: Placement,
+    device_request: DeviceRequest,
+    deadline: Deadline,
+    objection: str | None,
+) -> Meeting:
+    address = None if on_one_host(placement) or not connection.host else network.address_toward(connection.host)
+    request = JoinRequest(
         rank=placement.rank,
         size=placement.world_size,
         host=socket.gethostname(),
         pid=os.getpid(),
-        wish=wish,
+        device=device_request,
         machine=network.machine_id(),
         local_rank=placement.local_rank,
         node_rank=placement.node_rank,
@@ -143,23 +151,23 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline, 
         interface=os.environ.get("GLOO_SOCKET_IFNAME"),
         objection=objection or network.fault_in_chosen_interface(),
     )
-    keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", venue.store)
+    keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", connection.store)
     # A rank 0 that found its store already open is a duplicate, and must not open a round of its own.
-    duplicate = venue.is_ours and not venue.served_here and placement.opens_store is not False
+    duplicate = connection.is_ours and not connection.served_here and placement.opens_store is not False
     leads = placement.rank == 0 and not duplicate
     progress = roll_call.Progress(in_open_round=leads)
-    place = endpoint(venue.host, venue.port) if venue.host and venue.port else placement.store_file
+    place = endpoint(connection.host, connection.port) if connection.host and connection.port else placement.store_file
 
     def take_part() -> roll_call.Admission:
         if leads:
-            return roll_call.lead(keys, card, deadline)
-        return roll_call.attend(keys, card, deadline, progress, venue)
+            return roll_call.lead(keys, request, deadline)
+        return roll_call.attend(keys, request, deadline, progress, connection)
 
     def remind() -> None:  # Once rank 0 is there, it says who is missing.
         deadline.still_waiting(lambda: None if progress.in_open_round else f"rank 0 at {place}")
 
-    timeout = venue.store.timeout  # type: ignore[attr-defined]
-    venue.store.set_timeout(timedelta(seconds=deadline.seconds + 60))  # Ours comes first, and without C++ noise.
+    timeout = connection.store.timeout  # type: ignore[attr-defined]
+    connection.store.set_timeout(timedelta(seconds=deadline.seconds + 60))  # Ours comes first, and without C++ noise.
     try:
         admission = within(max(deadline.left, 0) + _VERDICT_DELAY, take_part, remind)
     except TimeoutError:
@@ -168,15 +176,15 @@ def _answer(venue: Venue, placement: Placement, wish: Wish, deadline: Deadline, 
             "Check that it has started and reaches rankwise.init()."
         ) from None
     except dist.DistError:
-        error = LaunchError if progress.in_open_round or not venue.is_ours else _StoreClosedEarlyError
+        error = LaunchError if progress.in_open_round or not connection.is_ours else _StoreClosedEarlyError
         raise error(f"The process that held the store at {place} ended during start-up.") from None
-    venue.store.set_timeout(timeout)
-    return Meeting(venue, admission.store, admission.seat, _outward(address, admission.seat))
+    connection.store.set_timeout(timeout)
+    return Meeting(connection, admission.store, admission.assignment, _outward(address, admission.assignment))
 
 
-def _outward(toward_store: str | None, seat: Seat) -> str | None:
-    if seat.node_count == 1:
+def _outward(toward_store: str | None, assignment: RankAssignment) -> str | None:
+    if assignment.node_count == 1:
         return "127.0.0.1"
     if toward_store and not is_loopback(toward_store):
         return toward_store
-    return network.address_toward(seat.beacon) if seat.beacon else toward_store
+    return network.address_toward(assignment.outward_address) if assignment.outward_address else toward_store

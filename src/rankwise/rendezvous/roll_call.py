@@ -1,4 +1,4 @@
-"""The roll call: every process leaves a card in the store, and rank 0 answers with seats or a fault.
+"""The roll call: every process puts a join request in the store, and rank 0 answers with assignments or a fault.
 
 A store can outlive a job (torchrun keeps one across restarts), and no launcher offers a number that tells
 attempts apart. So rank 0 opens a new *round* each time. A process that finds itself in an old round, whose
@@ -7,9 +7,9 @@ verdict was not made for its ticket, moves on to the next. All values are JSON; 
     rounds              how many were opened
     R/open              round R exists
     R/tickets           how many processes came
-    R/card/T            what the one with ticket T said
+    R/request/T         what the one with ticket T said
     R/verdict           {"tickets": how many it covers, "fault": a message or null}
-    R/seat/RANK         the answer for that rank, and whom it was given to
+    R/assignment/RANK   the answer for that rank, and whom it was given to
     R/nodes             the ranks of each node
 """
 
@@ -24,18 +24,17 @@ import torch.distributed as dist
 
 from rankwise.errors import LaunchError
 from rankwise.messages import notify
-from rankwise.rendezvous import seating
-from rankwise.rendezvous.deadlines import Deadline
-from rankwise.rendezvous.devices import Wish
-from rankwise.rendezvous.seating import Card, Seat
-from rankwise.rendezvous.store import Venue, is_open
+from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, absentees, arrange, contradiction, duplicates
+from rankwise.rendezvous.devices import DeviceRequest
+from rankwise.rendezvous.store import StoreConnection, is_open
+from rankwise.timeouts import Deadline
 
 # After a fault, how long rank 0 waits for another arrival, so that latecomers hear of it too.
 _GRACE = 2.0
 
 
 class Admission(NamedTuple):
-    seat: Seat
+    assignment: RankAssignment
     store: dist.Store
     """Holds no key of any earlier attempt."""
 
@@ -47,31 +46,36 @@ class Progress:
     in_open_round: bool = False
 
 
-def lead(store: dist.Store, card: Card, deadline: Deadline) -> Admission:
+def lead(store: dist.Store, request: JoinRequest, deadline: Deadline) -> Admission:
     """Rank 0's part."""
     number = store.add("rounds", 1)
     this_round = _round(store, number)
     this_round.set("open", "")
     # Release whoever waits in the last round, should its leader have died without a verdict.
     _round(store, number - 1).compare_set("verdict", "", json.dumps({"tickets": 0, "fault": None}))
-    cards = [card]
+    requests = [request]
     try:
-        _collect(this_round, cards, deadline)
-        result = seating.arrange(cards)
+        _collect(this_round, requests, deadline)
+        result = arrange(requests)
     except LaunchError as fault:
-        this_round.set("verdict", json.dumps({"tickets": len(cards) - 1, "fault": str(fault)}))
-        _let_all_hear(this_round, len(cards) - 1)
+        this_round.set("verdict", json.dumps({"tickets": len(requests) - 1, "fault": str(fault)}))
+        _let_all_hear(this_round, len(requests) - 1)
         raise
-    answers = {f"seat/{card.rank}": json.dumps([vars(result.seats[card.rank]), card.host, card.pid]) for card in cards}
+    answers = {
+        f"assignment/{request.rank}": json.dumps([vars(result.assignments[request.rank]), request.host, request.pid])
+        for request in requests
+    }
     answers["nodes"] = json.dumps(result.nodes)
-    answers["verdict"] = json.dumps({"tickets": len(cards) - 1, "fault": None})
+    answers["verdict"] = json.dumps({"tickets": len(requests) - 1, "fault": None})
     this_round.multi_set(list(answers), list(answers.values()))  # type: ignore[attr-defined]
     for notice in result.notices:
         notify(notice)
-    return Admission(result.seats[0], this_round)
+    return Admission(result.assignments[0], this_round)
 
 
-def attend(store: dist.Store, card: Card, deadline: Deadline, progress: Progress, venue: Venue) -> Admission:
+def attend(
+    store: dist.Store, request: JoinRequest, deadline: Deadline, progress: Progress, connection: StoreConnection
+) -> Admission:
     """The part of every other process. It blocks in the store, so the caller keeps the deadline."""
     number = max(1, store.add("rounds", 0))
     while True:
@@ -79,21 +83,21 @@ def attend(store: dist.Store, card: Card, deadline: Deadline, progress: Progress
         this_round.get("open")
         progress.in_open_round = True
         ticket = this_round.add("tickets", 1)
-        this_round.set(f"card/{ticket}", json.dumps(asdict(replace(card, patience=deadline.left))))
+        this_round.set(f"request/{ticket}", json.dumps(asdict(replace(request, patience=deadline.left))))
         verdict = json.loads(this_round.get("verdict"))
         if ticket <= verdict["tickets"]:
             break
         progress.in_open_round = False
         number += 1
-        if venue.is_ours:  # In anyone else's store, old rounds may have had ranks on any host.
-            _refuse_if_seat_is_taken(this_round, card)
-            _wait_until_open(_round(store, number), venue, deadline)
+        if connection.is_ours:  # In anyone else's store, old rounds may have had ranks on any host.
+            _refuse_if_rank_is_taken(this_round, request)
+            _wait_until_open(_round(store, number), connection, deadline)
     if verdict["fault"]:
         this_round.add("heard", 1)
-        if venue.served_here:
+        if connection.served_here:
             _let_all_hear(this_round, verdict["tickets"])
         raise LaunchError(verdict["fault"])
-    return Admission(Seat(**json.loads(this_round.get(f"seat/{card.rank}"))[0]), this_round)
+    return Admission(RankAssignment(**json.loads(this_round.get(f"assignment/{request.rank}"))[0]), this_round)
 
 
 def read_nodes(this_round: dist.Store) -> list[list[int]]:
@@ -105,52 +109,52 @@ def _round(store: dist.Store, number: int) -> dist.Store:
     return dist.PrefixStore(str(number), store)
 
 
-def _wait_until_open(next_round: dist.Store, venue: Venue, deadline: Deadline) -> None:
+def _wait_until_open(next_round: dist.Store, connection: StoreConnection, deadline: Deadline) -> None:
     """Rank 0 may still be in the previous script. A call that waits in torch logs pages when that ends."""
     while deadline.left > 0:
-        if not is_open(venue):
+        if not is_open(connection):
             raise dist.DistNetworkError("The store has closed.")
         if next_round.check(["open"]):
             return
         time.sleep(deadline.pause)
 
 
-def _collect(this_round: dist.Store, cards: list[Card], deadline: Deadline) -> None:
-    """Add cards until all have come, or until waiting longer cannot help."""
+def _collect(this_round: dist.Store, requests: list[JoinRequest], deadline: Deadline) -> None:
+    """Add requests until all have come, or until waiting longer cannot help."""
     give_up = time.monotonic() + deadline.left
     last_arrival = time.monotonic()
-    expected, came, fault = cards[0].size, {cards[0].rank}, None
+    expected, came, fault = requests[0].size, {requests[0].rank}, None
     while len(came) < expected:
-        keys = [f"card/{ticket}" for ticket in range(len(cards), this_round.add("tickets", 0) + 1)]
+        keys = [f"request/{ticket}" for ticket in range(len(requests), this_round.add("tickets", 0) + 1)]
         now = time.monotonic()
         if keys and this_round.check(keys):
-            arrivals = [_read_card(value) for value in this_round.multi_get(keys)]
-            cards.extend(arrivals)
-            came.update(card.rank for card in arrivals)
+            arrivals = [_read_request(value) for value in this_round.multi_get(keys)]
+            requests.extend(arrivals)
+            came.update(request.rank for request in arrivals)
             last_arrival, fault = now, None
-            expected = max(expected, *(card.size for card in arrivals))
-            give_up = min(give_up, now + min(card.patience for card in arrivals))
+            expected = max(expected, *(request.size for request in arrivals))
+            give_up = min(give_up, now + min(request.patience for request in arrivals))
             continue
         if now - last_arrival > _GRACE or now > give_up:
-            if fault is None:  # Once a lull, not once a poll: it reads every card.
-                fault = seating.contradiction(cards) or ""
+            if fault is None:  # Once a lull, not once a poll: it reads every request.
+                fault = contradiction(requests) or ""
             if fault:
                 raise LaunchError(fault)
         if now > give_up:
             raise LaunchError(
-                f"The startup_timeout passed without {seating.absentees(cards)}. Check that the missing "
+                f"The startup_timeout passed without {absentees(requests)}. Check that the missing "
                 "processes started and reach rankwise.init(), or allow more time with RANKWISE_STARTUP_TIMEOUT."
             )
-        deadline.still_waiting(lambda: seating.absentees(cards))
+        deadline.still_waiting(lambda: absentees(requests))
         time.sleep(min(0.1, 0.0002 + deadline.elapsed / 20))
 
 
-def _read_card(value: bytes) -> Card:
+def _read_request(value: bytes) -> JoinRequest:
     try:
         fields = json.loads(value)
-        return Card(**{**fields, "wish": Wish(**fields["wish"])})
+        return JoinRequest(**{**fields, "device": DeviceRequest(**fields["device"])})
     except (ValueError, TypeError, KeyError):
-        raise LaunchError("A process left a card that cannot be read. Do all run the same rankwise?") from None
+        raise LaunchError("A process sent a join request that cannot be read. Do all run the same rankwise?") from None
 
 
 def _let_all_hear(this_round: dist.Store, attendees: int) -> None:
@@ -160,17 +164,17 @@ def _let_all_hear(this_round: dist.Store, attendees: int) -> None:
         time.sleep(0.01)
 
 
-def _refuse_if_seat_is_taken(this_round: dist.Store, card: Card) -> None:
+def _refuse_if_rank_is_taken(this_round: dist.Store, request: JoinRequest) -> None:
     """Tell a late duplicate from a rank that is early for the next round, or for the next script."""
     import psutil
 
-    if this_round.check([f"seat/{card.rank}"]):
-        _, host, pid = json.loads(this_round.get(f"seat/{card.rank}"))
-        if host != card.host or (pid != card.pid and psutil.pid_exists(pid)):
-            raise LaunchError(seating.duplicates([(card.rank, host, pid), (card.rank, card.host, card.pid)]))
+    if this_round.check([f"assignment/{request.rank}"]):
+        _, host, pid = json.loads(this_round.get(f"assignment/{request.rank}"))
+        if host != request.host or (pid != request.pid and psutil.pid_exists(pid)):
+            raise LaunchError(duplicates([(request.rank, host, pid), (request.rank, request.host, request.pid)]))
     elif this_round.check(["nodes"]):
         size = sum(map(len, read_nodes(this_round)))
         raise LaunchError(
-            f"This is rank {card.rank} of {card.size}, but the job at this address has formed with world "
+            f"This is rank {request.rank} of {request.size}, but the job at this address has formed with world "
             f"size {size}. If it is another job, give each job its own MASTER_PORT."
         )

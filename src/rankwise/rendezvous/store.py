@@ -18,15 +18,15 @@ import torch.distributed as dist
 
 from rankwise.errors import LaunchError
 from rankwise.rendezvous.address import endpoint, is_loopback
-from rankwise.rendezvous.deadlines import Deadline, within
 from rankwise.rendezvous.network import listen
+from rankwise.timeouts import Deadline, within
 
 _OWNER = "rankwise/job"
 # How long something else may hold our only port. It could be the previous job, on its way out.
 _PATIENCE_WITH_STRANGERS = 3.0
 
 
-class Venue(NamedTuple):
+class StoreConnection(NamedTuple):
     """A connection to the store where the job meets."""
 
     store: dist.Store
@@ -49,10 +49,10 @@ _SILENT = Obstacle("a program that does not answer", occupied=True)
 
 
 # A store is kept for the life of the process: after a shutdown, faster ranks come back to it.
-_served: dict[tuple[int, str, int], Venue] = {}
+_served: dict[tuple[int, str, int], StoreConnection] = {}
 
 
-def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Venue | None:
+def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> StoreConnection | None:
     """Open the store on the first free port. None if another process of this job already has."""
     local = host if loopback else "127.0.0.1"
     for port in ports:
@@ -66,14 +66,16 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Venue
             if error.errno != errno.EADDRINUSE:
                 raise LaunchError(f"Cannot listen on {endpoint(host, port)}: {error.strerror}.") from None
             found = knock(local, port, job)
-            if isinstance(found, Venue):
+            if isinstance(found, StoreConnection):
                 return None
             obstacles[port] = f"port {port} is held by {found.reason if found.occupied else 'something else'}"
             continue
         store = _start_server(listener, local)
         store.set(_OWNER, job)
-        venue = _served[os.getpid(), job, store.port] = Venue(store, host, store.port, is_ours=True, served_here=True)
-        return venue
+        connection = _served[os.getpid(), job, store.port] = StoreConnection(
+            store, host, store.port, is_ours=True, served_here=True
+        )
+        return connection
     raise LaunchError(
         f"Cannot open the job's store on {socket.gethostname()}: {'; '.join(obstacles.values())}. "
         "Set MASTER_PORT to a free port for every rank."
@@ -88,14 +90,16 @@ def _attempts(ports: Sequence[int]) -> Iterator[int]:
         yield ports[0]
 
 
-def find(candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadline: Deadline, advice: str) -> Venue:
+def find(
+    candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadline: Deadline, advice: str
+) -> StoreConnection:
     """Knock at each candidate until one is this job's store. A `job` of None accepts any store."""
     occupied_since = None
     while True:
         obstacles = {}
         for host, port in candidates():
             found = knock(host, port, job)
-            if isinstance(found, Venue):
+            if isinstance(found, StoreConnection):
                 return found
             obstacles[endpoint(host, port)] = found
         place, first = next(iter(obstacles.items()), ("", Obstacle("")))
@@ -111,7 +115,7 @@ def find(candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadl
         time.sleep(deadline.pause)
 
 
-def knock(host: str, port: int, job: str | None) -> Venue | Obstacle:
+def knock(host: str, port: int, job: str | None) -> StoreConnection | Obstacle:
     """Connect, if this job's store is there.
 
     A plain socket goes first, because torch's client hangs on a listener that says nothing, and logs
@@ -132,14 +136,14 @@ def knock(host: str, port: int, job: str | None) -> Venue | Obstacle:
     except (RuntimeError, TimeoutError):
         return Obstacle("the store there stopped answering")
     if job is None or owner == job:
-        return Venue(store, host, port, is_ours=job is not None)
+        return StoreConnection(store, host, port, is_ours=job is not None)
     return Obstacle(f"another job ({owner})" if owner else "another job", occupied=True)
 
 
-def is_open(venue: Venue) -> bool:
+def is_open(connection: StoreConnection) -> bool:
     """Whether the store still listens, asked without torch."""
     try:
-        with socket.create_connection((venue.host, venue.port or 0), timeout=2) as probe:
+        with socket.create_connection((connection.host, connection.port or 0), timeout=2) as probe:
             _ping(probe)
     except OSError as error:
         return not isinstance(error, ConnectionError)

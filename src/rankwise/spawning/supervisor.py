@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
-from rankwise.spawning import janitor
+from rankwise.spawning import reaper
 from rankwise.world import inherited_exports
 
 # What would tell a new rank, or a library in it, of this process's own job.
@@ -57,7 +57,7 @@ class Failure:
 class Job:
     folder: Path
     lifeline: IO[bytes]
-    """The janitor's stdin, which only this process may hold."""
+    """The reaper's stdin, which only this process may hold."""
     ranks: list[Process] = field(default_factory=list)
     running: dict[int, Process] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ class Job:
         """It must lead a process group of its own."""
         self.ranks.append(process)
         self.running[process.pid] = process
-        self._tell_janitor()
+        self._tell_reaper()
 
     def wait(self, meanwhile: Callable[[], None]) -> Failure | None:
         """The first real failure, or None if all ranks end well."""
@@ -89,11 +89,11 @@ class Job:
         if process.pid in self.running:
             process.kill()
             if sys.platform != "win32":
-                janitor.kill_group(process.pid)
+                reaper.kill_group(process.pid)
             del self.running[process.pid]
-            self._tell_janitor()
+            self._tell_reaper()
 
-    def _tell_janitor(self) -> None:
+    def _tell_reaper(self) -> None:
         with contextlib.suppress(OSError):  # The job can do without it.
             self.lifeline.write(f"{' '.join(map(str, self.running))}\n".encode())
 
@@ -108,9 +108,9 @@ class Job:
 
 @contextlib.contextmanager
 def new_job() -> Iterator[Job]:
-    """Leaving the block kills the ranks and removes the folder. If this process dies first, the janitor does."""
+    """Leaving the block kills the ranks and removes the folder. If this process dies first, the reaper does."""
     with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-        command = [sys.executable, "-I", "-S", janitor.__file__, folder]
+        command = [sys.executable, "-I", "-S", reaper.__file__, folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard:
             assert guard.stdin is not None
             job = Job(Path(folder), guard.stdin)

@@ -1,3 +1,3 @@
 """The pytest plugin behind `@pytest.mark.ranks`."""
 
-ORDERS = "RANKWISE_TEST_ORDERS"  # Set for a pytest run that is one rank of one test.
+RANK_TASK = "RANKWISE_TEST_TASK"  # Set for a pytest run that is one rank of one test.

@@ -10,10 +10,10 @@ from typing import Any
 
 import pytest
 
-from rankwise.testing import ORDERS
+from rankwise.testing import RANK_TASK
 
 _SIZE = "ranks_size"
-_ORDERS = pytest.StashKey[Any]()
+_RANK_TASK = pytest.StashKey[Any]()
 REPORT = pytest.StashKey[str]()
 """What the guilty rank had to say, to show in place of the traceback in pytest's own process."""
 
@@ -26,9 +26,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", 'ranks(*sizes, device="cpu", timeout=None): run the test on that many ranks, once per size'
     )
-    if ORDERS in os.environ:
-        orders = config.stash[_ORDERS] = json.loads(os.environ.pop(ORDERS))
-        config.args = [orders["test"]]
+    if RANK_TASK in os.environ:
+        task = config.stash[_RANK_TASK] = json.loads(os.environ.pop(RANK_TASK))
+        config.args = [task["test"]]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -51,14 +51,14 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     marker = pyfuncitem.get_closest_marker("ranks")
     if marker is None:
         return None
-    from rankwise.rendezvous.deadlines import to_seconds
     from rankwise.testing import runner
+    from rankwise.timeouts import to_seconds
 
     if runner.is_rank:
         return None
     device = str(marker.kwargs.get("device", "cpu"))
-    if orders := pyfuncitem.config.stash.get(_ORDERS, None):
-        runner.obey(pyfuncitem, device, orders)
+    if task := pyfuncitem.config.stash.get(_RANK_TASK, None):
+        runner.run_as_rank(pyfuncitem, device, task)
     size = getattr(getattr(pyfuncitem, "callspec", None), "params", {}).get(_SIZE)
     timeout = to_seconds(marker.kwargs.get("timeout") or float(pyfuncitem.config.getini("ranks_timeout")), "timeout")
     for each in [size] if size else _sizes(marker):  # A mark on one pytest.param comes too late to parametrize.

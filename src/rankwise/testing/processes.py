@@ -20,7 +20,7 @@ import rankwise
 from rankwise.spawning import supervisor
 from rankwise.spawning.rank import flush_output
 from rankwise.spawning.supervisor import Job
-from rankwise.testing import ORDERS
+from rankwise.testing import RANK_TASK
 
 
 class Fork:
@@ -82,13 +82,13 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
 
 
 def rerun(job: Job, rank: int, size: int, item: pytest.Function) -> subprocess.Popen[bytes]:
-    """The same pytest command again, which the orders narrow down to this test."""
+    """The same pytest command again, which the task narrows down to this test."""
     config = item.config
     options = [*itertools.takewhile("--".__ne__, config.invocation_params.args)]
     options += ["-qqs", "--no-header", f"--basetemp={job.folder / f'tmp-{rank}'}"]
     options += ["-n0"] if config.pluginmanager.hasplugin("xdist") else []
     names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Function)]
-    orders = {
+    task = {
         "test": "::".join([str(item.path), *names]),
         "folder": str(job.folder),
         "cwd": os.getcwd(),
@@ -96,7 +96,7 @@ def rerun(job: Job, rank: int, size: int, item: pytest.Function) -> subprocess.P
     }
     return subprocess.Popen(
         [sys.executable, "-m", "pytest", *map(str, options)],
-        env={**supervisor.environment(rank, size), ORDERS: json.dumps(orders)},
+        env={**supervisor.environment(rank, size), RANK_TASK: json.dumps(task)},
         cwd=config.invocation_params.dir,
         stdin=subprocess.DEVNULL,
         start_new_session=True,

@@ -45,11 +45,11 @@ def run(item: pytest.Function, size: int, device: str, timeout: float, report: p
         raise error if isinstance(error, Exception) else pytest.fail.Exception(failure.text)
 
 
-def obey(item: pytest.Function, device: str, orders: Any) -> NoReturn:
+def run_as_rank(item: pytest.Function, device: str, task: Any) -> NoReturn:
     """In a pytest run that is one rank. Fixtures that are paths, such as `tmp_path`, are those of the first run."""
-    item.funcargs.update({name: Path(path) for name, path in orders["paths"].items()})
-    os.chdir(orders["cwd"])
-    code = _be_rank(item, Path(orders["folder"]), device)
+    item.funcargs.update({name: Path(path) for name, path in task["paths"].items()})
+    os.chdir(task["cwd"])
+    code = _be_rank(item, Path(task["folder"]), device)
     life.flush_output()
     os._exit(code)
 

@@ -22,7 +22,7 @@ from typing import IO, Any
 import torch
 
 from rankwise import world
-from rankwise.collectives import parcels
+from rankwise.collectives import payloads
 from rankwise.collectives.call import Call
 from rankwise.collectives.structure import name_path
 from rankwise.coordination.main_rank import once
@@ -42,12 +42,12 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
     whole. With `weights_only`, it refuses whatever `torch.load(weights_only=True)` would.
     """
     with Call("save_checkpoint", None) as call:
-        target, own = _local(path), parcels.pack(call, seeds.capture())
+        target, own = _local(path), payloads.pack(call, seeds.capture())
         replies = call.agree(os.fsencode(target.name), own.label)
-        arrived = parcels.deliver(call, own, replies.details, destination=0)
+        arrived = payloads.deliver(call, own, replies.details, destination=0)
 
     def write() -> None:
-        content = {_FORMAT: _VERSION, "state": state, "random": [parcels.unpack(p) for p in arrived if p]}
+        content = {_FORMAT: _VERSION, "state": state, "random": [payloads.unpack(p) for p in arrived if p]}
         with replacing(target) as draft, _naming_the_culprit(state, weights_only):
             with draft.open("wb") as file:
                 _write(content, file)
@@ -150,7 +150,7 @@ def _naming_the_culprit(state: Any, weights_only: bool) -> Iterator[None]:
     except (OSError, MemoryError):
         raise
     except Exception as error:
-        where = name_path(parcels.culprit(state, attempt), "state")
+        where = name_path(payloads.culprit(state, attempt), "state")
         if isinstance(error, pickle.UnpicklingError):
             raise TypeError(
                 f"{where} holds {_refused(error)}, which torch.load(weights_only=True) refuses. Store tensors, "

@@ -10,7 +10,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import world
-from rankwise.collectives import groups, parcels
+from rankwise.collectives import groups, payloads
 from rankwise.collectives.buffers import obstacle
 from rankwise.collectives.call import Call
 from rankwise.collectives.objects import send_from
@@ -48,8 +48,8 @@ def evaluating(model: Module) -> Iterator[Module]:
     modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
     buffers = {name: buffer for name, buffer in net.named_buffers() if _is_plain(buffer)}
     with Call("evaluating", group) as call:
-        parcel = send_from(call, 0, buffers)
-    borrowed = parcels.unpack(parcel) if parcel else {}
+        payload = send_from(call, 0, buffers)
+    borrowed = payloads.unpack(payload) if payload else {}
     shared = [name for name in borrowed if name in buffers and _needs_filling(buffers[name], borrowed[name])]
     own = {name: buffers[name].clone() for name in shared}
     try:

@@ -19,7 +19,7 @@ def start(meeting: Meeting, rank: int, size: int, threshold: float, *, asynchron
     """Every rank must call this. A `threshold` of 0 leaves the watch off."""
     global _watcher
     watcher = Watcher(rank, size, threshold, asynchronous=asynchronous) if threshold else None
-    judges = (0, meeting.seat.far_rank)  # So that one is left if a host fails.
+    judges = (0, meeting.assignment.backup_coordinator)  # So that one is left if a host fails.
     if rank in judges:
         post = None
         if watcher:

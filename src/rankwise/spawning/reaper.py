@@ -1,4 +1,4 @@
-"""Cleans up after a supervisor that was killed: python janitor.py FOLDER.
+"""Cleans up after a supervisor that was killed: python reaper.py FOLDER.
 
 Each line on stdin lists the ranks that still run, and stdin ends when the supervisor does. This is a process
 of its own because a rank that is stuck may run no Python at all.

@@ -1,4 +1,4 @@
-"""The roll call's verdict, as pure functions: from the cards of those who came, a seat for each or a fault."""
+"""The roll call's answer, as pure functions: from the join requests, an assignment for each rank or a fault."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Card:
+class JoinRequest:
     """What a process says of itself on arrival."""
 
     rank: int
     size: int
     host: str
     pid: int
-    wish: devices.Wish
+    device: devices.DeviceRequest
     machine: str = ""
     local_rank: int | None = None
     node_rank: int | None = None
@@ -35,7 +35,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankAssignment:
     """What a rank learns from the roll call."""
 
     local_rank: int
@@ -43,40 +43,45 @@ class Seat:
     node_rank: int
     node_count: int
     device_index: int | None
-    beacon: str | None
+    outward_address: str | None
     """An address in the job that is not loopback. The store's own host learns from it which way is out."""
-    far_rank: int = 0
+    backup_coordinator: int = 0
     """The last rank that is not on rank 0's node; on one node, the last rank."""
 
 
-class Seating(NamedTuple):
-    seats: dict[int, Seat]
+class JobLayout(NamedTuple):
+    assignments: dict[int, RankAssignment]
     nodes: list[list[int]]
     notices: list[str]
 
 
-def contradiction(cards: Sequence[Card]) -> str | None:
-    """What is wrong with the cards so far, however many more may come."""
-    hosts = {card.rank: card.host for card in cards}
-    if len({card.size for card in cards}) > 1:
-        sizes = rank_table(((card.rank, f"world size {card.size}") for card in cards), hosts)
+def contradiction(requests: Sequence[JoinRequest]) -> str | None:
+    """What is wrong with the requests so far, however many more may come."""
+    hosts = {request.rank: request.host for request in requests}
+    if len({request.size for request in requests}) > 1:
+        sizes = rank_table(((request.rank, f"world size {request.size}") for request in requests), hosts)
         return f"The ranks disagree on the world size.\n{sizes}\nStart them all with the same size."
-    if len(hosts) < len(cards):
-        claims = ranks_by((index, card.rank) for index, card in enumerate(cards))
-        twins = [cards[index] for _, found in sorted(claims.items()) if len(found) > 1 for index in found]
-        return duplicates([(card.rank, card.host, card.pid) for card in twins])
-    if objectors := [card for card in cards if card.objection]:
-        first = min(objectors, key=lambda card: card.rank)
+    if len(hosts) < len(requests):
+        claims = ranks_by((index, request.rank) for index, request in enumerate(requests))
+        twins = [requests[index] for _, found in sorted(claims.items()) if len(found) > 1 for index in found]
+        return duplicates([(request.rank, request.host, request.pid) for request in twins])
+    if objectors := [request for request in requests if request.objection]:
+        first = min(objectors, key=lambda request: request.rank)
         return f"rank {first.rank} ({first.host}): {first.objection}"
-    inward = [card for card in cards if card.interface in ("lo", "lo0")]
+    inward = [request for request in requests if request.interface in ("lo", "lo0")]
     # Containers can have names of their own and still share a network.
-    if inward and len({card.host for card in cards}) > 1 and len({card.address for card in cards}) > 1:
+    if (
+        inward
+        and len({request.host for request in requests}) > 1
+        and len({request.address for request in requests}) > 1
+    ):
+        ranks = name_ranks(request.rank for request in inward)
         return (
-            f"GLOO_SOCKET_IFNAME={inward[0].interface} on {name_ranks(card.rank for card in inward)} is the loopback "
+            f"GLOO_SOCKET_IFNAME={inward[0].interface} on {ranks} is the loopback "
             "interface, but this job runs on several hosts. Unset it, or name one over which they reach each other."
         )
-    kinds = [(card.rank, f"{card.wish.kind} with {card.wish.backend}") for card in cards]
-    if len({card.wish.backend for card in cards}) > 1:
+    kinds = [(request.rank, f"{request.device.kind} with {request.device.backend}") for request in requests]
+    if len({request.device.backend for request in requests}) > 1:
         return (
             f"The ranks chose different backends.\n{rank_table(kinds, hosts)}\n"
             "Check that each host sees its GPUs, or pass the same device and backend everywhere."
@@ -92,35 +97,37 @@ def duplicates(processes: Sequence[tuple[int, str, int]]) -> str:
     )
 
 
-def absentees(cards: Sequence[Card]) -> str:
+def absentees(requests: Sequence[JoinRequest]) -> str:
     """As in "ranks 2-3 of 4; ranks 0-1 came from gpu-a01"."""
-    size = max(card.size for card in cards)
-    came = {card.rank for card in cards}
-    hosts = list(dict.fromkeys(card.host for card in cards))
+    size = max(request.size for request in requests)
+    came = {request.rank for request in requests}
+    hosts = list(dict.fromkeys(request.host for request in requests))
     where = ", ".join(hosts) if len(hosts) <= 4 else f"{len(hosts)} hosts"
     return f"{name_ranks(set(range(size)) - came)} of {size}; {name_ranks(came)} came from {where}"
 
 
-def arrange(cards: Sequence[Card]) -> Seating:
-    """Seat a complete job. Nodes and local ranks follow from who shares a host."""
-    if fault := contradiction(cards):
+def arrange(requests: Sequence[JoinRequest]) -> JobLayout:
+    """Assign the ranks of a complete job. Nodes and local ranks follow from who shares a host."""
+    if fault := contradiction(requests):
         raise LaunchError(fault)
-    by_rank = sorted(cards, key=lambda card: card.rank)
-    sharing = ranks_by((card.rank, (card.host, card.machine)) for card in by_rank).values()
+    by_rank = sorted(requests, key=lambda request: request.rank)
+    sharing = ranks_by((request.rank, (request.host, request.machine)) for request in by_rank).values()
     nodes = _as_launcher_says([(ranks, by_rank[ranks[0]].node_rank) for ranks in sharing])
     nodes = [_as_launcher_says([(rank, by_rank[rank].local_rank) for rank in ranks]) for ranks in nodes]
-    outward = (card.address for card in by_rank if card.address and not is_loopback(card.address))
-    beacon = next(outward, None)
-    far_rank = max((max(ranks) for ranks in nodes if 0 not in ranks), default=len(cards) - 1)
-    seats: dict[int, Seat] = {}
+    outward = (request.address for request in by_rank if request.address and not is_loopback(request.address))
+    outward_address = next(outward, None)
+    backup_coordinator = max((max(ranks) for ranks in nodes if 0 not in ranks), default=len(requests) - 1)
+    assignments: dict[int, RankAssignment] = {}
     notices: dict[str, str] = {}
     for node_rank, ranks in enumerate(nodes):
-        host, wishes = by_rank[ranks[0]].host, {rank: by_rank[rank].wish for rank in ranks}
-        indices = devices.assign(host, wishes)
-        notices = devices.remarks(host, wishes, indices) | notices  # The first host speaks for all.
+        host, wanted = by_rank[ranks[0]].host, {rank: by_rank[rank].device for rank in ranks}
+        indices = devices.assign(host, wanted)
+        notices = devices.remarks(host, wanted, indices) | notices  # The first host speaks for all.
         for local_rank, rank in enumerate(ranks):
-            seats[rank] = Seat(local_rank, len(ranks), node_rank, len(nodes), indices[rank], beacon, far_rank)
-    return Seating(seats, nodes, list(notices.values()))
+            assignments[rank] = RankAssignment(
+                local_rank, len(ranks), node_rank, len(nodes), indices[rank], outward_address, backup_coordinator
+            )
+    return JobLayout(assignments, nodes, list(notices.values()))
 
 
 def _as_launcher_says(numbered: Sequence[tuple[Item, int | None]]) -> list[Item]:

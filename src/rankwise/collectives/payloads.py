@@ -21,7 +21,7 @@ Label = tuple[bytes | int, list[tuple[str, str, tuple[int, ...]]]]
 _SMALLEST_BLOCK = 32 << 10  # Below this, a message of its own costs more than a copy.
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     stream: bytes | buffers.Array
     """An array if it travels as a block."""
     blocks: Sequence[Block]
@@ -34,7 +34,7 @@ class Parcel(NamedTuple):
         return self.stream if isinstance(self.stream, bytes) else len(self.stream), forms
 
 
-def pack(call: Call, value: Any, *, shown_as: Any = None) -> Parcel:
+def pack(call: Call, value: Any, *, shown_as: Any = None) -> Payload:
     """`shown_as` is the user's value, if `value` holds only parts of it."""
     try:
         stream, pickler = _dump(call, value)
@@ -44,21 +44,21 @@ def pack(call: Call, value: Any, *, shown_as: Any = None) -> Parcel:
             f"{name_path(path)} cannot be pickled ({summarize(error)}). Send plain data in its place."
         ) from error
     fits = len(stream) <= call.channel.inline_limit
-    return Parcel(stream if fits else np.frombuffer(stream, np.uint8), pickler.blocks, pickler.cuts_graph)
+    return Payload(stream if fits else np.frombuffer(stream, np.uint8), pickler.blocks, pickler.cuts_graph)
 
 
 def deliver(
-    call: Call, own: Parcel | None, labels: Sequence[Label | None], destination: int | None = None
-) -> list[Parcel | None]:
-    """Every rank's parcel: on every rank, or on `destination` alone."""
+    call: Call, own: Payload | None, labels: Sequence[Label | None], destination: int | None = None
+) -> list[Payload | None]:
+    """Every rank's payload: on every rank, or on `destination` alone."""
     rank = call.channel.rank
-    parcels = [
+    payloads = [
         own if sender == rank else _make_room(label) if label and destination in (None, rank) else None
         for sender, label in enumerate(labels)
     ]
     if all(label is None or (isinstance(label[0], bytes) and not label[1]) for label in labels):
-        return parcels
-    blocks = [[part for part in (p.stream, *p.blocks) if not isinstance(part, bytes)] if p else [] for p in parcels]
+        return payloads
+    blocks = [[part for part in (p.stream, *p.blocks) if not isinstance(part, bytes)] if p else [] for p in payloads]
     on_host = [[buffers.as_tensor(block) for block in owned if buffers.is_on_host(block)] for owned in blocks]
     on_device: Any = [[block for block in owned if not buffers.is_on_host(block)] for owned in blocks]
 
@@ -71,15 +71,15 @@ def deliver(
     else:
         accelerator.collect(call, on_device, destination)
         call.channel.collect(pieces, destination)
-    return parcels
+    return payloads
 
 
-def unpack(parcel: Parcel, *, is_own: bool = False) -> Any:
-    """A rank's own parcel is copied, so that no result shares memory with an input."""
-    stream = parcel.stream if isinstance(parcel.stream, bytes) else parcel.stream.data
-    if not parcel.blocks:
+def unpack(payload: Payload, *, is_own: bool = False) -> Any:
+    """A rank's own payload is copied, so that no result shares memory with an input."""
+    stream = payload.stream if isinstance(payload.stream, bytes) else payload.stream.data
+    if not payload.blocks:
         return pickle.loads(stream)
-    return _Unpickler(stream, [*map(_copy, parcel.blocks)] if is_own else parcel.blocks).load()
+    return _Unpickler(stream, [*map(_copy, payload.blocks)] if is_own else payload.blocks).load()
 
 
 def culprit(value: Any, attempt: Callable[[Any], object], path: Path = ()) -> Path:
@@ -103,10 +103,10 @@ def _dump(call: Call, value: Any) -> tuple[bytes, "_Pickler"]:
     return file.getvalue(), pickler
 
 
-def _make_room(label: Label) -> Parcel:
+def _make_room(label: Label) -> Payload:
     stream, forms = label
     room = stream if isinstance(stream, bytes) else np.empty(stream, np.uint8)
-    return Parcel(room, [buffers.allocate(*form) for form in forms])
+    return Payload(room, [buffers.allocate(*form) for form in forms])
 
 
 def _copy(block: Block) -> Block:
