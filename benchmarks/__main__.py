@@ -4,9 +4,9 @@ import argparse
 import math
 
 import rankwise as rw
-from benchmarks import collectives, memory, scale, startup, watch
+from benchmarks import collectives, memory, monitor, scale, startup
 
-PARTS = ("collectives", "scheduling", "memory", "startup", "watch", "scale")
+PARTS = ("collectives", "scheduling", "memory", "startup", "monitor", "scale")
 
 
 def main():
@@ -59,10 +59,10 @@ def report_startup(options):
     print(f"rankwise.init: {ms(seconds['rankwise'])} ms; init_process_group: {ms(seconds['torch'])} ms")
 
 
-def report_watch(options):
-    step, ratio, share = on_ranks(2, watch.measure)
-    print(f"A DDP step of {ms(step)} ms takes {ratio:.3f} times as long with the watch on.")
-    print(f"The watch's thread uses {share:.3%} of a core on rank 0.")
+def report_monitor(options):
+    step, ratio, share = on_ranks(2, monitor.measure)
+    print(f"A DDP step of {ms(step)} ms takes {ratio:.3f} times as long with the monitor on.")
+    print(f"The monitor's thread uses {share:.3%} of a core on rank 0.")
 
 
 def report_scale(options):

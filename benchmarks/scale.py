@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import rankwise as rw
+from rankwise.monitor.heartbeat import beat_interval
 from rankwise.rendezvous.assignment import JoinRequest, arrange
 from rankwise.rendezvous.devices import DeviceRequest
-from rankwise.watch.watcher import beat_interval
 
 SIZES = (1024, 16384)
 
@@ -20,7 +20,7 @@ def measure() -> dict[str, list[str]]:
     """For each quantity, its value at each size."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from collectives.in_memory import run_among_twins
-    from watch.traffic import traffic_per_beat
+    from monitor.traffic import traffic_per_beat
 
     beat = traffic_per_beat(SIZES[0])  # Each rank needs two sockets here, so larger sizes are scaled from this.
     metrics = {f"metric {number}": number / 7 for number in range(20)}

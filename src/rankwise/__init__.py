@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from rankwise import launchers
     from rankwise.collectives.agreement import all_ranks, any_rank, assert_same, barrier
     from rankwise.collectives.gather import all_gather
+    from rankwise.collectives.groups import node_group
     from rankwise.collectives.metrics import average_metrics
     from rankwise.collectives.objects import all_gather_object, broadcast, gather_object
     from rankwise.collectives.reduce import all_reduce
@@ -81,7 +82,6 @@ if TYPE_CHECKING:
         local_rank,
         local_size,
         node_count,
-        node_group,
         node_rank,
         rank,
         world_size,
@@ -90,6 +90,7 @@ else:
     _HOMES = {
         "collectives.agreement": "all_ranks any_rank assert_same barrier",
         "collectives.gather": "all_gather",
+        "collectives.groups": "node_group",
         "collectives.metrics": "average_metrics",
         "collectives.objects": "all_gather_object broadcast gather_object",
         "collectives.reduce": "all_reduce",
@@ -106,8 +107,7 @@ else:
         "training.models": "ddp evaluating unwrap",
         "training.seeds": "seed",
         "training.shards": "ShardSampler concat_batches shard",
-        "world": "World device is_local_main is_main local_rank local_size node_count "
-        "node_group node_rank rank world_size",
+        "world": "World device is_local_main is_main local_rank local_size node_count node_rank rank world_size",
     }
 
     def __getattr__(name):

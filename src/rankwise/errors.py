@@ -1,9 +1,6 @@
 """What can go wrong between ranks."""
 
-import re
 from collections.abc import Iterable
-
-_LOST_CONNECTION = re.compile(r"gloo.transport|caused pair closure|NCCL (communicator|error)|ncclRemoteError")
 
 
 class RankwiseError(RuntimeError):
@@ -22,17 +19,10 @@ class PeerError(RankwiseError):
     """Another rank failed or left.
 
     `ranks` are the ranks at fault, counted in the whole job. Unless `recoverable` is true,
-    every later collective raises at once.
+    every later collective on the same group raises at once.
     """
 
     def __init__(self, message: str, ranks: Iterable[int] = (), recoverable: bool = False) -> None:
         super().__init__(message)
         self.ranks = tuple(ranks)
         self.recoverable = recoverable
-
-
-def is_echo(error: BaseException) -> bool:
-    """Whether an exception, ours or torch's, only says that another rank failed or is late."""
-    return isinstance(error, PeerError) or (
-        isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(str(error)))
-    )

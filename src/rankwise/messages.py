@@ -1,7 +1,5 @@
 """The wording that all messages share, so that each stays short at any number of ranks."""
 
-import contextlib
-import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -62,10 +60,3 @@ def summarize(error: BaseException) -> str:
         text = ""
     text = text if len(text) <= 600 else text[:600] + " ..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def notify(text: str) -> None:
-    """Write a notice to stderr in one piece, so that ranks do not interleave."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed or None
-        sys.stderr.write(f"rankwise: {text}\n")
-        sys.stderr.flush()

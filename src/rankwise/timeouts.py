@@ -1,4 +1,4 @@
-"""Deadlines for calls into torch that do not honour their own, such as those to a frozen host."""
+"""Time limits. They count the time in which this process ran, so a job that was suspended does not time out."""
 
 import math
 import numbers
@@ -9,10 +9,11 @@ from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import TypeVar
 
-from rankwise.messages import notify
+from rankwise.log import notify
 
 Result = TypeVar("Result")
 
+DEFAULT_TIMEOUT = 1800.0
 NOTICE_AFTER = 10.0
 FOREVER = 3e8  # Ten years. Much more overflows the clocks in torch.
 
@@ -26,17 +27,33 @@ def to_seconds(duration: float | timedelta, name: str, *, may_be_zero: bool = Fa
     return min(float(seconds), FOREVER)
 
 
+class RunningClock:
+    """Seconds since it was made. Read it often: of a gap between two readings, only `longest_gap` counts."""
+
+    def __init__(self, longest_gap: float) -> None:
+        self.suspended = 0.0
+        """The seconds that did not count."""
+        self._longest_gap = longest_gap
+        self._start = self._last_read = time.monotonic()
+
+    def read(self) -> float:
+        now = time.monotonic()
+        gap, self._last_read = now - self._last_read, now
+        self.suspended += max(0.0, gap - self._longest_gap)
+        return now - self._start - self.suspended
+
+
 class Deadline:
-    """The time that start-up has left, and its one notice that it is still waiting."""
+    """The time that a wait has left, and its one notice that it is still waiting."""
 
     def __init__(self, seconds: float, *, speaks: bool = True) -> None:
         self.seconds = seconds
-        self._start = time.monotonic()
+        self.clock = RunningClock(longest_gap=2.5)  # An attempt to connect takes up to 2 s.
         self._speaks = speaks
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._start
+        return self.clock.read()
 
     @property
     def left(self) -> float:
@@ -48,13 +65,13 @@ class Deadline:
         return min(0.5, 0.0005 + self.elapsed / 10)
 
     def still_waiting(self, for_what: Callable[[], str | None]) -> None:
-        if self._speaks and self.elapsed >= NOTICE_AFTER and (text := for_what()):
+        if self.elapsed >= NOTICE_AFTER and self._speaks and (text := for_what()):
             self._speaks = False
             notify(f"after {self.elapsed:.0f} s, still waiting for {text}")
 
 
-def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], None] | None = None) -> Result:
-    """Run `call` on a thread of its own, and abandon it with a TimeoutError after `seconds`."""
+def in_background(call: Callable[[], Result]) -> Future[Result]:
+    """Run `call` on a thread that can be abandoned. A pool's threads cannot: Python waits for them at exit."""
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -63,13 +80,16 @@ def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], N
         except BaseException as error:
             future.set_exception(error)
 
-    thread = threading.Thread(target=run, name="rankwise-start", daemon=True)
-    thread.start()
-    deadline = Deadline(seconds)
+    threading.Thread(target=run, name="rankwise-helper", daemon=True).start()
+    return future
+
+
+def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], None] | None = None) -> Result:
+    """For a call into torch that may never return, as with a frozen host. After `seconds`, a TimeoutError."""
+    future, deadline = in_background(call), Deadline(seconds)
     while not wait([future], timeout=max(0, min(0.25, deadline.left))).done:
         if deadline.left <= 0:
             raise TimeoutError(f"no answer within {seconds:.0f} s")
         if meanwhile:
             meanwhile()
-    thread.join()
     return future.result()

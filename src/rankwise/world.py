@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import json
-import os
-import sys
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
+from rankwise import runtime
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement
-from rankwise.launchers.current import current_placement
-from rankwise.launchers.variables import UNSET
+from rankwise.launchers.parent import launcher_placement, parents_world
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
 
-# Tells a child process, such as a spawned loader worker, which rank it belongs to.
-_PARENT = "RANKWISE_PARENT"
-# If one of these changes, a new launcher has run since `init`, and the child is a rank of another job.
-_LAUNCH_MARKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-_OUTER_MARKS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PMI_RANK", "SUBMITIT_LOCAL_JOB_ID")
-
 
 @dataclass(frozen=True)
 class World:
-    """A process's place in its job, as `init` returns it. As a context manager, it shuts down on leaving."""
+    """A process's place in its job, as `init` returns it.
+
+    As a context manager it shuts down on leaving, unless the job had been joined before that `init`.
+    """
 
     rank: int
     size: int
@@ -40,23 +33,15 @@ class World:
     launcher: str
 
     def __enter__(self) -> World:
+        current = runtime.current()
+        current.open_blocks.append(current.has_just_joined)
+        current.has_just_joined = False
         return self
 
-    def __exit__(self, *error: object) -> None:
-        if _membership is not None:
-            _membership.leave()
-
-
-class Membership(NamedTuple):
-    """What `init` leaves behind for the queries."""
-
-    world: World
-    pid: int
-    node_group: Callable[[], ProcessGroup]
-    leave: Callable[[], None]
-
-
-_membership: Membership | None = None
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        current = runtime.current()
+        if not current.open_blocks or current.open_blocks.pop():  # None is open if the job was joined anew inside.
+            current.close(error)
 
 
 def rank(group: ProcessGroup | None = None) -> int:
@@ -107,88 +92,29 @@ def device() -> torch.device:
     return world.device
 
 
-def node_group() -> ProcessGroup:
-    """A torch group of the ranks on this node. Every rank must make the first call, which creates it."""
-    if _membership is None or _membership.pid != os.getpid():
-        raise RankwiseError("node_group() needs a process that has called rankwise.init().")
-    return _membership.node_group()
-
-
 def member_of(group: ProcessGroup) -> ProcessGroup:
     if isinstance(group, int):  # What torch's new_group gives the ranks that it leaves out.
         raise ValueError(f"rank {rank()} is not a member of this group.")
     return group
 
 
-def set_membership(membership: Membership | None) -> None:
-    global _membership
-    _membership = membership
-
-
 def joined_world() -> World | None:
     """The World of this process, or of the rank whose child it is."""
-    if _membership is not None:
-        return _membership.world
-    parent = _parent()
-    if parent is None or not _unchanged(parent, _LAUNCH_MARKS + _OUTER_MARKS):
+    if world := runtime.current().world:
+        return world
+    fields = parents_world()
+    if fields is None:
         return None
     import torch
 
-    return World(**{**parent["world"], "device": torch.device(parent["world"]["device"])})
-
-
-def launcher_placement() -> Placement:
-    """What the launcher says of this process, leaving aside what a parent's `init` exported."""
-    inherited = inherited_exports()
-    return current_placement({name: value for name, value in os.environ.items() if name not in inherited})
-
-
-def inherited_exports() -> list[str]:
-    """The variables that a parent's `init` set, and that no launcher has set anew."""
-    parent = _parent()
-    if parent is None:
-        return []
-    relaunched = not _unchanged(parent, _LAUNCH_MARKS)
-    kept = [name for name, value in parent["exported"].items() if os.environ.get(name) == value]
-    return [_PARENT, *(name for name in kept if name == "GLOO_SOCKET_IFNAME" or not relaunched)]
-
-
-def exports(world: World, more: Mapping[str, str]) -> dict[str, str]:
-    """The variables to set for other libraries and for children. What the user has set is left alone."""
-    wanted = {
-        "RANK": world.rank,
-        "WORLD_SIZE": world.size,
-        "LOCAL_RANK": world.local_rank,
-        "LOCAL_WORLD_SIZE": world.local_size,
-        "GROUP_RANK": world.node_rank,
-        **more,
-    }
-    new = {name: str(value) for name, value in wanted.items() if os.environ.get(name, "").strip() in UNSET}
-    parent = {
-        "world": {**vars(world), "device": str(world.device)},
-        "marks": {name: new.get(name, os.environ.get(name)) for name in _LAUNCH_MARKS + _OUTER_MARKS},
-        "exported": new,
-    }
-    return {**new, _PARENT: json.dumps(parent)}
-
-
-def _parent() -> Any:
-    return json.loads(os.environ.get(_PARENT) or "null")
-
-
-def _unchanged(parent: Any, names: tuple[str, ...]) -> bool:
-    return all(os.environ.get(name) == parent["marks"].get(name) for name in names)
+    return World(**{**fields, "device": torch.device(fields["device"])})
 
 
 def _known(field: str) -> int:
     if world := joined_world():
         return int(getattr(world, field))
-    # Without torch loaded there can be no group, and a query should not cost the import.
-    dist = sys.modules.get("torch.distributed")
-    if dist is not None and dist.is_available() and dist.is_initialized():
-        placement = group_placement(dist.get_rank(), dist.get_world_size())
-    else:
-        placement = launcher_placement()
+    group = runtime.default_group()
+    placement = launcher_placement() if group is None else group_placement(group.rank(), group.size())
     value: int | None = getattr(placement, "world_size" if field == "size" else field)
     if value is None:
         raise RankwiseError(

@@ -2,7 +2,7 @@
 
 import re
 
-from watch.matrix import script
+from monitor.matrix import script
 
 SRUN = "srun -N3 -n3 python"
 

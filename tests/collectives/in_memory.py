@@ -1,8 +1,6 @@
-"""The real collectives over a `Transport` that needs no process and no socket, with a count of what they send.
+"""The real collectives over a `Backend` that needs no process and no socket, with a count of what they send.
 
-    results, traffic = run_ranks(256, lambda rank, group: rw.all_gather([rank], group=group))
-
-Both functions redirect every collective of this process while they run.
+results, traffic = run_ranks(256, lambda rank, group: rw.all_gather([rank], group=group))
 """
 
 import collections
@@ -10,11 +8,11 @@ import queue
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from unittest import mock
 
-from rankwise.collectives import buffers, call
-from rankwise.collectives.channel import Channel
-from rankwise.collectives.wire import Wire
+from rankwise.collectives import buffers
+from rankwise.comm.communicator import Communicator
+from rankwise.comm.transport import Transport
+from rankwise.monitor.activity import Activity
 
 _SECONDS = 120
 
@@ -31,7 +29,7 @@ class Traffic:
     peers: set[int] = field(default_factory=set)
 
 
-class InMemoryTransport:
+class InMemoryBackend:
     """`mailbox(sender, receiver, tag)` is the queue for those messages."""
 
     def __init__(self, rank, mailbox):
@@ -59,13 +57,13 @@ class InMemoryTransport:
 def run_ranks(size, body):
     """Run `body(rank, group)` on a thread for each rank. Gives the results and the Traffic, by rank."""
     mailboxes = {}
-    transports = [
-        InMemoryTransport(rank, lambda *key: mailboxes.setdefault(key, queue.SimpleQueue())) for rank in range(size)
+    backends = [
+        InMemoryBackend(rank, lambda *key: mailboxes.setdefault(key, queue.SimpleQueue())) for rank in range(size)
     ]
-    with _channels_as_groups(), ThreadPoolExecutor(size) as pool:
-        results = list(pool.map(lambda transport: body(transport.rank, _channel(transport, size)), transports))
+    with ThreadPoolExecutor(size) as pool:
+        results = list(pool.map(lambda backend: body(backend.rank, _communicator(backend, size)), backends))
     assert all(mailbox.empty() for mailbox in mailboxes.values()), "a message was never received"
-    return results, [transport.traffic for transport in transports]
+    return results, [backend.traffic for backend in backends]
 
 
 def run_among_twins(size, body):
@@ -74,14 +72,11 @@ def run_among_twins(size, body):
     For a small call that is exact, at sizes that are too large for threads. Gives the result and the Traffic.
     """
     mailboxes = collections.defaultdict(queue.SimpleQueue)
-    transport = InMemoryTransport(0, lambda sender, receiver, tag: mailboxes[tag])
-    with _channels_as_groups():
-        return body(0, _channel(transport, size)), transport.traffic
+    backend = InMemoryBackend(0, lambda sender, receiver, tag: mailboxes[tag])
+    return body(0, _communicator(backend, size)), backend.traffic
 
 
-def _channel(transport, size):
-    return Channel(Wire(transport, (), _SECONDS), "in memory", transport.rank, range(size), range(size))
-
-
-def _channels_as_groups():
-    return mock.patch.object(call, "channel_for", lambda group, name: group)
+def _communicator(backend, size):
+    return Communicator(
+        "in memory", backend.rank, range(size), Activity(), lambda: Transport(backend), lambda: _SECONDS
+    )

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import rankwise as rw
-from rankwise.collectives import accelerator, buffers, groups
+from rankwise import runtime
+from rankwise.collectives import accelerator, buffers
 
 _NCCL_DTYPES = ("bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _SYNCHRONISING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
@@ -64,8 +65,11 @@ class FakeGpu(TorchDispatchMode):
         buffers.joined_world = lambda: world
         dist.get_backend_config = lambda group=None: f"cuda:{backend}"
         self.nccl = accelerator.dist = StrictNccl()
-        if wire := groups.channel_for(None, "test").wire:
-            wire.transport = HostOnly(wire.transport)
+        for name in ("all_gather_single", "reduce_scatter_single"):
+            setattr(dist, name, getattr(self.nccl, name))
+        peers = runtime.current().communicators.job.peers
+        if peers.size > 1:
+            peers.backend = HostOnly(peers.backend)
         self._patch_tensors()
         self.__enter__()
 

@@ -163,9 +163,8 @@ def test_the_calls_that_reach_nccl():
 @pytest.mark.ranks(2)
 def test_with_the_names_of_an_older_torch():
     gpu = FakeGpu()
-    nccl = gpu.nccl
-    nccl.all_gather_into_tensor, nccl.reduce_scatter_tensor = nccl.all_gather_single, nccl.reduce_scatter_single
-    nccl.all_gather_single = nccl.reduce_scatter_single = None
+    dist.all_gather_into_tensor, dist.reduce_scatter_tensor = dist.all_gather_single, dist.reduce_scatter_single
+    dist.all_gather_single = dist.reduce_scatter_single = None
     gradients(gpu)
 
 

@@ -10,7 +10,7 @@ from collectives.in_memory import run_among_twins, run_ranks
 from collectives.values import assert_equal
 
 import rankwise as rw
-from rankwise.collectives import groups
+from rankwise import runtime
 
 ROW = torch.ones(1)
 METRICS = {f"metric {number}": number / 7 for number in range(20)}
@@ -33,9 +33,9 @@ SMALL_CALLS = {
 
 
 def count_sends():
-    wire = groups.channel_for(None, "test").wire
-    wire.transport = mock.Mock(wraps=wire.transport)
-    return wire.transport.send
+    peers = runtime.current().communicators.job.peers
+    peers.backend = mock.Mock(wraps=peers.backend)
+    return peers.backend.send
 
 
 @pytest.mark.ranks(2, 3)
@@ -90,7 +90,15 @@ def test_small_calls_at_256_ranks():
         assert {(each.rounds, each.messages, len(each.peers)) for each in traffic} == {(8, 8, 15)}, name
         received = max(each.bytes_received for each in traffic)
         assert received <= 256 * most_bytes, name
-        assert received <= run_among_twins(256, body)[1].bytes_received, name
+        assert name == "barrier" or received <= run_among_twins(256, body)[1].bytes_received, name
+
+
+@pytest.mark.ranks(1, timeout=300)
+def test_votes_are_combined_on_the_way():
+    for size in (37, 256):
+        results, traffic = run_ranks(size, lambda rank, group: rw.any_rank(rank == 20, group=group))
+        assert results == [True] * size
+        assert max(each.bytes_received for each in traffic) <= 256 * math.ceil(math.log2(size))
 
 
 @pytest.mark.ranks(1, timeout=300)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from watch.matrix import at, last_words, script
+from monitor.matrix import at, last_words, script
 
 import rankwise as rw
 

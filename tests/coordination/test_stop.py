@@ -6,7 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from watch.matrix import script
+from monitor.matrix import script
 
 import rankwise as rw
 

@@ -192,8 +192,8 @@ def test_an_interface_that_one_rank_lacks_is_named_on_all(start, size):
 def test_ranks_that_have_met_but_cannot_connect_get_the_remedy(jobs):
     source = """
         import torch.distributed as dist
-        from rankwise.collectives import wire
-        wire.connect(dist.HashStore(), rank=0, size=2, timeout=600, patience=0.2)
+        from rankwise.comm import transport
+        transport.connect_through_store(dist.HashStore(), rank=0, size=2, patience=0.2)
     """
     error = error_of(jobs.start(source, env={"GLOO_SOCKET_IFNAME": "lo"}))
     assert error.startswith(f"The ranks have met, but gloo cannot connect rank 0 ({HERE}) to the others over lo")
@@ -227,16 +227,16 @@ def test_a_device_that_cannot_be_selected_is_named_on_all(jobs):
     """
     first, second = jobs.run_ranks(source, 2)
     assert (first.returncode, second.returncode) == (1, 1)
-    assert re.search(r"rank 1 \(.*\) raised RuntimeError: the device is busy", first.stderr)
+    assert re.search(r"rank 1 \(.*\) failed in init at train.py:10: RuntimeError: the device is busy", first.stderr)
 
 
 def test_a_hang_in_making_the_default_group_is_reported(jobs):
     source = """
         import time, rankwise as rw
-        from rankwise.rendezvous import devices
+        import torch.distributed as dist
 
         if rw.rank():
-            devices.select = lambda device: time.sleep(600)
+            dist.init_process_group = lambda *given, **more: time.sleep(600)
         rw.init(stall_warning=1)
     """
     jobs.start_ranks(source, 2)[0].wait_for("in torch.distributed.init_process_group at train.py:7 for rank 1")

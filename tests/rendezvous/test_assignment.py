@@ -46,7 +46,7 @@ def test_nodes_follow_from_who_shares_a_host(job, nodes):
 
 def test_one_gpu_per_task_is_index_0_at_any_local_rank():
     job = [
-        replace(request, device_request=DeviceRequest("cuda", "nccl", None, [f"MIG-{request.rank}"]))
+        replace(request, device=DeviceRequest("cuda", "nccl", None, [f"MIG-{request.rank}"]))
         for request in requests("aaaa")
     ]
     assignment = arrange(job).assignments[3]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rankwise import __version__
 from rankwise.errors import RankwiseError
-from rankwise.messages import notify
+from rankwise.log import notify
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from rankwise import __version__, world
+from rankwise import __version__
 from rankwise.cli.diagnosis import Claim, Collective, Facts, RankFacts, diagnose
 from rankwise.cli.report import render_json, render_text
 from rankwise.collectives.agreement import all_ranks, barrier
@@ -20,6 +20,7 @@ from rankwise.collectives.objects import broadcast, gather_object
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement
 from rankwise.launchers.detection import claims
+from rankwise.launchers.parent import launcher_placement
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle import init
 from rankwise.messages import summarize
@@ -89,7 +90,7 @@ def _facts_before_joining() -> tuple[Facts, Placement | None]:
     )
     facts = Facts(None, [_claim(each) for each in claims(os.environ)], [own], network.interfaces())
     try:
-        placement = world.launcher_placement()
+        placement = launcher_placement()
     except RankwiseError as error:
         return _with_error(facts, error), None
     return replace(

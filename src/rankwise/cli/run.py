@@ -12,12 +12,12 @@ import psutil
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from rankwise import world
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement
+from rankwise.launchers.parent import inherited_exports, launcher_placement
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle.options import Options, read_options
-from rankwise.messages import notify
+from rankwise.log import notify
 from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
 from rankwise.rendezvous.store import StoreConnection
@@ -53,12 +53,12 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool) -
 def _placement_of_node() -> Placement:
     """This process stands for its node, so what counts processes in the environment is not about it."""
     env = Variables(os.environ)
-    for name in world.inherited_exports():
+    for name in inherited_exports():
         del os.environ[name]
     if "RANK" not in env or "PET_NODE_RANK" in env:
         for name in ("RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)
-    placement = world.launcher_placement()
+    placement = launcher_placement()
     if placement.notice:
         notify(placement.notice.replace("python ...", "rankwise run ..."))
     return placement

@@ -1,1 +1,1 @@
-"""What we send: a value's structure, the header and its check, the transport, and gradients."""
+"""What values mean: structure, gathers, reductions, objects and gradients."""

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from rankwise import torch_internals
 from rankwise.collectives.buffers import as_bytes, dense, own_device
-from rankwise.collectives.call import Call
-from rankwise.watch.torch_groups import backend_for
+from rankwise.comm.call import Call
 
 # Up to here an uneven gather is padded, to be one call. Beyond, it is one broadcast per rank, and needs no room.
 _MOST_PADDED_BYTES = 16 << 20
@@ -18,7 +18,7 @@ _MOST_PADDED_BYTES = 16 << 20
 
 def travels_as(call: Call, kind: str) -> str:
     """The kind of device on which a tensor of this kind travels."""
-    if kind in ("cpu", "numpy") or call.channel.size == 1 or backend_for(call.group, kind) != "gloo":
+    if kind in ("cpu", "numpy") or call.size == 1 or torch_internals.backend_for(call.group, kind) != "gloo":
         return kind
     return "cpu"
 
@@ -34,36 +34,31 @@ def gather(call: Call, output: torch.Tensor, own: torch.Tensor | None, rows: Seq
     """Fill `output` with `rows[rank]` rows from each rank."""
     whole = as_bytes(output)
     sizes = [count * (len(whole) // len(output)) for count in rows]
-    mine = as_bytes(own) if own is not None and rows[call.channel.rank] else whole[:0]
+    mine = as_bytes(own) if own is not None and rows[call.rank] else whole[:0]
     if len(sizes) == 1 or (len(set(sizes)) > 1 and max(sizes) * len(sizes) > _MOST_PADDED_BYTES):
         parts = whole.split(sizes)
-        parts[call.channel.rank].copy_(mine)
+        parts[call.rank].copy_(mine)
         spread(call, [[part] for part in parts])
     elif len(set(sizes)) == 1:
-        _gather_even(call, whole, mine)
+        torch_internals.all_gather_single(whole, mine, call.group)
     else:
         padded, slots = whole.new_empty(max(sizes)), whole.new_empty(len(sizes), max(sizes))
         padded[: len(mine)].copy_(mine)
-        _gather_even(call, slots.view(-1), padded)
+        torch_internals.all_gather_single(slots.view(-1), padded, call.group)
         torch.cat([slot[:size] for slot, size in zip(slots, sizes, strict=True)], out=whole)
-
-
-def _gather_even(call: Call, output: torch.Tensor, own: torch.Tensor) -> None:
-    # The name changed in torch 2.13, where the old one warns.
-    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, own, group=call.group)
 
 
 def spread(call: Call, blocks: Sequence[Sequence[torch.Tensor]]) -> None:
     """Fill every rank's blocks on every rank."""
-    for source, owned in zip(call.channel.members, blocks, strict=True):
+    for source, owned in zip(call.communicator.members, blocks, strict=True):
         for block in owned:
-            if block.numel() and call.channel.size > 1:
+            if block.numel() and call.size > 1:
                 dist.broadcast(as_bytes(block), source, group=call.group)
 
 
 def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: int) -> None:
     """Fill every rank's blocks on one rank. Data flows one way only, so unbatched calls cannot deadlock."""
-    rank, members = call.channel.rank, call.channel.members
+    rank, members = call.rank, call.communicator.members
     for source, owned in enumerate(blocks):
         for block in owned:
             if block.numel() and rank == destination != source:
@@ -78,8 +73,7 @@ def reduce(call: Call, flat: torch.Tensor, op: str, shares: Sequence[int] | None
     if op in ("min", "max"):
         _extreme(call, values, op)
     elif shares and len(set(shares)) == 1:
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        scatter(values.chunk(len(shares))[call.channel.rank], values, group=call.group)
+        torch_internals.reduce_scatter_single(values.chunk(len(shares))[call.rank], values, call.group)
     else:
         dist.all_reduce(values, group=call.group)
 

@@ -2,11 +2,13 @@
 
 import hashlib
 import marshal
+import operator
 from datetime import timedelta
 
-from rankwise.collectives.call import Call, DisagreementError, uncompiled
 from rankwise.collectives.fingerprints import fingerprints
-from rankwise.collectives.groups import Group
+from rankwise.collectives.groups import Group, run, uncompiled
+from rankwise.comm.call import Call
+from rankwise.comm.headers import DisagreementError
 from rankwise.timeouts import to_seconds
 
 
@@ -16,10 +18,13 @@ def barrier(name: str | None = None, *, timeout: float | timedelta | None = None
 
     After `timeout` it raises a PeerError that names the late ranks. It does not wait for queued GPU work.
     """
-    with Call("barrier" if name is None else f'barrier("{name}")', group) as call:
+
+    def meet(call: Call) -> None:
         if timeout is not None:
-            call.give_up_after(to_seconds(timeout, "timeout"))
-        call.agree()
+            call.timeout = to_seconds(timeout, "timeout")
+        call.meet()
+
+    run("barrier" if name is None else f'barrier("{name}")', group, meet)
 
 
 @uncompiled
@@ -29,8 +34,7 @@ def any_rank(flag: object, *, group: Group | None = None) -> bool:
     >>> any_rank(loss.isnan())  # only rank 2 has a NaN
     True                        # on every rank
     """
-    with Call("any_rank", group) as call:
-        return any(call.agree(detail=bool(flag)).details)
+    return run("any_rank", group, lambda call: call.combine(bool(flag), operator.or_))
 
 
 @uncompiled
@@ -40,8 +44,7 @@ def all_ranks(flag: object, *, group: Group | None = None) -> bool:
     >>> all_ranks(batch is not None)  # rank 2 has run out of data
     False                             # on every rank
     """
-    with Call("all_ranks", group) as call:
-        return all(call.agree(detail=bool(flag)).details)
+    return run("all_ranks", group, lambda call: call.combine(bool(flag), operator.and_))
 
 
 @uncompiled
@@ -52,13 +55,15 @@ def assert_same(value: object, *, group: Group | None = None) -> None:
 
     >>> assert_same({"config": vars(args), "model": model})
     """
-    with Call("assert_same", group) as call:
-        own = fingerprints(value)
-        digest = hashlib.sha256(marshal.dumps(sorted(own.items()), 2)).digest()
-        if len(call.agree(digest).forms) == 1:
-            return
-        versions = [marshal.loads(form) for form in call.agree(marshal.dumps(own, 2)).forms]
-        for path in (path for version in versions for path in version):
-            passed = {variant: version.get(path, "missing") for variant, version in enumerate(versions)}
-            if len(set(passed.values())) > 1:
-                raise DisagreementError(f"{path} differs", passed, "Give every rank the same, or broadcast one rank's.")
+    run("assert_same", group, lambda call: _compare(call, fingerprints(value)))
+
+
+def _compare(call: Call, own: dict[str, str]) -> None:
+    digest = hashlib.sha256(marshal.dumps(sorted(own.items()), 2)).digest()
+    if len(call.agree(digest).forms) == 1:
+        return
+    versions = [marshal.loads(form) for form in call.agree(marshal.dumps(own, 2)).forms]
+    for path in (path for version in versions for path in version):
+        passed = {variant: version.get(path, "missing") for variant, version in enumerate(versions)}
+        if len(set(passed.values())) > 1:
+            raise DisagreementError(f"{path} differs", passed, "Give every rank the same, or broadcast one rank's.")

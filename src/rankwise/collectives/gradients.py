@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from rankwise.collectives.call import Call, uncompiled
+from rankwise.collectives.groups import uncompiled
+from rankwise.comm.call import Call
 
 Tensors = Sequence[torch.Tensor]
 Gradients = tuple[Tensors, Sequence[float]]

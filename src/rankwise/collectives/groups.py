@@ -1,133 +1,89 @@
-"""Which channel serves which torch group."""
+"""From a `group` argument to a call on its communicator."""
 
 from __future__ import annotations
 
-import contextlib
-import os
+import functools
 import threading
-import weakref
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from rankwise import world
-from rankwise.collectives.channel import Channel
-from rankwise.collectives.wire import Wire, connect
+from rankwise import runtime, torch_internals, world
+from rankwise.comm.call import Call
+from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
-from rankwise.watch.torch_groups import never_destroy, store_of
+from rankwise.rendezvous.roll_call import read_nodes
 
 Group: TypeAlias = dist.ProcessGroup
-
-# For a group that someone else made, when nobody has called init.
-_TIMEOUT = 1800.0
-_PATIENCE = 60.0
-
-_job: Channel | None = None
-_by_group: weakref.WeakKeyDictionary[Group, Channel] = weakref.WeakKeyDictionary()
-_inherited: Group | None = None  # The default group of the process that forked this one.
-_block: str | None = None
-_thread_in_block = 0
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def open_job(wire: Wire | None, rank: int, size: int) -> None:
-    global _job
-    _by_group.clear()
-    _job = Channel(wire, "job", rank, range(size), range(size))
+def run(
+    name: str, group: Group | Communicator | None, body: Callable[[Call], Result], *, patient: bool = False
+) -> Result:
+    """One collective. `group` may also be a communicator from `Communicators.separate`."""
+    if isinstance(group, Communicator):
+        return group.run(Call(name, group, None, patient), body)
+    communicator = communicator_for(group, name)
+    return communicator.run(Call(name, communicator, group, patient), body)
 
 
-def close_job() -> None:
-    global _job
-    _by_group.clear()
-    _job = None
-
-
-def job_has_failed() -> bool:
-    return _job is not None and _job.wire is not None and _job.wire.failure is not None
-
-
-def is_inherited() -> bool:
-    """Whether the default group is that of the process that forked this one."""
-    return _inherited is not None and default_group() is _inherited
-
-
-def default_group() -> Group | None:
-    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
-
-
-@contextlib.contextmanager
-def apart(block: str) -> Iterator[None]:
-    """While the ranks take turns, refuse collectives: they could never complete."""
-    global _block, _thread_in_block
-    _block, _thread_in_block = block, threading.get_ident()
-    try:
-        yield
-    finally:
-        _block = None
-
-
-def current_block() -> str | None:
-    return _block if threading.get_ident() == _thread_in_block else None
-
-
-def channel_for(group: Group | None, call: str) -> Channel:
-    if group is None and _job and not _block:
-        return _job
+def communicator_for(group: Group | None, call: str) -> Communicator:
+    current = runtime.current()
+    communicators = current.communicators
+    if group is None and communicators.job and not current.turn:
+        return communicators.job
     if group is not None and not isinstance(world.member_of(group), Group):
         raise TypeError(f"group must be a torch ProcessGroup, not {type(group).__name__}.")
-    default = default_group()
+    default = runtime.default_group()
     is_whole_job = group is None or group is default
-    if _block and (is_whole_job or (threading.get_ident() == _thread_in_block and world.world_size(group) > 1)):
-        raise RankwiseError(
-            f"{call} was called inside {_block}, which the ranks do not run together, so it could never "
-            "complete. Move it out."
-        )
-    if is_whole_job and _job:
-        return _job
-    if default is None or is_inherited():
-        return _alone(call)
-    group = default if group is None else group
-    if group not in _by_group:
-        _by_group[group] = _open(group)
-    return _by_group[group]
-
-
-def _alone(call: str) -> Channel:
+    if turn := current.turn:
+        is_inside = turn.thread == threading.get_ident()
+        if is_whole_job or (is_inside and world.world_size(group) > 1):
+            raise RankwiseError(
+                f"{call} was called inside {turn.name}, which the ranks do not run together, so it could never "
+                "complete. Move it out."
+            )
+    if is_whole_job and communicators.job:
+        return communicators.job
+    if default is not None and default is not current.inherited_group:
+        return communicators.of(group or default)
     rank, size = world.rank(), world.world_size()
     if size == 1:
-        return Channel(None, "alone", 0, (0,), (0,))
-    if is_inherited() or world.joined_world():
+        return Communicator.alone()
+    if default is not None or world.joined_world():
         raise RankwiseError(f"{call} was called in a child process of rank {rank}. Only the rank itself can.")
     raise RankwiseError(f"This is rank {rank} of {size}, so {call} needs the others. Call rankwise.init() first.")
 
 
-def _open(group: Group) -> Channel:
-    members = dist.get_process_group_ranks(group)
-    rank, size = group.rank(), group.size()
-    name = f"{group.group_name}/{zlib.crc32(repr(members).encode()):x}"
-    if _job:
-        return Channel(_job.wire, name, rank, members, members)
-    return Channel(_connect_through(group) if size > 1 else None, name, rank, range(size), members)
+def node_group() -> Group:
+    """A torch group of the ranks on this node. Every rank must make the first call, which creates it."""
+    current = runtime.current()
+    if current.store is None:
+        raise RankwiseError("node_group() needs a process that has called rankwise.init().")
+    if current.node_group is None:
+        timeout = timedelta(seconds=current.communicators.timeout)
+        current.node_group, _ = dist.new_subgroups_by_enumeration(read_nodes(current.store), timeout=timeout)
+    return current.node_group
 
 
-def _connect_through(group: Group) -> Wire:
-    store = store_of(group)
-    # The store may have served an earlier group of the same name.
-    store = dist.PrefixStore(f"rankwise/wire/{store.add(f'rankwise/wires/{group.rank()}', 1)}", store)
-    if store.add("came", 1) == group.size():
-        store.set("all came", "")
-    store.wait(["all came"], timedelta(seconds=_TIMEOUT))
-    return connect(store, group.rank(), group.size(), _TIMEOUT, _PATIENCE)
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, but without importing the compiler, which takes seconds."""
+    disabled: Callable[Arguments, Result] | None = None
 
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        nonlocal disabled
+        if disabled is None:
+            if not torch_internals.compiler_is_loaded():
+                return function(*args, **kwargs)
+            disabled = torch.compiler.disable(function)
+        return disabled(*args, **kwargs)
 
-def _forget_after_fork() -> None:
-    global _inherited
-    _inherited = default_group()
-    never_destroy([channel.wire for channel in (_job, *_by_group.values()) if channel])
-    close_job()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_after_fork)
+    # The compiler counts recompilations by code object, and would warn if all collectives shared one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
+    return call

@@ -9,9 +9,10 @@ from typing import Any, SupportsFloat
 import numpy as np
 import torch
 
-from rankwise.collectives.call import Call, uncompiled
-from rankwise.collectives.groups import Group
+from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.structure import decode_key, encode_key, name_path
+from rankwise.comm.call import Call
+from rankwise.comm.headers import Replies
 
 
 @uncompiled
@@ -25,14 +26,7 @@ def average_metrics(
     >>> average_metrics({"loss": loss}, weight=len(batch))  # 1.0 for three samples, 3.0 for one
     {'loss': 1.5}
     """
-    with Call("average_metrics", group) as call:
-        if not isinstance(metrics, Mapping):
-            raise TypeError(f"metrics must be a dict of numbers, not {type(metrics).__name__}.")
-        own_weight = _number(weight, "weight")
-        if not 0 <= own_weight < math.inf:
-            raise ValueError(f"weight must be finite and not negative, not {own_weight}.")
-        values = [v if type(v) is float else _number(v, name_path((k,), "metrics")) for k, v in metrics.items()]
-        replies = call.agree(_encode(tuple(metrics)), (own_weight, values))
+    replies = run("average_metrics", group, lambda call: _exchange(call, metrics, weight))
     # Ranks with the same keys are summed as lists first. Usually that is all of them.
     by_variant: dict[int, tuple[float, list[float]]] = {}
     for variant, (share, values) in zip(replies.variants, replies.details, strict=True):
@@ -48,6 +42,16 @@ def average_metrics(
             so_far, earlier = totals.get(key, (0.0, 0.0))
             totals[key] = so_far + share, earlier + total
     return {key: total / share for key, (share, total) in totals.items()}
+
+
+def _exchange(call: Call, metrics: Mapping[str, SupportsFloat], weight: SupportsFloat) -> Replies:
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must be a dict of numbers, not {type(metrics).__name__}.")
+    own_weight = _number(weight, "weight")
+    if not 0 <= own_weight < math.inf:
+        raise ValueError(f"weight must be finite and not negative, not {own_weight}.")
+    values = [v if type(v) is float else _number(v, name_path((k,), "metrics")) for k, v in metrics.items()]
+    return call.agree(_encode(tuple(metrics)), (own_weight, values))
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,13 +2,18 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rankwise.collectives import payloads
-from rankwise.collectives.call import Call, uncompiled
-from rankwise.collectives.groups import Group
+from rankwise.collectives.groups import Group, run, uncompiled
+from rankwise.comm.call import Call
 
 Value = TypeVar("Value")
+
+
+class _Arrivals(NamedTuple):
+    own: payloads.Payload
+    by_rank: Sequence[payloads.Payload | None]
 
 
 @uncompiled
@@ -18,9 +23,12 @@ def broadcast(value: Any, source: int = 0, *, group: Group | None = None) -> Any
     >>> broadcast(run_name if is_main() else None)
     'calm-river-17'  # on every rank
     """
-    with Call("broadcast", group) as call:
-        source = _rank_in(call, "source", source)
-        payload = send_from(call, source, value, subject=f"broadcast(source={source})")
+
+    def exchange(call: Call) -> payloads.Payload | None:
+        sender = _rank_in(call, "source", source)
+        return send_from(call, sender, value, subject=f"broadcast(source={sender})")
+
+    payload = run("broadcast", group, exchange)
     return value if payload is None else payloads.unpack(payload)
 
 
@@ -31,10 +39,12 @@ def all_gather_object(value: Value, *, group: Group | None = None) -> list[Value
     >>> all_gather_object({"rank": rank()})
     [{'rank': 0}, {'rank': 1}]  # on every rank
     """
-    with Call("all_gather_object", group) as call:
+
+    def exchange(call: Call) -> _Arrivals:
         own = payloads.pack(call, value)
-        arrived = payloads.deliver(call, own, call.agree(detail=own.label).details)
-    return _unpack_all(arrived, own, value)
+        return _Arrivals(own, payloads.deliver(call, own, call.agree(detail=own.label).details))
+
+    return _unpack_all(run("all_gather_object", group, exchange), value)
 
 
 @uncompiled
@@ -44,12 +54,16 @@ def gather_object(value: Value, destination: int = 0, *, group: Group | None = N
     >>> gather_object(rank())
     [0, 1]  # on rank 0
     """
-    with Call("gather_object", group) as call:
-        destination = _rank_in(call, "destination", destination)
+
+    def exchange(call: Call) -> _Arrivals | None:
+        receiver = _rank_in(call, "destination", destination)
         own = payloads.pack(call, value)
-        labels = call.agree(detail=own.label, subject=f"gather_object(destination={destination})").details
-        arrived = payloads.deliver(call, own, labels, destination)
-    return _unpack_all(arrived, own, value) if call.channel.rank == destination else None
+        labels = call.agree(detail=own.label, subject=f"gather_object(destination={receiver})").details
+        by_rank = payloads.deliver(call, own, labels, receiver)
+        return _Arrivals(own, by_rank) if call.rank == receiver else None
+
+    arrivals = run("gather_object", group, exchange)
+    return None if arrivals is None else _unpack_all(arrivals, value)
 
 
 def send_from(call: Call, source: int, value: Any, *, subject: str | None = None) -> payloads.Payload | None:
@@ -57,13 +71,14 @@ def send_from(call: Call, source: int, value: Any, *, subject: str | None = None
 
     Unpack it after the call has ended, where a failure cannot put the ranks out of step.
     """
-    own = payloads.pack(call, value) if call.channel.rank == source else None
+    own = payloads.pack(call, value) if call.rank == source else None
     labels = call.agree(detail=own and own.label, subject=subject).details
     arrived = payloads.deliver(call, own, labels)[source]
     return None if arrived is own else arrived
 
 
-def _unpack_all(arrived: Sequence[payloads.Payload | None], own: payloads.Payload, value: Any) -> list[Any]:
+def _unpack_all(arrivals: _Arrivals, value: Any) -> list[Any]:
+    own, arrived = arrivals
     # A list of what cannot change, such as names, is copied much faster than it is unpickled.
     is_flat = type(value) is list and set(map(type, value)) <= {str, int, float}
     return [
@@ -76,6 +91,6 @@ def _unpack_all(arrived: Sequence[payloads.Payload | None], own: payloads.Payloa
 def _rank_in(call: Call, name: str, rank: int) -> int:
     if not hasattr(rank, "__index__"):
         raise TypeError(f"{name} must be a rank, not {rank!r}.")
-    if not 0 <= rank < call.channel.size:
-        raise ValueError(f"{name}={rank} is not a rank of this group, which has {call.channel.size}.")
+    if not 0 <= rank < call.size:
+        raise ValueError(f"{name}={rank} is not a rank of this group, which has {call.size}.")
     return operator.index(rank)

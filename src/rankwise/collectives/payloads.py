@@ -11,8 +11,9 @@ import torch
 
 from rankwise.collectives import accelerator, buffers
 from rankwise.collectives.buffers import Block
-from rankwise.collectives.call import Call
 from rankwise.collectives.structure import Path, name_path
+from rankwise.comm import algorithms
+from rankwise.comm.call import Call
 from rankwise.messages import summarize
 
 Label = tuple[bytes | int, list[tuple[str, str, tuple[int, ...]]]]
@@ -43,7 +44,7 @@ def pack(call: Call, value: Any, *, shown_as: Any = None) -> Payload:
         raise TypeError(
             f"{name_path(path)} cannot be pickled ({summarize(error)}). Send plain data in its place."
         ) from error
-    fits = len(stream) <= call.channel.inline_limit
+    fits = len(stream) <= call.communicator.inline_limit
     return Payload(stream if fits else np.frombuffer(stream, np.uint8), pickler.blocks, pickler.cuts_graph)
 
 
@@ -51,7 +52,7 @@ def deliver(
     call: Call, own: Payload | None, labels: Sequence[Label | None], destination: int | None = None
 ) -> list[Payload | None]:
     """Every rank's payload: on every rank, or on `destination` alone."""
-    rank = call.channel.rank
+    rank = call.rank
     payloads = [
         own if sender == rank else _make_room(label) if label and destination in (None, rank) else None
         for sender, label in enumerate(labels)
@@ -67,10 +68,10 @@ def deliver(
 
     if destination is None:
         accelerator.spread(call, on_device)
-        call.channel.spread(pieces, on_host[rank])
+        algorithms.spread(call.peers, pieces, on_host[rank])
     else:
         accelerator.collect(call, on_device, destination)
-        call.channel.collect(pieces, destination)
+        algorithms.collect(call.peers, pieces, destination)
     return payloads
 
 

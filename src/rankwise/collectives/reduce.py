@@ -4,16 +4,30 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from rankwise.collectives import accelerator, buffers, gradients, operands, structure
-from rankwise.collectives.call import Call, Replies, uncompiled
-from rankwise.collectives.groups import Group
-from rankwise.collectives.structure import Column
+from rankwise.collectives.groups import Group, run, uncompiled
+from rankwise.collectives.structure import Branch, Column
+from rankwise.comm import algorithms
+from rankwise.comm.call import Call
+from rankwise.comm.headers import Replies
 
 _COMBINE: Mapping[str, Any] = {"sum": torch.add, "mean": torch.add, "min": torch.minimum, "max": torch.maximum}
+
+
+class _Combined(NamedTuple):
+    """What the communication leaves. The last two are by column."""
+
+    call: Call
+    replies: Replies
+    tree: Branch | int
+    columns: Sequence[Column]
+    leaves: Sequence[Any]
+    totals: Mapping[int, torch.Tensor]
+    """Of the columns that are tensors. Numbers are still in the replies."""
 
 
 @uncompiled
@@ -32,47 +46,62 @@ def reduce(
     name: str, value: Any, op: str, group: Group | None, *, rows_needed: Sequence[Sequence[int]] | None = None
 ) -> Any:
     """`rows_needed` splits each leaf's rows among the ranks: then only a rank's own part of it is right."""
-    with Call(name, group) as call:
-        if not isinstance(op, str) or op not in _COMBINE:
-            raise ValueError(f"op must be one of {', '.join(map(repr, _COMBINE))}, not {op!r}.")
-        spec, leaves = operands.flatten(value, op)
-        flats = {
-            index: operands.widen(accelerator.stage(call, leaf).view(-1), op)
-            for index, leaf in enumerate(leaves)
-            if isinstance(leaf, torch.Tensor)
-        }
-        fits = sum([flat.nbytes for flat in flats.values() if flat.is_cpu]) <= call.channel.inline_limit
-        inlined = {index: buffers.read(flat) for index, flat in flats.items() if fits and flat.is_cpu}
-        detail = [inlined.get(index) if index in flats else leaf for index, leaf in enumerate(leaves)]
-        replies = call.agree(spec, detail, subject=name if op == "sum" else f"{name}(op={op!r})")
+    combined = run(name, group, lambda call: _exchange(call, value, op, rows_needed))
+    results = [_result(combined, number, op) for number in range(len(combined.columns))]
+    _attach_gradients(combined, results, op)
+    return structure.rebuild(combined.tree, results, value)
 
-        tree, columns = operands.plan(replies.forms)
-        variant = replies.variants[call.channel.rank]
-        indices = [column.indices[variant] for column in columns]
-        totals: dict[int, torch.Tensor] = {}
-        for bundle in _bundles(indices, flats, one_each=rows_needed is not None):
-            own = [flats[indices[column]] for column in bundle]
-            if fits and own[0].is_cpu:
-                total = _fold_headers([_by_rank(replies, columns[column]) for column in bundle], own, op)
-            else:
-                total = _fold_blocks(call, own, op, rows_needed[bundle[0]] if rows_needed else None)
-            parts = [part.clone() for part in total.split([*map(len, own)])] if own[1:] else [total]
-            totals.update(zip(bundle, parts, strict=True))
 
-    results = [
-        operands.narrow(totals[number], leaves[index], column.forms[variant][0], op, call.channel.size)
-        if number in totals
-        else _fold_numbers(_by_rank(replies, column), op)
-        for number, (column, index) in enumerate(zip(columns, indices, strict=True))
+def _exchange(call: Call, value: Any, op: str, rows_needed: Sequence[Sequence[int]] | None) -> _Combined:
+    if not isinstance(op, str) or op not in _COMBINE:
+        raise ValueError(f"op must be one of {', '.join(map(repr, _COMBINE))}, not {op!r}.")
+    spec, leaves = operands.flatten(value, op)
+    flats = {
+        index: operands.widen(accelerator.stage(call, leaf).view(-1), op)
+        for index, leaf in enumerate(leaves)
+        if isinstance(leaf, torch.Tensor)
+    }
+    fits = sum([flat.nbytes for flat in flats.values() if flat.is_cpu]) <= call.communicator.inline_limit
+    inlined = {index: buffers.read(flat) for index, flat in flats.items() if fits and flat.is_cpu}
+    detail = [inlined.get(index) if index in flats else leaf for index, leaf in enumerate(leaves)]
+    replies = call.agree(spec, detail, subject=call.name if op == "sum" else f"{call.name}(op={op!r})")
+
+    tree, columns = operands.plan(replies.forms)
+    indices = [column.indices[replies.variants[call.rank]] for column in columns]
+    totals: dict[int, torch.Tensor] = {}
+    for bundle in _bundles(indices, flats, one_each=rows_needed is not None):
+        own = [flats[indices[column]] for column in bundle]
+        if fits and own[0].is_cpu:
+            total = _fold_headers([_by_rank(replies, columns[column]) for column in bundle], own, op)
+        else:
+            total = _fold_blocks(call, own, op, rows_needed[bundle[0]] if rows_needed else None)
+        parts = [part.clone() for part in total.split([*map(len, own)])] if own[1:] else [total]
+        totals.update(zip(bundle, parts, strict=True))
+    return _Combined(call, replies, tree, columns, [leaves[index] for index in indices], totals)
+
+
+def _result(combined: _Combined, number: int, op: str) -> Any:
+    column, call = combined.columns[number], combined.call
+    if number not in combined.totals:
+        return _fold_numbers(_by_rank(combined.replies, column), op)
+    kind, _, _, _ = column.forms[combined.replies.variants[call.rank]]
+    return operands.narrow(combined.totals[number], combined.leaves[number], kind, op, call.size)
+
+
+def _attach_gradients(combined: _Combined, results: list[Any], op: str) -> None:
+    numbers = [
+        number
+        for number, column in enumerate(combined.columns)
+        if any(needs_grad for _, _, _, needs_grad in column.forms.values())
     ]
-    differentiable = [number for number, column in enumerate(columns) if any(f[3] for f in column.forms.values())]
-    if differentiable and torch.is_grad_enabled():
-        outputs = [results[number] for number in differentiable]
-        inputs = [leaves[indices[number]].to(results[number].device) for number in differentiable]
-        attached = gradients.attach(call, outputs, inputs, lambda name, grads: reduce(name, grads, op, group))
-        for number, output in zip(differentiable, attached, strict=True):
-            results[number] = output
-    return structure.rebuild(tree, results, value)
+    if not numbers or not torch.is_grad_enabled():
+        return
+    group = combined.call.group
+    outputs = [results[number] for number in numbers]
+    inputs = [combined.leaves[number].to(results[number].device) for number in numbers]
+    attached = gradients.attach(combined.call, outputs, inputs, lambda name, grads: reduce(name, grads, op, group))
+    for number, output in zip(numbers, attached, strict=True):
+        results[number] = output
 
 
 def _bundles(indices: Sequence[int], flats: Mapping[int, torch.Tensor], *, one_each: bool) -> list[list[int]]:
@@ -112,17 +141,16 @@ def _fold_headers(columns: Sequence[Sequence[bytes]], own: Sequence[torch.Tensor
 
 def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequence[int] | None) -> torch.Tensor:
     """Each part of the result is computed by one rank, which then passes it to the others."""
-    channel = call.channel
-    in_place = not own[0].is_cpu or channel.size == 1
+    in_place = not own[0].is_cpu or call.size == 1
     values = torch.cat(list(own)).as_subclass(torch.Tensor) if own[1:] or in_place else own[0]
     length = values.numel()
-    if not length or channel.size == 1:
+    if not length or call.size == 1:
         return values
     if in_place:
         accelerator.reduce(call, values, op, rows)
         return values
     total = buffers.allocate_tensor("cpu", buffers.dtype_of(values), values.shape)
-    shares = rows or [1] * channel.size
+    shares = rows or [1] * call.size
     count = sum(shares)
     bounds = [length * start // count for start in accumulate(shares, initial=0)]
 
@@ -130,7 +158,7 @@ def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequenc
         return [flat[bounds[first] : bounds[stop]]] if bounds[stop] > bounds[first] else []
 
     totals = functools.partial(part, total)
-    channel.fold(functools.partial(part, values), totals, _COMBINE[op])
+    algorithms.fold(call.peers, functools.partial(part, values), totals, _COMBINE[op])
     if not rows:
-        channel.spread(totals, totals(channel.rank, channel.rank + 1))
+        algorithms.spread(call.peers, totals, totals(call.rank, call.rank + 1))
     return total

@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise.collectives.call import DisagreementError
+from rankwise.comm.headers import DisagreementError
 
 Path = tuple[Hashable, ...]
 Spec = tuple[str, Any, Any]

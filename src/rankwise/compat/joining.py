@@ -9,10 +9,10 @@ import rankwise as rw
 from rankwise.compat import placing
 from rankwise.compat.muting import setup_for_distributed
 from rankwise.compat.queries import get_dist_info, is_dist_avail_and_initialized
+from rankwise.launchers.parent import launcher_placement
 from rankwise.launchers.variables import Variables, port_number
-from rankwise.messages import notify
+from rankwise.log import notify
 from rankwise.rendezvous.address import TORCH_DEFAULT_PORT, endpoint
-from rankwise.world import launcher_placement
 
 _TIMEOUT_WITHOUT_ARGS = 4800
 _OPEN_MPI_NAMES = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from rankwise import torch_internals
+
 # The model is loaded as a child of this name, which stands for the prefix in what torch reports.
 _SLOT = "<model>"
 
@@ -20,9 +22,11 @@ def load_state_dict(
 
     A missing key that contains one of the substrings in `ignore_missing` ("a|b") is reported apart.
     """
-    entries: Any = OrderedDict(_in_slot(state_dict, prefix))
-    versions = {f"{name}." if name else "": value for name, value in getattr(state_dict, "_metadata", {}).items()}
-    entries._metadata = {name[:-1]: value for name, value in _in_slot(versions, prefix).items()}
+    entries = OrderedDict(_in_slot(state_dict, prefix))
+    saved = torch_internals.module_versions(state_dict)
+    versions = {f"{name}." if name else "": value for name, value in saved.items()}
+    in_slot = {name[:-1]: value for name, value in _in_slot(versions, prefix).items()}
+    torch_internals.set_module_versions(entries, in_slot)
 
     # torch judges the shapes, since a module's hooks may adapt them. It raises only once all else is loaded.
     holder, outcomes, errors = nn.ModuleDict({_SLOT: model}), list[Any](), ""

@@ -1,13 +1,16 @@
 """Work that the main rank does while the others wait, for as long as it lives."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from rankwise import world
-from rankwise.collectives import groups, payloads
-from rankwise.collectives.call import Call
+from rankwise import runtime, world
+from rankwise.collectives import payloads
+from rankwise.collectives.groups import run
 from rankwise.collectives.objects import send_from
+from rankwise.comm.call import Call
 from rankwise.errors import RankwiseError
 
 Arguments = ParamSpec("Arguments")
@@ -25,7 +28,7 @@ def main_first(*, per_node: bool = False) -> Iterator[None]:
     ...     data = load_or_download()
     """
     name = "main_first(per_node=True)" if per_node else "main_first()"
-    if groups.current_block() == name:  # The ranks are already taking these turns.
+    if _is_inside(name):  # The ranks are already taking these turns.
         yield
         return
     is_first = world.is_local_main() if per_node else world.is_main()
@@ -35,7 +38,7 @@ def main_first(*, per_node: bool = False) -> Iterator[None]:
             yield
     _meet(name, patient=True)
     if not is_first:
-        with groups.apart(name):
+        with _taking_turns(name):
             yield
 
 
@@ -52,30 +55,43 @@ def run_on_main(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwa
 
 def once(name: str, work: Callable[[], Result]) -> Result:
     """`run_on_main`, under the name of the public call that it serves."""
-    if groups.current_block() == name:
+    if _is_inside(name):
         return work()
     result = None
     _meet(name)
     if world.is_main():
         with _passing_failure_on(name):
             result = work()
-    with Call(name, None, patient=True) as call:
-        payload = send_from(call, 0, result)
+    payload = run(name, None, lambda call: send_from(call, 0, result), patient=True)
     return result if payload is None else payloads.unpack(payload)  # type: ignore[return-value]
 
 
 def _meet(name: str, *, patient: bool = False) -> None:
-    with Call(name, None, patient=patient) as call:
-        call.agree()
+    run(name, None, Call.meet, patient=patient)
+
+
+def _is_inside(name: str) -> bool:
+    return runtime.current().turn == (name, threading.get_ident())
+
+
+@contextlib.contextmanager
+def _taking_turns(name: str) -> Iterator[None]:
+    """Meanwhile, collectives are refused: they could never complete."""
+    current = runtime.current()
+    try:
+        current.turn = runtime.Turn(name, threading.get_ident())
+        yield
+    finally:
+        current.turn = None
 
 
 @contextlib.contextmanager
 def _passing_failure_on(name: str) -> Iterator[None]:
     try:
-        with groups.apart(name):
+        with _taking_turns(name):
             yield
     except BaseException as error:
         # If the others have gone meanwhile, this rank's own error still matters more.
-        with contextlib.suppress(RankwiseError), Call(name, None, patient=True) as call:
-            call.report(error)
+        with contextlib.suppress(RankwiseError):
+            run(name, None, functools.partial(Call.report, error=error), patient=True)
         raise

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import multiprocessing.util
+import operator
 import os
 import signal
 import threading
@@ -10,7 +11,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from rankwise.collectives.call import Call
+from rankwise.collectives.groups import run
+from rankwise.comm.call import Call
 
 _USUAL = ("SIGTERM", "SIGUSR1")  # Windows lacks the second.
 
@@ -62,10 +64,13 @@ class StopSignal:
 
     def requested(self) -> bool:
         """Whether any rank has got a signal. Every rank must call this, and all get the same answer."""
-        with Call("StopSignal.requested", None) as call:
+
+        def vote(call: Call) -> bool:
             if self._pid is None:
                 raise RuntimeError("No signal can arrive outside the block. Use `with StopSignal() as stop:`.")
-            return any(call.agree(detail=bool(self._received)).details)
+            return call.combine(bool(self._received), operator.or_)
+
+        return run("StopSignal.requested", None, vote)
 
     @property
     def worker_init_fn(self) -> Callable[[int], None]:

@@ -1,21 +1,18 @@
 """Joining a job and leaving it."""
 
 import os
+import sys
 from datetime import timedelta
 
 import torch
 
-from rankwise import world
-from rankwise.collectives import groups
+from rankwise import runtime, world
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement
-from rankwise.lifecycle import adoption, exits
+from rankwise.launchers import Placement, parent
+from rankwise.lifecycle import adoption, joining
 from rankwise.lifecycle.options import Options, read_options
-from rankwise.lifecycle.session import Session
-from rankwise.messages import notify
+from rankwise.log import notify
 from rankwise.world import World
-
-_session: Session | None = None
 
 
 def init(
@@ -38,40 +35,20 @@ def init(
     >>> init()  # under `srun -N2 --ntasks-per-node=4`
     World(rank=5, size=8, local_rank=1, local_size=4, node_rank=1, node_count=2, device=..., ...)
     """
-    global _session
     options = read_options(
         device, backend, timeout=timeout, startup_timeout=startup_timeout, stall_warning=stall_warning
     )
     if placement is not None and not isinstance(placement, Placement):
         raise TypeError(f"placement must be a rankwise.Placement, not {type(placement).__name__}.")
-    group = groups.default_group()
-    if _session and _session.group is not group:  # The user has destroyed it.
+    if _user_has_destroyed_the_group():
         shutdown()
-    known = world.joined_world()
-    # A rank's child, such as a loader worker, learns its parent's place but never joins.
-    if known and (_session or (known.size > 1 and placement is None)):
+    if known := _world_without_joining(placement):
         _check_agrees(known, options if device or backend else None, placement)
+        runtime.current().has_just_joined = False
         return known
-    if groups.is_inherited():
-        raise LaunchError("This process was forked from one that has a process group, so it cannot join a job.")
-    for name in world.inherited_exports():
-        del os.environ[name]
-    connection = None
-    if group is None:
-        placement = placement or world.launcher_placement()
-    else:
-        found = world.group_placement(group.rank(), group.size())
-        _check_place(found.rank, found.world_size, placement)
-        placement, options, connection = (
-            placement or found,
-            adoption.options_for(group, options),
-            adoption.connection_of(group),
-        )
-    if placement.notice:
-        notify(placement.notice)
-    _session = Session(placement, options, connection, shutdown)
-    exits.at_exit(_shut_down_at_exit)
-    return _session.world
+    joined = _join(placement, options)
+    runtime.current().has_just_joined = True
+    return joined
 
 
 def shutdown() -> None:
@@ -79,18 +56,37 @@ def shutdown() -> None:
 
     A group that `init` adopted is left to its maker.
     """
-    _close(exiting=False)
+    runtime.current().close(sys.exc_info()[1])
 
 
-def _shut_down_at_exit() -> None:
-    _close(exiting=True)
+def _user_has_destroyed_the_group() -> bool:
+    ours, group = runtime.current().default_group, runtime.default_group()
+    return ours is not None and (group is None or ours() is not group)
 
 
-def _close(*, exiting: bool) -> None:
-    global _session
-    if _session and _session.pid == os.getpid():
-        session, _session = _session, None
-        session.close(exiting=exiting)
+def _world_without_joining(placement: Placement | None) -> World | None:
+    """That of an earlier call. A rank's child, such as a loader worker, learns its parent's place but never joins."""
+    if own := runtime.current().world:
+        return own
+    parents = world.joined_world()
+    return parents if parents and parents.size > 1 and placement is None else None
+
+
+def _join(placement: Placement | None, options: Options) -> World:
+    group = runtime.default_group()
+    if group is not None and group is runtime.current().inherited_group:
+        raise LaunchError("This process was forked from one that has a process group, so it cannot join a job.")
+    for name in parent.inherited_exports():
+        del os.environ[name]
+    if group is None:
+        placement = placement or parent.launcher_placement()
+    else:
+        found = world.group_placement(group.rank(), group.size())
+        _check_place(found.rank, found.world_size, placement)
+        placement, options = placement or found, adoption.options_for(group, options)
+    if placement.notice:
+        notify(placement.notice)
+    return joining.join(placement, options, None if group is None else adoption.connection_of(group))
 
 
 def _check_agrees(known: World, options: Options | None, placement: Placement | None) -> None:

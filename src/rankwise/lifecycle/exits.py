@@ -1,89 +1,101 @@
-"""How a process ends: telling the job of an exception, and not hanging afterwards."""
+"""The end of the process: leaving the job after the user's own clean-up, and showing why torch lost a connection."""
 
-import atexit
-import contextlib
-import faulthandler
 import multiprocessing.util
-import os
-import re
 import sys
+import threading
 import time
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 
-from rankwise.errors import PeerError, is_echo
-from rankwise.messages import summarize
-from rankwise.watch import control, stacks
-from rankwise.watch.state import Cause, Ending, Wait
+from rankwise import runtime, torch_internals
+from rankwise.errors import PeerError
+from rankwise.monitor.threads import uncaught_exception
+from rankwise.runtime import Runtime
 
 ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
-_SECONDS_TO_EXIT = 10
 _HEAD_START = 1.0
-_TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms|timeout caused pair closure")
 
 
-def at_exit(call: Callable[[], None]) -> None:
-    atexit.unregister(call)
-    atexit.register(call)  # Last, so that it runs before the handlers of what it still needs.
-    if multiprocessing.parent_process() is not None:  # Such a process may end without running atexit.
-        multiprocessing.util.Finalize(None, call, exitpriority=0)
+def close_at_exit(joined: Runtime) -> Callable[[], None]:
+    """Returns the call that cancels it.
+
+    `atexit` would run us before the handlers that the user registered before `init`, which may still communicate.
+    Finalizers run from one handler, which importing torch has registered, so after all of those.
+    """
+    noted: list[BaseException | None] = []
+
+    def close() -> None:
+        if runtime.current() is joined:  # Not in a forked child.
+            joined.is_exiting = True
+            joined.close(noted[0] if noted else uncaught_exception())
+
+    def end_of_multiprocessing_child() -> None:
+        noted.append(sys.exc_info()[1])  # multiprocessing catches it, and exits with 1.
+        if multiprocessing.get_start_method(allow_none=True) != "spawn":  # A forked one runs no finalizer.
+            _after_other_threads(close)
+
+    last = weakref.finalize(joined, close)
+    in_child = multiprocessing.parent_process() and multiprocessing.util.Finalize(
+        None, end_of_multiprocessing_child, exitpriority=0
+    )
+
+    def cancel() -> None:
+        last.detach()
+        if in_child:
+            in_child.cancel()
+
+    return cancel
 
 
-def current_failure(*, exiting: bool) -> BaseException | None:
-    """The exception that is on its way out of the program, if there is one."""
-    error = sys.exc_info()[1]
-    if isinstance(error, SystemExit):  # torch.multiprocessing, for one, turns an exception into exit(1).
-        error = error.__context__ if error.code else None
-    elif error is None and exiting and not _is_at_prompt():  # The program may have replaced our hook.
-        error = getattr(sys, "last_value", None)
-    return None if isinstance(error, SystemExit | GeneratorExit) else error
+def _after_other_threads(call: Callable[[], None]) -> None:
+    """Python waits for the threads only later. Waiting here would hang on a pool, which is ended in between."""
 
+    def others() -> list[threading.Thread]:
+        own = threading.current_thread()
+        return [
+            thread for thread in threading.enumerate() if thread is not own and thread.is_alive() and not thread.daemon
+        ]
 
-def announce(error: BaseException) -> Cause | None:
-    """Tell the job that this rank ends with `error`. If torch only echoes another rank, return the cause."""
-    frames = stacks.frames_of_error(error)
-    cause = None
-    if is_echo(error) and not isinstance(error, PeerError):
-        call, timed_out = stacks.torch_call(frames) or "a torch.distributed call", _TIMED_OUT.search(str(error))
-        wait = Wait("raw", call, stacks.site(frames), seconds=int(timed_out[1] or 0) / 1000 if timed_out else 0)
-        cause = control.explain(timed_out=bool(timed_out), wait=wait)
-    if cause:
-        control.give_up(cause)
+    def wait_and_call() -> None:
+        while running := others():
+            running[0].join()
+        call()
+
+    if others():
+        threading.Thread(target=wait_and_call, name="rankwise-exit").start()
     else:
-        control.end(Ending("raised", summarize(error)), stacks.condense(frames))
-    return cause
+        call()
 
 
-def reporting_hook(previous: ExceptHook, on_failure: Callable[[BaseException], Cause | None]) -> ExceptHook:
-    """An excepthook that shows the first cause in place of "Connection closed by peer", and bounds the exit."""
-    pid = os.getpid()
+def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
+    """Show the first cause in place of torch's "Connection closed by peer". Returns the call that undoes it.
+
+    It only changes what is shown. Programs and C extensions also call the hook for errors that they survive.
+    """
+    previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        ends_rank = os.getpid() == pid and not _is_at_prompt()
-        if ends_rank and (cause := on_failure(error)):
-            kind, error = PeerError, PeerError(cause.text, cause.ranks).with_traceback(trace)
+        monitor = runtime.current().monitor
+        if monitor and torch_internals.is_connection_error(error) and (cause := monitor.explain_torch_error(error)):
+            monitor.is_news(cause)
+            clearer = PeerError(cause.text, cause.ranks).with_traceback(trace)
+            clearer.__context__ = error.__context__
+            kind, error = PeerError, clearer
         previous(kind, error, trace)
-        if ends_rank:  # Now, since Python waits for the program's threads before it runs atexit.
-            exit_soon()
 
-    return hook
+    def uninstall() -> None:
+        if sys.excepthook is hook:
+            sys.excepthook = restores
 
-
-def _is_at_prompt() -> bool:
-    """There an exception ends nothing."""
-    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+    sys.excepthook = hook
+    return uninstall
 
 
-def let_culprit_exit_first() -> None:
+def let_culprit_exit_first(*, now: bool) -> None:
     """Launchers take the first process that fails for the cause, and pass on its exit code."""
-    time.sleep(_HEAD_START)
-
-
-def exit_soon() -> None:
-    """After a failure, torch's destructors may wait for ranks that will never answer."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, broken or closed.
-            stream.flush()
-    # faulthandler's timer needs neither the GIL nor a running interpreter.
-    faulthandler.dump_traceback_later(_SECONDS_TO_EXIT, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+    if now:
+        time.sleep(_HEAD_START)
+    else:
+        weakref.finalize(sys, time.sleep, _HEAD_START)

@@ -2,20 +2,17 @@
 
 import contextlib
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
 
-import torch
-
-_GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to .*\n")
+from rankwise import torch_internals
 
 
 @contextlib.contextmanager
 def without_gloos_greeting() -> Iterator[None]:
     """Hold back stdout for a moment, and then pass on all the rest of it."""
-    if torch.__version__ < "2.8" or torch.__version__ >= "2.13" or sys.__stdout__ is None:
+    if not torch_internals.GLOO_GREETS or sys.__stdout__ is None:
         yield
         return
     with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as stdout:
@@ -25,4 +22,4 @@ def without_gloos_greeting() -> Iterator[None]:
         finally:
             os.dup2(stdout.fileno(), 1)
             held.seek(0)
-            stdout.write(_GREETING.sub(b"", held.read()))
+            stdout.write(torch_internals.GLOO_GREETING.sub(b"", held.read()))

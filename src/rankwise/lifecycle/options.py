@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 
 from rankwise.launchers.variables import Variables
-from rankwise.timeouts import to_seconds
+from rankwise.timeouts import DEFAULT_TIMEOUT, to_seconds
 
 Duration = float | timedelta
 
-_DEFAULTS = {"timeout": 1800.0, "startup_timeout": 600.0, "stall_warning": 120.0}
+_DEFAULTS = {"timeout": DEFAULT_TIMEOUT, "startup_timeout": 600.0, "stall_warning": 120.0}
 
 
 class Options(NamedTuple):
@@ -20,7 +20,7 @@ class Options(NamedTuple):
     timeout: float
     startup_timeout: float
     stall_warning: float
-    """0 switches the watch off."""
+    """0 switches the monitor off."""
 
 
 def read_options(device: torch.device | str | None, backend: str | None, **durations: Duration | None) -> Options:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import world
+from rankwise.log import is_console
 
 _FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S")
 _SHOWN_ON = "_rankwise_shown_on"  # An attribute of a record: the ids of the streams that have shown it.
@@ -78,7 +79,7 @@ class _Setup:
         return record
 
     def _admits(self, handler: "logging.StreamHandler[Any]", record: logging.LogRecord) -> bool:
-        if not _is_console(handler.stream):  # It was given another stream since.
+        if not is_console(handler.stream):  # It was given another stream since.
             return True
         if record.levelno < logging.WARNING and self._current_rank() != 0:
             return False
@@ -108,8 +109,4 @@ def _console_handlers(name: str | None) -> "list[logging.StreamHandler[Any]]":
             return []
         handlers += logger.handlers
         logger = logger.parent
-    return [each for each in handlers if isinstance(each, logging.StreamHandler) and _is_console(each.stream)]
-
-
-def _is_console(stream: object) -> bool:
-    return stream is not None and stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return [each for each in handlers if isinstance(each, logging.StreamHandler) and is_console(each.stream)]

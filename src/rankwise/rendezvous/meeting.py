@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement
 from rankwise.launchers.placement import on_one_host
-from rankwise.messages import notify
+from rankwise.log import notify
 from rankwise.rendezvous import meeting_file, network, pmi, roll_call, store
 from rankwise.rendezvous.address import (
     choose_address,
@@ -27,7 +28,7 @@ from rankwise.rendezvous.address import (
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment
 from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.store import StoreConnection
-from rankwise.timeouts import Deadline, within
+from rankwise.timeouts import FOREVER, Deadline, within
 
 # Rank 0 gives its verdict when the first deadline passes. This is how much later it may arrive.
 _VERDICT_DELAY = 5.0
@@ -80,7 +81,7 @@ def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitSta
             raise LaunchError(f"The folder of the store file {placement.store_file} does not exist.")
         return StoreConnection(dist.FileStore(placement.store_file, -1), placement.host)
     if placement.world_size == 1:
-        return StoreConnection(dist.HashStore() if hasattr(dist, "HashStore") else _private_file_store())
+        return StoreConnection(dist.HashStore() if torch_internals.HAS_HASH_STORE else _private_file_store())
     has_pmi = pmi.is_available()
     if has_pmi and placement.launcher == "mpich" and "MASTER_ADDR" not in placement.variables:
         # Hydra puts no job id in the environment.
@@ -167,7 +168,7 @@ def _answer(
         deadline.still_waiting(lambda: None if progress.in_open_round else f"rank 0 at {place}")
 
     timeout = connection.store.timeout  # type: ignore[attr-defined]
-    connection.store.set_timeout(timedelta(seconds=deadline.seconds + 60))  # Ours comes first, and without C++ noise.
+    connection.store.set_timeout(timedelta(seconds=FOREVER))  # We keep the time, without C++ noise.
     try:
         admission = within(max(deadline.left, 0) + _VERDICT_DELAY, take_part, remind)
     except TimeoutError:

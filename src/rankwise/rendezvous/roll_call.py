@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
-from rankwise.messages import notify
+from rankwise.log import notify
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, absentees, arrange, contradiction, duplicates
 from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.store import StoreConnection, is_open
@@ -121,12 +121,11 @@ def _wait_until_open(next_round: dist.Store, connection: StoreConnection, deadli
 
 def _collect(this_round: dist.Store, requests: list[JoinRequest], deadline: Deadline) -> None:
     """Add requests until all have come, or until waiting longer cannot help."""
-    give_up = time.monotonic() + deadline.left
-    last_arrival = time.monotonic()
+    give_up, last_arrival = deadline.seconds, deadline.elapsed
     expected, came, fault = requests[0].size, {requests[0].rank}, None
     while len(came) < expected:
         keys = [f"request/{ticket}" for ticket in range(len(requests), this_round.add("tickets", 0) + 1)]
-        now = time.monotonic()
+        now = deadline.elapsed
         if keys and this_round.check(keys):
             arrivals = [_read_request(value) for value in this_round.multi_get(keys)]
             requests.extend(arrivals)

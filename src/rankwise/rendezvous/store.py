@@ -7,15 +7,14 @@ import errno
 import functools
 import os
 import socket
-import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 
+from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.rendezvous.address import endpoint, is_loopback
 from rankwise.rendezvous.network import listen
@@ -102,11 +101,12 @@ def find(
             if isinstance(found, StoreConnection):
                 return found
             obstacles[endpoint(host, port)] = found
+            deadline.clock.read()  # Or several slow attempts in a row would look like a suspension.
         place, first = next(iter(obstacles.items()), ("", Obstacle("")))
         # Silence could also be our own store, on a host that is very busy.
         occupied = first.occupied and len(obstacles) == 1 and (first is not _SILENT or deadline.left <= 0)
-        occupied_since = (occupied_since or time.monotonic()) if occupied else None
-        if occupied_since and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - time.monotonic()) <= 0:
+        occupied_since = (occupied_since or deadline.elapsed) if occupied else None
+        if occupied_since and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - deadline.elapsed) <= 0:
             raise LaunchError(f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank.")
         status = f"rank 0 to open the store at {place} ({first.reason})" if place else "rank 0's address"
         if deadline.left <= 0:
@@ -165,8 +165,7 @@ def _start_server(listener: socket.socket, local: str) -> dist.TCPStore:
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
-        # Before torch 2.8, only the older server takes a socket.
-        use_libuv=torch.__version__ >= "2.8" and os.name != "nt" and os.environ.get("USE_LIBUV") != "0",
+        use_libuv=torch_internals.LIBUV_TAKES_A_SOCKET and os.name != "nt" and os.environ.get("USE_LIBUV") != "0",
     )
 
 
@@ -176,10 +175,9 @@ def _numeric(host: str) -> str:
 
 def _ping(connection: socket.socket) -> bool | None:
     """Whether the other end answers as a TCPStore does; None if it says nothing."""
-    validate, magic, ping, nonce = 0, 0x3C85F7CE, 13, b"\r\n\r\n"  # The nonce makes line-based servers reply.
     try:
-        connection.sendall(struct.pack("=BIB", validate, magic, ping) + nonce)
-        return connection.recv(64) == nonce
+        connection.sendall(torch_internals.STORE_PING)
+        return connection.recv(64) == torch_internals.STORE_PING_REPLY
     except TimeoutError:
         return None
     except OSError:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import rankwise
-from rankwise.errors import is_echo
+from rankwise.errors import PeerError
 from rankwise.spawning.pickling import dumps
 from rankwise.spawning.supervisor import Failure
 
@@ -33,8 +33,10 @@ def live(
         rankwise.init(device=device, placement=placement)
         work(folder / f"result-{rank}")
     except BaseException as error:
-        failed_at = time.time()
-        failure = Failure(rank, describe(error), is_echo(error), failed_at, _pickled(error))
+        from rankwise.torch_internals import is_connection_error
+
+        failed_at, is_echo = time.time(), isinstance(error, PeerError) or is_connection_error(error)
+        failure = Failure(rank, describe(error), is_echo, failed_at, _pickled(error))
         flush_output()  # The supervisor kills every rank once it sees the file.
         draft = folder / f"draft-{rank}"
         draft.write_text(json.dumps(vars(failure)))

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
+from rankwise.launchers.parent import inherited_exports
 from rankwise.spawning import reaper
-from rankwise.world import inherited_exports
 
 # What would tell a new rank, or a library in it, of this process's own job.
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_SIZE")

@@ -1,7 +1,6 @@
 """Starting a test's ranks: forked from pytest where that is safe, and as new pytest runs elsewhere."""
 
 import contextlib
-import importlib
 import itertools
 import json
 import os
@@ -15,8 +14,10 @@ from pathlib import Path
 
 import pytest
 import threadpoolctl
+import torch
 
 import rankwise
+from rankwise import torch_internals
 from rankwise.spawning import supervisor
 from rankwise.spawning.rank import flush_output
 from rankwise.spawning.supervisor import Job
@@ -46,13 +47,11 @@ class Fork:
 
 def can_fork(device: str) -> bool:
     """A forked child can use neither its parent's GPU, nor its process group, nor its autograd threads."""
-    import torch
-
     if sys.platform != "linux" or device != "cpu" or torch.cuda.is_initialized() or torch.distributed.is_initialized():
         return False
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):  # The thread has ended.
-            if name.read_text().startswith("pt_autograd"):
+            if name.read_text().startswith(torch_internals.AUTOGRAD_THREAD_PREFIX):
                 return False
     return True
 
@@ -73,7 +72,7 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
         job.lifeline.close()
         os.environ.clear()
         os.environ.update(environment)
-        sys.modules["torch"].set_num_threads(1)  # The ranks share the cores.
+        torch.set_num_threads(1)  # The ranks share the cores.
         random.setstate(random_state)
         code = run()
         flush_output()
@@ -113,6 +112,6 @@ def _end_openmp_threads() -> None:
 
 def _warm_up() -> None:
     """Import once, here, what each rank would otherwise spend seconds on. DDP loads torch's compiler."""
-    importlib.import_module("torch._dynamo")
+    torch_internals.load_compiler()
     for name in rankwise.__all__:
         getattr(rankwise, name)

@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 import pytest
 import torch
 
+from rankwise.monitor import stacks
 from rankwise.spawning import rank as life
 from rankwise.spawning.supervisor import Job, new_job
 from rankwise.testing import processes
-from rankwise.watch import stacks
 
 _SECONDS_TO_START = 120
 

@@ -21,12 +21,13 @@ from typing import IO, Any
 
 import torch
 
-from rankwise import world
+from rankwise import runtime, torch_internals, world
 from rankwise.collectives import payloads
-from rankwise.collectives.call import Call
+from rankwise.collectives.groups import run
 from rankwise.collectives.structure import name_path
+from rankwise.comm.call import Call
 from rankwise.coordination.main_rank import once
-from rankwise.errors import RankwiseError
+from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import summarize
 from rankwise.training import seeds, storages
 from rankwise.training.atomic import replacing
@@ -38,27 +39,40 @@ _VERSION = 1
 def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
     """Write the main rank's `state`, and every rank's random state, atomically. Every rank must call this.
 
-    It returns once the file is there. If it raises, which it then does on every rank, the earlier file is
-    whole. With `weights_only`, it refuses whatever `torch.load(weights_only=True)` would.
+    It returns once the file is there. If it raises, which it then does on every rank, the file is whole: the
+    earlier one, or the new one. With `weights_only`, it refuses whatever `torch.load(weights_only=True)` would.
+
+    After a failure, such as a rank's death or Ctrl-C in a collective, the main rank still writes `state`, with its
+    own random state only. The PeerError is then raised only if the program has not met the failure before.
     """
-    with Call("save_checkpoint", None) as call:
-        target, own = _local(path), payloads.pack(call, seeds.capture())
-        replies = call.agree(os.fsencode(target.name), own.label)
-        arrived = payloads.deliver(call, own, replies.details, destination=0)
+    is_after_failure = sys.exc_info()[1] is not None or runtime.current().failure is not None
+    has_tried = False
 
-    def write() -> None:
-        content = {_FORMAT: _VERSION, "state": state, "random": [payloads.unpack(p) for p in arrived if p]}
-        with replacing(target) as draft, _naming_the_culprit(state, weights_only):
-            with draft.open("wb") as file:
-                _write(content, file)
-            if weights_only:
-                _try_loading(draft)
+    def write(random_states: list[Any]) -> None:
+        nonlocal has_tried
+        has_tried = True
+        _write_file(_local(path), state, random_states, weights_only)
 
-    _on_main("save_checkpoint", write)
-    if len(replies.forms) > 1:  # No error, as the names may only hold different times of day.
-        names = ", ".join(map(os.fsdecode, replies.forms[:3]))
+    try:
+        names, arrived = run("save_checkpoint", None, lambda call: _collect_random_states(call, _local(path)))
+        _on_main("save_checkpoint", lambda: write([payloads.unpack(payload) for payload in arrived if payload]))
+    except (PeerError, MismatchError) as error:
+        # An exception can leave the ranks in different calls. Otherwise a mismatch is a mistake in the program.
+        is_broken = is_after_failure if isinstance(error, MismatchError) else not error.recoverable
+        if not is_broken:
+            raise
+        if not world.is_main():
+            _warn_after_failure(f"rank {world.rank()} cannot tell whether the main rank has written {path}", error)
+        elif not has_tried:
+            write([seeds.capture()])
+            _warn_after_failure(f"{path} is written without the other ranks' random states", error)
+        if not is_after_failure or has_tried:
+            raise
+        return
+    if len(names) > 1:  # No error, as the names may only hold different times of day.
+        shown = ", ".join(map(os.fsdecode, names[:3]))
         warnings.warn(
-            f"The ranks named different files ({names}), but only the first was written, with the main rank's state.",
+            f"The ranks named different files ({shown}), but only the first was written, with the main rank's state.",
             stacklevel=2,
         )
 
@@ -84,11 +98,32 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
             seeds.restore(streams[rank])
         if len(streams) != size:
             warnings.warn(
-                f"{path} was saved at world size {len(streams)}, and is loaded at world size {size}, so the run "
-                "will not repeat exactly. Ranks that it has no random state for keep their own.",
+                f"{path} was saved at world size {len(streams)}{' or after a failure' if len(streams) == 1 else ''}, "
+                f"and is loaded at world size {size}, so the run will not repeat exactly. "
+                "Ranks that it has no random state for keep their own.",
                 stacklevel=2,
             )
     return state
+
+
+def _collect_random_states(call: Call, target: Path) -> tuple[tuple[bytes, ...], list[payloads.Payload | None]]:
+    """The distinct file names; and on the main rank, every rank's random state."""
+    own = payloads.pack(call, seeds.capture())
+    replies = call.agree(os.fsencode(target.name), own.label)
+    return replies.forms, payloads.deliver(call, own, replies.details, destination=0)
+
+
+def _write_file(target: Path, state: Any, random_states: list[Any], weights_only: bool) -> None:
+    content = {_FORMAT: _VERSION, "state": state, "random": random_states}
+    with replacing(target) as draft, _naming_the_culprit(state, weights_only):
+        with draft.open("wb") as file:
+            _write(content, file)
+        if weights_only:
+            _try_loading(draft)
+
+
+def _warn_after_failure(what: str, error: RankwiseError) -> None:
+    warnings.warn(f"The job has failed, so {what}. {error}", stacklevel=3)
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
@@ -123,10 +158,14 @@ class _Pickler(pickle.Pickler):
 
 
 def _write(content: Any, file: IO[bytes]) -> None:
+    handled = sys.exc_info()[1]
     try:
         torch.save(content, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
     except RuntimeError as error:  # torch hides a full disk behind a failed check of its own.
-        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        hidden = error.__context__
+        if isinstance(hidden, OSError) and hidden is not handled:
+            raise hidden from handled
+        raise
 
 
 def _try_loading(draft: Path) -> None:
@@ -155,7 +194,7 @@ def _naming_the_culprit(state: Any, weights_only: bool) -> Iterator[None]:
             raise TypeError(
                 f"{where} holds {_refused(error)}, which torch.load(weights_only=True) refuses. Store tensors, "
                 "numbers, strings, lists and dicts, or pass weights_only=False to both save and load."
-            ) from None
+            ) from error.__context__
         raise TypeError(f"{where} cannot be saved ({summarize(error)}).") from error
 
 
@@ -168,11 +207,11 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
         except (ImportError, AttributeError) as error:
             raise RankwiseError(f"{path} needs code that this program lacks ({summarize(error)})") from error
         except Exception as error:
-            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            if isinstance(error, pickle.UnpicklingError) and torch_internals.refused_global(error):
                 raise RankwiseError(
                     f"{path} holds {_refused(error)}, and loading that could run code. If you trust the file, "
                     "pass weights_only=False."
-                ) from None
+                ) from error.__context__
             raise RankwiseError(f"{path} is truncated, damaged or not a checkpoint ({summarize(error)})") from error
     if not isinstance(content, Mapping) or _FORMAT not in content:
         return content, None
@@ -185,5 +224,4 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
 
 
 def _refused(error: pickle.UnpicklingError) -> str:
-    found = re.search(r"GLOBAL (\S+)", str(error))
-    return found[1] if found else "a value"
+    return torch_internals.refused_global(error) or "a value"

@@ -1,7 +1,6 @@
 """Wrapping a model for training, and unwrapping it to evaluate or save."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise import world
-from rankwise.collectives import groups, payloads
+from rankwise import runtime, torch_internals, world
+from rankwise.collectives import payloads
 from rankwise.collectives.buffers import obstacle
-from rankwise.collectives.call import Call
+from rankwise.collectives.groups import run
 from rankwise.collectives.objects import send_from
 from rankwise.errors import RankwiseError
 from rankwise.lifecycle import init
@@ -22,9 +21,10 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
     """Move `model` to this rank's device and wrap it, on CPU or GPU. `options` go to DistributedDataParallel."""
     if any(isinstance(layer, DistributedDataParallel) for layer in _layers(model)):
         raise ValueError("This model is already wrapped in DistributedDataParallel.")
-    if groups.default_group() is None and world.world_size() > 1:
+    if runtime.default_group() is None and world.world_size() > 1:
         raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
-    device = init().device
+    joined = runtime.current().world if runtime.default_group() else None
+    device = (joined or init()).device
     device_ids = None if device.index is None else [device]
     return DistributedDataParallel(model.to(device), **{"device_ids": device_ids, **options})
 
@@ -47,8 +47,7 @@ def evaluating(model: Module) -> Iterator[Module]:
     group = next((layer.process_group for layer in layers if isinstance(layer, DistributedDataParallel)), None)
     modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
     buffers = {name: buffer for name, buffer in net.named_buffers() if _is_plain(buffer)}
-    with Call("evaluating", group) as call:
-        payload = send_from(call, 0, buffers)
+    payload = run("evaluating", group, lambda call: send_from(call, 0, buffers))
     borrowed = payloads.unpack(payload) if payload else {}
     shared = [name for name in borrowed if name in buffers and _needs_filling(buffers[name], borrowed[name])]
     own = {name: buffers[name].clone() for name in shared}
@@ -68,10 +67,9 @@ def _layers(model: Module) -> list[Module]:
     """The model, and then what each wrapper holds."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    compiler = sys.modules.get("torch._dynamo")  # Slow to import, and without it nothing was compiled.
     if isinstance(model, DistributedDataParallel | DataParallel):
         return [model, *_layers(model.module)]
-    if compiler and isinstance(model, compiler.OptimizedModule):
+    if torch_internals.is_compiled(model):
         return [model, *_layers(next(model.children()))]
     return [model]
 

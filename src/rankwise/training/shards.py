@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset, Sampler, Subset
 
 from rankwise import world
 from rankwise.collectives import rows, structure
-from rankwise.collectives.call import DisagreementError
+from rankwise.comm.headers import DisagreementError
 from rankwise.messages import table
 
 Items = TypeVar("Items", bound=Sized)
@@ -66,7 +66,7 @@ def concat_batches(batches: Iterable[Any]) -> Any:
     except DisagreementError as error:
         firsts = {spec: specs.index(spec) for spec, variant in variants.items() if variant in error.passed}
         shown = table([(f"batch {first}", error.passed[variants[spec]]) for spec, first in firsts.items()])
-        raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}") from None
+        raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}") from error.__context__
     results = []
     for joined in plan:
         indices = (joined.sources.get(variants[spec]) for spec in specs)

@@ -1,0 +1,1 @@
+"""How bytes move: communicators, the header protocol, the algorithms, and the gloo transport."""

@@ -1,0 +1,153 @@
+"""A process's communicators: which one serves which group, and how its members find each other."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from rankwise import torch_internals
+from rankwise.comm import algorithms, transport
+from rankwise.comm.call import Call
+from rankwise.comm.communicator import Communicator
+from rankwise.comm.peers import Peers
+from rankwise.comm.transport import Backend, Transport
+from rankwise.comm.watchdog import Watchdog
+from rankwise.monitor.activity import Activity
+from rankwise.monitor.torch_groups import name_of
+from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline
+
+if TYPE_CHECKING:
+    from rankwise.monitor.service import Monitor
+
+SECONDS_TO_CONNECT = 60.0
+
+
+class Communicators:
+    def __init__(self, activity: Activity) -> None:
+        self.job: Communicator | None = None
+        """For all ranks, once `init` has connected them."""
+        self.timeout = DEFAULT_TIMEOUT
+        """For the groups that were given none of their own."""
+        self._activity = activity
+        self._monitor: Monitor | None = None
+        self._by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator] = weakref.WeakKeyDictionary()
+        self._separate: list[Communicator] = []
+        self._times_named: collections.Counter[str] = collections.Counter()
+        self._directory: Backend | None = None
+        self._watchdog: Watchdog | None = None
+        self._lock = threading.RLock()
+
+    def connect_job(self, store: dist.Store, rank: int, size: int, timeout: float, patience: float) -> None:
+        """Every rank must call this at about the same time."""
+        self.timeout = timeout
+        connect = functools.partial(transport.connect_through_store, store, rank, size, patience)
+        job = self._add("job", rank, range(size), connect, lambda: max(timeout, _chosen_timeout(dist.group.WORLD) or 0))
+        if size > 1:
+            job.use(connect())
+        self.job = job
+
+    def report_to(self, monitor: Monitor | None) -> None:
+        assert self.job is not None
+        self._monitor = self.job.monitor = monitor
+
+    def open_directory(self, call: Call) -> None:
+        """A backend that knows every rank's address, and connects on demand. A group's members meet over it.
+
+        With two ranks, no group lacks the one that holds the store.
+        """
+        if call.size > 2 and torch_internals.HAS_HASH_STORE:
+            self._directory = transport.exchange_addresses(
+                lambda own: call.agree(detail=own).details, call.rank, call.size, lazy=True
+            )
+        else:
+            call.meet()
+
+    def of(self, group: dist.ProcessGroup) -> Communicator:
+        if communicator := self._by_group.get(group):
+            return communicator
+        with self._lock:
+            if group not in self._by_group:
+                self._by_group[group] = self._for_group(group, "")
+            return self._by_group[group]
+
+    def separate(self, group: dist.ProcessGroup, purpose: str) -> Communicator:
+        """One more for the group's members, for a background thread and for values on the host."""
+        with self._lock:
+            self._separate.append(self._for_group(group, purpose))
+            return self._separate[-1]
+
+    def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.stop()
+        self.job = self._directory = self._watchdog = None
+        self._by_group.clear()
+        self._separate.clear()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child."""
+        if dist.is_available():
+            torch_internals.never_destroy((self, list(self._by_group.values())))
+
+    def _for_group(self, group: dist.ProcessGroup, purpose: str) -> Communicator:
+        members, reference, timeout = dist.get_process_group_ranks(group), weakref.ref(group), self.timeout
+        name = f"{name_of(group, members)}/{purpose}"
+        self._times_named[name] += 1  # torch gives a name again once its group is destroyed.
+        name += str(self._times_named[name])
+        connect = self._way_to_connect(group, members, name)
+        return self._add(name, group.rank(), members, connect, lambda: _chosen_timeout(reference()) or timeout)
+
+    def _way_to_connect(self, group: dist.ProcessGroup, members: Sequence[int], name: str) -> Callable[[], Transport]:
+        """The store is the last choice, as it ends with the rank that holds it."""
+        rank, size, tag = group.rank(), group.size(), zlib.crc32(name.encode()) >> 2
+        if self._directory:
+            return functools.partial(_connect_over, self._directory, rank, members, tag)
+        is_partial = size < dist.get_world_size()
+        if is_partial and torch_internals.HAS_HASH_STORE and (backend := torch_internals.gloo_backend(group)):
+            return functools.partial(_connect_over, backend, rank, range(size), tag)  # The tag keeps it apart.
+        return functools.partial(_connect_through_store, torch_internals.store_of(group), name, rank, size)
+
+    def _add(
+        self,
+        name: str,
+        rank: int,
+        members: Sequence[int],
+        connect: Callable[[], Transport],
+        timeout: Callable[[], float],
+    ) -> Communicator:
+        if len(members) > 1:
+            self._watchdog = self._watchdog or Watchdog(self._activity)
+        communicator = Communicator(f"rankwise/{name}", rank, members, self._activity, connect, timeout)
+        communicator.monitor = self._monitor
+        return communicator
+
+
+def _chosen_timeout(group: dist.ProcessGroup | None) -> float | None:
+    return None if group is None else torch_internals.chosen_timeout(group)
+
+
+def _connect_over(backend: Backend, rank: int, addresses: Sequence[int], tag: int) -> Transport:
+    peers = Peers(rank, len(addresses), addresses=addresses, tag=tag)
+    peers.backend = backend
+
+    def all_gather(own: bytes) -> list[bytes]:
+        return [address for _, address in algorithms.share(peers, (None, own))]
+
+    return transport.connect_without_store(all_gather, rank, peers.size)
+
+
+def _connect_through_store(store: dist.Store, name: str, rank: int, size: int) -> Transport:
+    # The store may have served an earlier group of the same name.
+    store = dist.PrefixStore(f"rankwise/{name}/{store.add(f'rankwise/{name}/uses/{rank}', 1)}", store)
+    store.add("came", 1)
+    waiting = Deadline(FOREVER)
+    while store.add("came", 0) < size:  # A call that waits in the store would block torch's other threads.
+        time.sleep(waiting.pause)
+    return transport.connect_through_store(store, rank, size, SECONDS_TO_CONNECT)

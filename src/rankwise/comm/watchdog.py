@@ -1,0 +1,47 @@
+"""The timeout of our own calls. gloo's would count the time in which the job was suspended."""
+
+import threading
+from collections.abc import Hashable
+
+from rankwise.comm.call import Call
+from rankwise.monitor.activity import Activity
+from rankwise.timeouts import RunningClock
+
+_TICK = 0.2
+
+
+class Watchdog:
+    """It is no part of the monitor, since timeouts hold when that is off."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._stopped = threading.Event()
+        self._waiting_since: dict[Hashable, float] = {}
+        self._thread = threading.Thread(target=self._run, name="rankwise-timeouts", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        clock = RunningClock(longest_gap=3 * _TICK)
+        while not self._stopped.wait(_TICK):
+            self._check(clock.read())
+
+    def _check(self, now: float) -> None:
+        before, self._waiting_since = self._waiting_since, {}
+        for call in self._activity.running.copy().values():
+            if not isinstance(call, Call) or not _waits_with_a_limit(call):
+                continue
+            communicator = call.communicator
+            wait = communicator.name, call.number, 0 if call.timeout else call.peers.completed
+            since = self._waiting_since[wait] = before.get(wait, now)
+            if now > since and now - since >= (limit := call.timeout or communicator.timeout()):
+                communicator.timed_out_after = limit
+                communicator.interrupt()
+
+
+def _waits_with_a_limit(call: Call) -> bool:
+    is_connecting = call.communicator.transport is None and call.size > 1
+    return bool(call.number) and not call.is_patient and (is_connecting or call.peers.waiting_for is not None)

@@ -1,0 +1,157 @@
+"""Building the Runtime of a job: the only place that wires the parts together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Mapping
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from rankwise import runtime
+from rankwise.collectives.groups import run
+from rankwise.comm.call import Call
+from rankwise.comm.pool import SECONDS_TO_CONNECT
+from rankwise.errors import LaunchError
+from rankwise.launchers import Placement, parent
+from rankwise.lifecycle import exits
+from rankwise.lifecycle.greeting import without_gloos_greeting
+from rankwise.lifecycle.leaving import leave
+from rankwise.lifecycle.options import Options
+from rankwise.monitor.startup import start_monitor
+from rankwise.rendezvous import devices, network
+from rankwise.rendezvous.assignment import RankAssignment
+from rankwise.rendezvous.devices import DeviceRequest
+from rankwise.rendezvous.meeting import Meeting, meet
+from rankwise.rendezvous.store import StoreConnection
+from rankwise.runtime import Runtime
+from rankwise.world import World
+
+_SECONDS_TO_OBJECT = 30.0
+
+
+def join(placement: Placement, options: Options, adopted: StoreConnection | None) -> World:
+    """Install a new Runtime. `adopted` leads to the store of a default group that someone else has made."""
+    request = _request_device(placement, options, adopted)
+    meeting = meet(placement, request, options.startup_timeout, adopted) if dist.is_available() else None
+    world = _world(
+        placement, request, meeting.assignment if meeting else _assign_without_distributed(placement, request)
+    )
+
+    runtime.current().communicators.close()  # All ranks have come, so their earlier calls are complete.
+    new = Runtime(world)
+    with contextlib.ExitStack() as cleanup:
+        runtime.install(new)
+        cleanup.callback(lambda: runtime.install(Runtime()))
+        _export(cleanup, parent.exports(vars(world), _network_variables(meeting)))
+        if meeting:
+            with without_gloos_greeting():
+                _connect(new, cleanup, meeting, options, adopts=adopted is not None)
+        else:
+            devices.select(world.device)
+        cleanup.callback(exits.close_at_exit(new))
+        new.cleanup = cleanup.pop_all()
+    return world
+
+
+def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, options: Options, *, adopts: bool) -> None:
+    world, communicators = new.world, new.communicators
+    assert world is not None
+    new.store = meeting.store
+    cleanup.push(functools.partial(leave, new, owns_groups=not adopts))
+
+    # Our own connections come first, because we can tell the user why they fail.
+    patience = min(options.startup_timeout, SECONDS_TO_CONNECT + world.size / 100)
+    communicators.connect_job(dist.PrefixStore("job", meeting.store), world.rank, world.size, options.timeout, patience)
+    # The monitor comes before the device and the default group, which is where nccl fails or hangs.
+    if world.size > 1:
+        threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
+        new.monitor = start_monitor(meeting, world.rank, world.size, threshold, new.activity)
+        communicators.report_to(new.monitor)
+
+    def prepare(call: Call) -> None:  # In a checked call, as nothing could end the others' wait for the group.
+        devices.select(world.device)
+        communicators.open_directory(call)
+
+    run("init", None, prepare)
+    users_hook = sys.excepthook
+    if not adopts:
+        _make_default_group(world, meeting.store, options.timeout)
+    assert dist.group.WORLD is not None
+    new.default_group = weakref.ref(dist.group.WORLD)
+    if world.size == 1:
+        sys.excepthook = users_hook  # torch's would put "[rank0]:" before every line.
+    else:
+        cleanup.callback(exits.install_excepthook(restores=users_hook))
+    run("init", None, Call.meet)  # Nobody leaves, and takes the store along, while others need it.
+
+
+def _make_default_group(world: World, store: dist.Store, timeout: float) -> None:
+    dist.init_process_group(
+        world.backend,
+        store=dist.PrefixStore("default", store),
+        rank=world.rank,
+        world_size=world.size,
+        timeout=timedelta(seconds=timeout),
+        device_id=world.device if world.backend == "nccl" else None,
+    )
+
+
+def _world(placement: Placement, request: DeviceRequest, assignment: RankAssignment) -> World:
+    index = assignment.device_index
+    return World(
+        rank=placement.rank,
+        size=placement.world_size,
+        local_rank=assignment.local_rank,
+        local_size=assignment.local_size,
+        node_rank=assignment.node_rank,
+        node_count=assignment.node_count,
+        device=torch.device(request.kind if index is None else f"{request.kind}:{index}"),
+        backend=request.backend,
+        launcher=placement.launcher,
+    )
+
+
+def _export(cleanup: contextlib.ExitStack, variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        before = os.environ.get(name)
+        if before is None:
+            cleanup.callback(os.environ.pop, name, None)
+        else:
+            cleanup.callback(os.environ.__setitem__, name, before)
+        os.environ[name] = value
+
+
+def _request_device(placement: Placement, options: Options, adopted: StoreConnection | None) -> DeviceRequest:
+    try:
+        return devices.make_request(options.device, options.backend)
+    except LaunchError as error:
+        if placement.world_size > 1 and dist.is_available():  # Or the others would wait for this rank in vain.
+            with contextlib.suppress(LaunchError):
+                patience = min(options.startup_timeout, _SECONDS_TO_OBJECT)
+                meet(placement, DeviceRequest("cpu", "gloo"), patience, adopted, objection=str(error))
+        raise
+
+
+def _assign_without_distributed(placement: Placement, request: DeviceRequest) -> RankAssignment:
+    if placement.world_size > 1:
+        raise LaunchError(
+            f"This build of torch has no torch.distributed, so it cannot be one of {placement.world_size} ranks."
+        )
+    return RankAssignment(0, 1, 0, 1, devices.assign("", {0: request})[0], None)
+
+
+def _network_variables(meeting: Meeting | None) -> dict[str, str]:
+    if meeting is None:
+        return {}
+    variables = {
+        "GLOO_SOCKET_IFNAME": network.gloo_interface(meeting.address),
+        "MASTER_ADDR": meeting.connection.host,
+        "MASTER_PORT": meeting.connection.port,
+    }
+    return {name: str(value) for name, value in variables.items() if value}

@@ -1,0 +1,54 @@
+"""Reports and notices. They go to the `rankwise` logger, and reach the console once whatever its set-up."""
+
+import contextlib
+import logging
+import select
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_LOGGER = logging.getLogger("rankwise")
+_SECONDS_FOR_A_FULL_PIPE = 1.0
+
+
+def notify(text: str) -> None:
+    """Log a warning. It never raises, and does not wait for a console that nobody reads.
+
+    The root logger's level does not apply: programs raise it to mute the ranks other than 0, and any rank may be
+    the only one left to report. A level on the `rankwise` logger itself does.
+    """
+    if _LOGGER.level > logging.WARNING:
+        return
+    record = _LOGGER.makeRecord(_LOGGER.name, logging.WARNING, __file__, 0, text, (), None)
+    if not _LOGGER.filter(record):
+        return
+    is_on_console = False
+    for handler in _handlers():
+        stream = getattr(handler, "stream", None)
+        if handler.level <= record.levelno and not (is_console(stream) and _is_full(stream)):
+            with contextlib.suppress(Exception):
+                is_on_console |= bool(handler.handle(record)) and is_console(stream)
+    if not is_on_console and not _is_full(sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed or None.
+            sys.stderr.write(f"rankwise: {text}\n")  # In one piece, so that ranks do not interleave.
+            sys.stderr.flush()
+
+
+def is_console(stream: object) -> bool:
+    return stream is not None and stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+
+
+def _handlers() -> Iterator[logging.Handler]:
+    logger: logging.Logger | None = _LOGGER
+    while logger:
+        yield from list(logger.handlers)
+        logger = logger.parent if logger.propagate else None
+
+
+def _is_full(stream: Any) -> bool:
+    """A write that blocks would keep the stream's lock, and Python waits for that lock at exit."""
+    try:
+        _, writable, _ = select.select([], [stream], [], _SECONDS_FOR_A_FULL_PIPE)
+    except (OSError, ValueError, TypeError):  # It is no file, as in a notebook.
+        return False
+    return not writable

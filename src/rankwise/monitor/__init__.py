@@ -1,0 +1,1 @@
+"""Who is late or gone: probe -> heartbeat -> coordinator -> diagnosis -> policy -> report."""

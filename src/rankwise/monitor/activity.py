@@ -1,0 +1,31 @@
+"""What this process's communicators are doing. They write it, and the probe reads it from another thread."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from rankwise.monitor.records import Cause, Operation
+
+
+class RunningCall(Protocol):
+    def describe(self) -> Operation | None:
+        """None as long as it only prepares, and so waits for nobody."""
+
+    def interrupt(self, peers: Collection[int] | None) -> bool:
+        """Make it raise; with `peers`, only if it waits for one of them directly. Whether that worked."""
+
+
+@dataclass
+class Activity:
+    """All by the name of the group."""
+
+    running: dict[str, RunningCall] = field(default_factory=dict)
+    started: dict[str, int] = field(default_factory=dict)
+    """How many calls this rank has started."""
+    callers: dict[str, int] = field(default_factory=dict)
+    """The thread that started the last one."""
+    failures: dict[str, Cause] = field(default_factory=dict)
+    """The one record of failure: the groups, ours or torch's, that this rank has given up, and why. In order."""

@@ -1,0 +1,171 @@
+"""The coordinator hears every rank's heartbeat, and carries out the policy.
+
+Rank 0 runs one, and so does a rank on another node. Both send decisions, but the second reports stalls only if
+rank 0 is silent or gone.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from rankwise.log import notify
+from rankwise.monitor import policy
+from rankwise.monitor.connections import EventLoop
+from rankwise.monitor.records import Operation, RankState, Snapshot
+from rankwise.monitor.roster import Roster
+
+_SECONDS_TO_CONFIRM_A_RECOVERY = 1.0  # A wait also ends when its call fails, which the rank says a moment later.
+
+
+def poll_seconds(size: int) -> float:
+    """How long the ranks have to answer."""
+    return 1.0 + size / 4000
+
+
+@dataclass
+class _Poll:
+    """Heartbeats are brief and may be old. So before it decides, the coordinator asks every rank for all its facts."""
+
+    number: int
+    started: float
+    unanswered: set[int]
+    answers: dict[int, RankState] = field(default_factory=dict)
+    has_asked_for_stacks: bool = False
+
+
+class Coordinator:
+    def __init__(self, loop: EventLoop, rank: int, size: int, token: str, threshold: float) -> None:
+        self.roster = Roster(loop, size, token, self._on_state, self._alert)
+        self._loop, self._rank, self._size, self._threshold = loop, rank, size, threshold
+        self._poll: _Poll | None = None
+        self._polls = 0
+        self._needs_poll = self._is_alert = False
+        self._troubles: dict[int, tuple[object, ...]] = {}  # of the ranks that have an ending, or have given a group up
+        self._has_new_trouble = False
+        self._examined: dict[tuple[int, int], float] = {}  # how long each wait had lasted at the last poll
+        self._history = policy.History()
+        self._recovery: tuple[float, str] | None = None
+        self._suspended = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._poll or self._needs_poll or self._recovery or self.roster.is_checking)
+
+    @property
+    def job_is_over(self) -> bool:
+        """Whether all ranks have ended, or one has failed."""
+        endings = [self.roster.states[rank].ending for rank in self._troubles]
+        return len(list(filter(None, endings))) == self._size or any(each and each.kind != "left" for each in endings)
+
+    def snapshot(self) -> Snapshot:
+        """The job, as of the last heartbeats."""
+        return self.roster.snapshot()
+
+    def tick(self) -> None:
+        now = self._loop.now
+        self.roster.tick()
+        if (
+            self._loop.clock.suspended - self._suspended >= self._threshold / 4
+        ):  # The other coordinator has reported it.
+            self._poll, self._history = None, replace(self._history, quiet_until=now + self._threshold)
+        self._suspended = self._loop.clock.suspended
+        if self._poll:
+            self._continue_poll(self._poll)
+        if self._has_new_trouble and not self._poll:
+            self._review_waits()
+        if self._needs_poll and not self._poll:
+            self._start_poll()
+        if self._recovery and now >= self._recovery[0] + _SECONDS_TO_CONFIRM_A_RECOVERY:
+            self._report_recovery()
+
+    def close(self, farewell: RankState) -> None:
+        self.roster.record(farewell)
+        self._report_recovery()
+        self.roster.close(farewell)
+
+    def _on_state(self, state: RankState, poll: int) -> None:
+        if self._poll and (poll == self._poll.number or state.has_ended):
+            self._poll.unanswered.discard(state.rank)
+            self._poll.answers[state.rank] = state
+        self._note_trouble(state)
+        self._note_recovery(state)
+        if not state.has_ended and any(self._needs_a_look(state.rank, each) for each in state.operations):
+            self._needs_poll = True
+
+    def _note_trouble(self, state: RankState) -> None:
+        if not (state.ending or state.failures):
+            self._troubles.pop(state.rank, None)
+        elif self._troubles.get(state.rank) != (trouble := (state.ending, *state.failures)):
+            self._alert()
+            self._troubles[state.rank], self._has_new_trouble = trouble, True
+
+    def _alert(self) -> None:
+        """From now on, the ranks tell of every wait at once."""
+        if not self._is_alert:
+            self._is_alert = True
+            self.roster.tell(self.roster.links, {"alert": True})
+
+    def _review_waits(self) -> None:
+        self._has_new_trouble, self._examined = False, {}
+        living = (state for state in self.roster.states.values() if not state.has_ended)
+        longest: dict[tuple[str, str], Operation] = {}
+        for operation in sorted((each for state in living for each in state.operations), key=lambda each: each.seconds):
+            longest[operation.group, operation.error] = operation
+        self._needs_poll |= any(policy.concerns(each, self._troubles) for each in longest.values())
+
+    def _needs_a_look(self, rank: int, operation: Operation) -> bool:
+        if operation.seconds >= self._threshold and self._loop.now >= self._history.quiet_until:
+            return True
+        if not policy.concerns(operation, self._troubles):
+            return False
+        # A poll costs every rank some time, so a wait that goes on is looked at less and less often.
+        examined = self._examined.get((rank, operation.serial))
+        return examined is None or operation.seconds > 2 * examined
+
+    def _start_poll(self) -> None:
+        self._polls += 1
+        asked = {rank for rank in self.roster.links if not self.roster.states[rank].has_ended}
+        self._poll = _Poll(self._polls, self._loop.now, asked)
+        self.roster.tell(asked, {"poll": self._polls, "alert": self._is_alert})
+
+    def _continue_poll(self, poll: _Poll) -> None:
+        share_of_time = (self._loop.now - poll.started) / poll_seconds(self._size)
+        if share_of_time >= 1 or not poll.unanswered & self.roster.links.keys():
+            self._poll, self._needs_poll = None, False
+            self._conclude(self.roster.snapshot(poll.answers))
+        elif share_of_time >= 0.5 and not poll.has_asked_for_stacks:
+            poll.has_asked_for_stacks = True
+            self.roster.ask_for_stacks(poll.unanswered)
+
+    def _conclude(self, snapshot: Snapshot) -> None:
+        states = snapshot.states.values()
+        self._examined = {(state.rank, each.serial): each.seconds for state in states for each in state.operations}
+        for rank, operation, decision in policy.decide(snapshot, self._threshold):
+            self.roster.tell([rank], {"wait": operation.identity, "decision": decision})
+        if any(seconds >= self._threshold for seconds in self._examined.values()):
+            text, history = policy.stall_report(snapshot, self._loop.now, self._threshold, self._history)
+            if not self._speaks(snapshot):
+                self._history = replace(self._history, quiet_until=self._loop.now + self._threshold / 2)
+                return
+            self._history = history
+            if text:
+                self._report_recovery()
+                notify(text)
+
+    def _speaks(self, snapshot: Snapshot) -> bool:
+        first = snapshot.states.get(0)
+        return self._rank == 0 or first is None or bool(first.silent) or first.has_ended
+
+    def _note_recovery(self, state: RankState) -> None:
+        history = self._history
+        has_failed = state.failures or (state.ending and state.ending.kind != "left")
+        if has_failed or any(operation.error for operation in state.operations):
+            self._history, self._recovery = replace(history, waits={}), None
+        elif history.has_moved(state):
+            self._history = policy.History()
+            if history.stalled_since is not None:
+                seconds = self._loop.now - history.stalled_since
+                self._recovery = self._loop.now, f"the job moves again, after {seconds:.0f} s."
+
+    def _report_recovery(self) -> None:
+        if self._recovery:
+            notify(self._recovery[1])
+            self._recovery = None

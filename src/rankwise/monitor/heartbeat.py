@@ -1,0 +1,122 @@
+"""A rank's connection to one coordinator. It comes back by itself when it is lost."""
+
+import contextlib
+import json
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rankwise.monitor import stack_dump
+from rankwise.monitor.connections import REFUSED_SECONDS, EventLoop, Link, Redial
+from rankwise.monitor.records import Ending, RankState, decode_state
+
+_BEATS_PER_SECOND = 400  # The most that a coordinator hears. In larger jobs, each rank beats less often.
+_SECONDS_TO_GIVE_UP = 60.0  # Of refusals. Another program may get the port, and should not hear from us.
+
+
+class Contact(NamedTuple):
+    """A coordinator, as it introduces itself in the store."""
+
+    rank: int
+    host: str
+    pid: int
+    address: str
+    port: int
+    token: str
+
+
+def beat_interval(size: int, threshold: float) -> float:
+    return max(min(1.0, threshold / 4), size / _BEATS_PER_SECOND)
+
+
+class Heartbeat:
+    """`listens_at` is where the coordinator can check that this rank lives: an address, if it has one, and a port."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        coordinator: Contact,
+        connection: socket.socket,
+        own: RankState,
+        listens_at: tuple[str | None, int],
+        on_message: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self.coordinator = coordinator
+        self._loop, self._listens_at, self._on_message = loop, listens_at, on_message
+        self._address = connection.getpeername()[:2]
+        self._last_state = own
+        self._poll = self._answered_poll = 0
+        self._farewell: RankState | None = None
+        self._link: Link | None = None
+        self._redial: Redial | None = None
+        self._has_given_up = False
+        self._connected(connection)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._link is not None
+
+    @property
+    def is_polled(self) -> bool:
+        return self._poll != self._answered_poll
+
+    @property
+    def coordinators_end(self) -> RankState | None:
+        """The coordinator's last state, if its rank has ended."""
+        if self._farewell or not (self._has_given_up or (self._redial and self._redial.refused_for >= REFUSED_SECONDS)):
+            return self._farewell
+        return replace(RankState(*self.coordinator[:3]), ending=Ending("vanished"))
+
+    @property
+    def is_reconnecting(self) -> bool:
+        return self._redial is not None and self.coordinators_end is None
+
+    def send(self, state: RankState, *, thorough: bool) -> None:
+        """Only a thorough state answers a poll."""
+        self._last_state = state
+        if thorough:
+            self._answered_poll = self._poll
+        if self._link:
+            self._link.send({"state": state, "poll": self._poll if thorough else 0}, droppable=not thorough)
+
+    def tick(self) -> None:
+        if self._link:
+            self._link.flush()
+        elif self._redial and self._redial.refused_for >= _SECONDS_TO_GIVE_UP:
+            self._redial.cancel()
+            self._redial, self._has_given_up = None, True
+        elif self._redial:
+            self._redial.tick()
+
+    def close(self) -> None:
+        if link := self._link:
+            self.stop_dumps()
+            link.close()
+
+    def stop_dumps(self) -> None:
+        if self._link:
+            stack_dump.disable(self._link.socket)
+
+    def _connected(self, connection: socket.socket) -> None:
+        self._link, self._redial = Link(connection, self._loop, self._on_line, self._on_close), None
+        self._link.send({"token": self.coordinator.token, "listens_at": self._listens_at, "state": self._last_state})
+        if self.coordinator.rank != self._last_state.rank:
+            stack_dump.enable(connection)
+
+    def _on_line(self, link: Link, line: bytes) -> None:
+        message = {}
+        with contextlib.suppress(ValueError):  # Another program may have got the port.
+            message = json.loads(line)
+        if not isinstance(message, dict):
+            return
+        self._poll = message.get("poll", self._poll)
+        if "farewell" in message:
+            self._farewell = decode_state(message["farewell"])
+        self._on_message(message)
+
+    def _on_close(self, link: Link) -> None:
+        self.stop_dumps()
+        self._link = None
+        if self._farewell is None:
+            self._redial = Redial(self._loop, self._address, self._connected)

@@ -1,0 +1,149 @@
+"""What to do about a diagnosis. Pure functions.
+
+A report needs only suspicion, and says when it is unsure. An interruption needs proof.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rankwise.messages import ranks_by
+from rankwise.monitor import diagnosis, report
+from rankwise.monitor.diagnosis import Evidence, Obstacle
+from rankwise.monitor.records import Cause, Operation, RankState, Snapshot
+
+SETTLE_SECONDS = 0.5
+"""A call younger than this may yet finish on data that is already under way."""
+_SECONDS_TO_SUSPECT = 2.0
+_SECONDS_TO_DRAIN = 1.0
+_SLOWEST_ELEMENTS_PER_SECOND = 5e6
+_LONGEST_PAUSE = 1800.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    """For a rank that waits."""
+
+    action: Literal["answer", "announce", "interrupt"]
+    """Tell the call that has already failed why; tell the user; or break the call's group."""
+    cause: Cause
+    is_sure: bool = True
+    peers: Sequence[int] | None = None
+    """If given, interrupt only a call that hangs on a connection to one of these ranks."""
+    delay: float = 0
+    """Interrupt only if the call is still unfinished after these seconds."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What has been reported."""
+
+    quiet_until: float = 0
+    waits: Mapping[int, int] = field(default_factory=dict)
+    """The serials of those in the last report, by rank."""
+    stalled_since: float | None = None
+    """None for a wait on purpose."""
+    unexplained: Mapping[int, int] = field(default_factory=dict)
+    """The waits for which the last poll found no late rank."""
+
+    def has_moved(self, state: RankState) -> bool:
+        return state.rank in self.waits and all(each.serial != self.waits[state.rank] for each in state.operations)
+
+
+def concerns(operation: Operation, troubled: Collection[int]) -> bool:
+    """Whether a wait needs a decision. The `troubled` ranks have ended, or have given a group up."""
+    if operation.error:
+        return True
+    members = troubled if operation.members is None else operation.members
+    return operation.seconds >= SETTLE_SECONDS and any(rank in troubled for rank in members)
+
+
+def decide(snapshot: Snapshot, threshold: float) -> list[tuple[int, Operation, Decision]]:
+    """For each wait that needs one, with its rank."""
+    waits = [(rank, each) for rank, each in diagnosis.waits(snapshot) if each.error or each.seconds >= SETTLE_SECONDS]
+    timed_out = {operation.group: operation for _, operation in waits if operation.error == "timeout"}
+    alike = ranks_by((index, (diagnosis.call_key(each), each.error)) for index, (_, each) in enumerate(waits))
+    decisions = []
+    for indices in alike.values():
+        longest = max((waits[index][1] for index in indices), key=lambda operation: operation.seconds)
+        if longest.error:
+            decision = _answer(longest, timed_out.get(longest.group), snapshot, threshold)
+        else:
+            decision = _act(longest, snapshot)
+        if decision:
+            decisions += [(*waits[index], decision) for index in indices]
+    return decisions
+
+
+def stall_report(snapshot: Snapshot, now: float, threshold: float, history: History) -> tuple[str | None, History]:
+    """A report, if one is due: after `threshold` seconds, and each time that the wait has doubled."""
+    if now < history.quiet_until:
+        return None, history
+    stalls = [stall for stall in diagnosis.find_stalls(snapshot, threshold) if not _is_settled(stall, snapshot)]
+    history = replace(history, quiet_until=now + threshold / 2)
+    if not stalls:
+        return None, history
+    longest, ranks = stalls[0].operation, set(stalls[0].ranks)
+    key = diagnosis.call_key(longest)
+    in_call = ((rank, each) for rank, each in diagnosis.waits(snapshot) if diagnosis.call_key(each) == key)
+    waits = {rank: operation.serial for rank, operation in in_call if rank in ranks}
+    if not stalls[0].late and waits != history.unexplained:  # The late rank may have come just now.
+        return None, replace(history, unexplained=waits)
+    return report.describe_stalls(stalls, snapshot).text, History(
+        quiet_until=now + min(longest.seconds, _LONGEST_PAUSE),
+        waits=waits,
+        stalled_since=None if longest.is_patient else now - longest.seconds,
+        unexplained=history.unexplained,
+    )
+
+
+def _act(operation: Operation, snapshot: Snapshot) -> Decision | None:
+    """For a call that still waits."""
+    obstacle = _confirmed_obstacle(operation, snapshot)
+    if obstacle is None:
+        return None
+    cause = report.describe_obstacle(obstacle)
+    if obstacle.evidence is Evidence.POSSIBLE:
+        is_exiting = not obstacle.members[0].has_ended
+        return Decision("announce", cause, is_sure=False) if is_exiting else None
+    if obstacle.evidence is Evidence.PROOF:
+        if operation.can_be_interrupted:
+            return Decision("interrupt", cause)
+        return Decision("announce", cause, is_sure=operation.is_certain)
+    if operation.can_be_interrupted:
+        # The member may have done its part. If it has not, gloo raises by itself, unless a child of the member keeps
+        # its sockets open. So only such a connection is broken, once the rest of the transfer has had its time.
+        delay = _SECONDS_TO_DRAIN + operation.elements / _SLOWEST_ELEMENTS_PER_SECOND
+        return Decision("interrupt", cause, peers=[state.rank for state in obstacle.members], delay=delay)
+    if operation.seconds >= _SECONDS_TO_SUSPECT:
+        return Decision("announce", cause, is_sure=False)
+    return None
+
+
+def _answer(operation: Operation, timed_out: Operation | None, snapshot: Snapshot, threshold: float) -> Decision | None:
+    """For a call that has failed. A rank whose call times out closes its connections, and so fails the others'."""
+    obstacle = _confirmed_obstacle(operation, snapshot)
+    if obstacle and (obstacle.evidence is Evidence.PROOF or not timed_out):
+        return Decision("answer", report.describe_obstacle(obstacle))
+    if timed_out is None:
+        return None
+    members = diagnosis.members_of(timed_out, snapshot)
+    waiting = [rank for rank in members if diagnosis.has_made(snapshot.states.get(rank), timed_out)]
+    stall = diagnosis.Blame(snapshot, min(threshold, timed_out.seconds)).stall(waiting, timed_out)
+    return Decision("answer", report.describe_stalls([stall], snapshot))
+
+
+def _confirmed_obstacle(operation: Operation, snapshot: Snapshot) -> Obstacle | None:
+    """While a member may just have died, those that end after it may only be its victims."""
+    obstacle = diagnosis.find_obstacle(operation, snapshot)
+    is_open = any(rank in snapshot.disconnected for rank in diagnosis.members_of(operation, snapshot))
+    return None if is_open and not (obstacle and obstacle.cause) else obstacle
+
+
+def _is_settled(stall: diagnosis.Stall, snapshot: Snapshot) -> bool:
+    """Whether the ranks are about to raise an error that says the same."""
+    operation = stall.operation
+    if operation.error or any(rank in snapshot.disconnected for rank in stall.late):
+        return True
+    obstacle = diagnosis.find_obstacle(operation, snapshot) if operation.can_be_interrupted else None
+    return obstacle is not None and obstacle.evidence is Evidence.PROOF

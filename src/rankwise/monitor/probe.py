@@ -1,0 +1,209 @@
+"""The facts about this rank: where its threads are, and which calls they have started and not finished.
+
+The probe only looks. It reads no source text, and draws no conclusion about other ranks.
+"""
+
+import os
+import socket
+import threading
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from rankwise import torch_internals
+from rankwise.messages import summarize
+from rankwise.monitor import stacks, threads
+from rankwise.monitor.activity import Activity
+from rankwise.monitor.records import Ending, Operation, RankState
+from rankwise.monitor.threads import ThreadSample
+from rankwise.monitor.torch_groups import GroupFacts, Recorder, TorchGroups
+from rankwise.torch_internals import RecordedCall
+
+_MOST_THREADS = 16
+_SECONDS_TO_EXIT = 2.0  # A program that has raised is usually gone by then, and says so itself.
+
+
+class Stopwatch:
+    """Since when each thing has been seen in every sample."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._seen: dict[Hashable, float] = {}
+        self._seen_before: dict[Hashable, float] = {}
+
+    def next_sample(self, now: float) -> None:
+        self.now, self._seen_before, self._seen = now, self._seen, {}
+
+    def since(self, *thing: Hashable) -> float:
+        return self._seen.setdefault(thing, self._seen_before.get(thing, self.now))
+
+
+class Probe:
+    """For the monitor's thread alone."""
+
+    def __init__(self, rank: int, size: int, activity: Activity) -> None:
+        self.identity = RankState(rank, socket.gethostname(), os.getpid())
+        self._activity = activity
+        self._groups, self._recorder, self._stopwatch = TorchGroups(rank, size), Recorder(), Stopwatch()
+        self._samples: dict[int, ThreadSample] = {}
+        self._still_since: dict[int, float] = {}
+
+    def sample(self, now: float, *, patience: float, thorough: bool) -> RankState:
+        """A `thorough` sample has every thread and exact counts. Others miss gloo calls younger than `patience`."""
+        self._stopwatch.next_sample(now)
+        groups = self._groups.all()
+        unchanged_since = self._read_recorder(patience, thorough)
+        self._sample_threads(thorough)
+        operations = [*self._rankwise_operations(), *self._recorded_operations(groups, unchanged_since)]
+        described = threads.describe_threads(self._samples, with_exceptions=thorough)
+        working = next((thread.id for thread in described if not thread.is_joining), None)
+        for thread in self._samples.keys() - {operation.thread for operation in operations}:
+            operations += self._unrecorded_operations(thread, groups, is_working=thread == working)
+        operations = [operation for operation in operations if thorough or operation.seconds]
+        wanted = {working, *(operation.thread for operation in operations)}
+        shown = [
+            thread for index, thread in enumerate(described) if thread.id in wanted or index < _MOST_THREADS * thorough
+        ]
+        self._samples = {}  # They hold groups.
+        return replace(
+            self.identity,
+            threads=shown,
+            operations=operations,
+            started=self._activity.started | self._torch_counts(groups, thorough),
+            callers=self._activity.callers | self._torch_callers(groups) if thorough else {},
+            failures=self._activity.failures.copy(),
+            ending=self._slow_exit(),
+        )
+
+    def failed_call(self, error: BaseException) -> Operation:
+        """The call in which torch has raised a connection error."""
+        frames, seconds = stacks.frames_of_error(error), torch_internals.seconds_waited(error)
+        arguments = torch_internals.call_arguments(stacks.chain_of_error(error))
+        self._recorder.read_progress()
+        self._recorder.read_entries()
+        recorded = self._recorder.last
+        if arguments:
+            group = self._groups.facts_of(arguments.group) if arguments.group else None
+        else:  # As in backward: the stack does not tell the group, but its call was the last one.
+            group = next((g for g in self._groups.all() if [g.torch_name] == list(recorded)[-1:]), None)
+        name = torch_internals.waiting_call(frames) or "a torch.distributed call"
+        operation = self._torch_operation(name, group, arguments.peers if arguments else None)
+        if group and not (arguments and arguments.peers is not None):
+            call = recorded.get(group.torch_name)
+            operation = _numbered(operation, call) if call else _counted(operation, group)
+        return replace(
+            operation, site=stacks.site(frames), seconds=seconds or 0, error="closed" if seconds is None else "timeout"
+        )
+
+    def interrupt(self, operation: Operation, peers: Collection[int] | None) -> bool:
+        if operation.owner == "torch":
+            return self._groups.interrupt(operation.group, peers)
+        call = self._activity.running.get(operation.group)
+        return call is not None and call.interrupt(peers)
+
+    def _read_recorder(self, patience: float, thorough: bool) -> dict[int, float]:
+        """Returns since when each gloo backend has neither started nor finished a call."""
+        recorder, since = self._recorder, {}
+        recorder.read_progress()
+        for backend_id, (started, done) in recorder.progress.items():
+            since[backend_id] = self._stopwatch.since("backend", backend_id, started, done)
+            is_overdue = started != done and self._stopwatch.now - since[backend_id] >= patience
+            if thorough or (is_overdue and not recorder.is_current(backend_id)):
+                recorder.read_entries()
+        return since
+
+    def _sample_threads(self, thorough: bool) -> None:
+        wanted = {threading.main_thread().ident, *(call.thread for call in self._recorder.unfinished())}
+        wanted.update(self._activity.callers.copy().values())
+        self._samples = threads.sample_threads(None if thorough else wanted)
+        self._still_since = {
+            thread: self._stopwatch.since("thread", thread, tuple(sample.frames), sample.instruction)
+            for thread, sample in self._samples.items()
+        }
+
+    def _rankwise_operations(self) -> Iterator[Operation]:
+        for call in self._activity.running.copy().values():
+            operation = call.describe()
+            if operation and operation.thread in self._samples:
+                since = self._stopwatch.since("call", operation.group, operation.number)
+                yield self._placed(operation, operation.thread, since)
+
+    def _recorded_operations(self, groups: Sequence[GroupFacts], since: dict[int, float]) -> Iterator[Operation]:
+        """gloo's unfinished collectives, whoever has started them: the user, DDP or a library."""
+        by_name = {group.torch_name: group for group in groups}
+        for call in self._recorder.unfinished():
+            # The thread that started it may have ended, or may be autograd's, which shows no Python.
+            thread = call.thread if call.thread in self._samples else threading.main_thread().ident or 0
+            if call.group_name in by_name and thread in self._samples:
+                name = torch_internals.waiting_call(self._samples[thread].frames) or f"an asynchronous {call.name}"
+                operation = _numbered(self._torch_operation(name, by_name[call.group_name]), call)
+                yield self._placed(operation, thread, max(since[call.backend_id], self._still_since[thread]))
+
+    def _unrecorded_operations(self, thread: int, groups: Sequence[GroupFacts], *, is_working: bool) -> list[Operation]:
+        """What the stack alone tells: of sends and receives, of new groups, and where there is no flight recorder."""
+        frames, _, arguments = self._samples[thread]
+        name = torch_internals.waiting_call(frames)
+        unrecorded = [group for group in groups if not (group.is_gloo and self._recorder.progress)]
+        found: list[tuple[Operation, Hashable]] = []
+        if name and arguments and arguments.group is None:
+            found.append((self._torch_operation(name, None, arguments.peers), len(groups)))
+        elif name and arguments and arguments.group:
+            group = self._groups.facts_of(arguments.group)
+            if group and arguments.peers is not None:
+                found.append((self._torch_operation(name, group, arguments.peers), group.started))
+            elif group and group.name in (each.name for each in unrecorded):
+                found.append((_counted(self._torch_operation(name, group), group), group.started))
+        else:
+            # gloo blocks only inside torch. nccl's calls return at once, so the wait for them can be on any line.
+            for group in unrecorded:
+                if group.started and (name or (is_working and not group.is_gloo)):
+                    operation = self._torch_operation(name or "a torch.distributed call", group)
+                    guess = replace(operation, number=group.started, is_certain=False, can_be_interrupted=False)
+                    found.append((guess, group.started))
+        return [
+            self._placed(
+                operation, thread, max(self._still_since[thread], self._stopwatch.since(operation.group, mark))
+            )
+            for operation, mark in found
+        ]
+
+    def _torch_operation(self, name: str, group: GroupFacts | None, peers: Sequence[int] | None = None) -> Operation:
+        members = group.members if group else None
+        return Operation(
+            name,
+            owner="torch",
+            group=group.name if group else "",
+            members=members if peers is None else sorted({self.identity.rank, *peers}),
+            can_be_interrupted=bool(group and group.is_gloo and not torch_internals.torchs_gloo_is_lazy()),
+        )
+
+    def _placed(self, operation: Operation, thread: int, since: float) -> Operation:
+        site = stacks.site(threads.whole_stack(self._samples, thread))
+        seconds = round(self._stopwatch.now - since, 2)
+        return replace(operation, thread=thread, site=site, seconds=seconds, serial=round(since * 1000))
+
+    def _torch_counts(self, groups: Sequence[GroupFacts], exact: bool) -> dict[str, int]:
+        counts = {}
+        for group in groups:
+            if group.started is not None:
+                last = self._recorder.last.get(group.torch_name) if exact and group.is_gloo else None
+                counts[group.name] = min(group.started, last.number) if last else group.started
+        return counts
+
+    def _torch_callers(self, groups: Sequence[GroupFacts]) -> dict[str, int]:
+        recorded = self._recorder.last
+        return {group.name: recorded[group.torch_name].thread for group in groups if group.torch_name in recorded}
+
+    def _slow_exit(self) -> Ending | None:
+        error = threads.uncaught_exception()
+        if error is None or self._stopwatch.now - self._stopwatch.since("raised", id(error)) < _SECONDS_TO_EXIT:
+            return None
+        return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), has_left="nothing")
+
+
+def _numbered(operation: Operation, call: RecordedCall) -> Operation:
+    return replace(operation, number=call.number, needs_every_member=call.needs_every_member, elements=call.elements)
+
+
+def _counted(operation: Operation, group: GroupFacts) -> Operation:
+    """A call in progress is the group's last. But gloo's count includes sends, so it is not that call's number."""
+    return operation if group.is_gloo else replace(operation, number=group.started or 0)

@@ -1,0 +1,148 @@
+"""A diagnosis in words. Ranks in the same state share a line, so a report fits a screen at any size."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rankwise.messages import name_ranks, ranks_by
+from rankwise.monitor import diagnosis
+from rankwise.monitor.diagnosis import Obstacle, Stall
+from rankwise.monitor.records import Cause, Operation, RankState, Snapshot
+
+_MOST_STALLS = 3
+_MOST_STATES = 3
+
+
+class _Condition(NamedTuple):
+    """What a rank does or did."""
+
+    words: str
+    """The rest of a sentence, which the stack continues."""
+    stack: tuple[str, ...]
+    is_waiting: bool = False
+
+
+def describe_stalls(stalls: Sequence[Stall], snapshot: Snapshot) -> Cause:
+    lines: list[str] = []
+    shown: set[int] = set()
+    for stall in stalls[:_MOST_STALLS]:
+        lead = _lead(stall)
+        if not stall.late:
+            lines.append(f"{lead}. {_without_a_late_rank(stall, snapshot)}")
+        elif stall.operation.is_patient:
+            lines.append(f"{lead} for {_briefly(stall.late, snapshot)}")
+        elif shown and (len(lines) > 8 or shown.issuperset(stall.late)):
+            lines.append(f"{lead} for {name_ranks(stall.late)}")
+        else:
+            lines += f"{lead} for {_whereabouts(stall.late, snapshot)}".splitlines()
+            shown.update(stall.late)
+    if others := [rank for stall in stalls[_MOST_STALLS:] for rank in stall.ranks]:
+        lines.append(f"Other waits, not shown: {name_ranks(others)}")
+    lines += _shared_group(stalls[0], snapshot)
+    return Cause("\n".join(lines), list(stalls[0].late))
+
+
+def describe_obstacle(obstacle: Obstacle) -> Cause:
+    """The first member that ended for a reason of its own, and those that ended in the same way."""
+    if obstacle.cause:
+        return obstacle.cause
+    endings = [(state, state.ending) for state in obstacle.members if state.ending]
+    first, ending = min(endings, key=lambda pair: (pair[1].kind == "left" and not pair[1].cause, bool(pair[1].cause)))
+    if ending.cause:
+        return ending.cause
+    alike = [
+        state for state, other in endings if (other.kind, other.error, other.cause) == (ending.kind, ending.error, None)
+    ]
+    words, stack, _ = _condition(first, "", many=len(alike) > 1)
+    return Cause("\n  ".join([f"{_who(alike)} {words}", *stack]), sorted(state.rank for state in alike))
+
+
+def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:
+    verb = "cannot finish" if is_sure else "may not be able to finish"
+    return f"{operation.name} at {operation.site} {verb}: {cause.text}"
+
+
+def _lead(stall: Stall) -> str:
+    operation = stall.operation
+    verb = "may have" if not operation.is_certain else "has" if len(stall.ranks) == 1 else "have"
+    lead = f"{name_ranks(stall.ranks)} {verb} waited {operation.seconds:.0f} s in {operation.name} at {operation.site}"
+    return f"{lead}, through other ranks," if stall.is_indirect else lead
+
+
+def _without_a_late_rank(stall: Stall, snapshot: Snapshot) -> str:
+    if len(diagnosis.members_of(stall.operation, snapshot)) == 1:
+        return "It receives from any rank, so rankwise cannot tell which one is late."
+    if diagnosis.threads_on_one_group(stall, snapshot):
+        return "No rank is late."
+    return "No rank is late, and rankwise cannot tell why the call does not finish."
+
+
+def _shared_group(stall: Stall, snapshot: Snapshot) -> list[str]:
+    shared = diagnosis.threads_on_one_group(stall, snapshot)
+    if not shared:
+        return []
+    rank, operations = next(iter(shared.items()))
+    names = {thread.id: thread.name for thread in snapshot.states[rank].threads}
+    return [
+        f"On {name_ranks(shared)}, two threads use one group at the same time, so the ranks may make their calls "
+        "in different orders. Give each thread its own group, from torch.distributed.new_group().",
+        *(f"  {names.get(each.thread, 'a thread')}: {each.name} at {each.site}" for each in operations[:_MOST_STATES]),
+    ]
+
+
+def _whereabouts(late: Mapping[int, str], snapshot: Snapshot) -> str:
+    states = {rank: _state(rank, snapshot) for rank in late}
+    groups = ranks_by((rank, _condition(states[rank], group, exact=False)) for rank, group in late.items())
+    # The odd one out is the likeliest culprit, and so is one that waits for nobody.
+    ordered = [ranks for _, ranks in sorted(groups.items(), key=lambda item: (item[0].is_waiting, len(item[1])))]
+    lines = []
+    for ranks in ordered[:_MOST_STATES]:
+        words, stack, _ = _condition(states[ranks[0]], late[ranks[0]], many=len(ranks) > 1)
+        who = _who([states[rank] for rank in ranks])
+        if len(ordered) == 1:
+            return "\n  ".join([f"{who}, which {words}", *stack])
+        lines.append("\n    ".join([f"  {who} {words}", *stack[-4:]]))
+    if rest := [rank for ranks in ordered[_MOST_STATES:] for rank in ranks]:
+        lines.append(f"  {name_ranks(rest)}: elsewhere")
+    return "\n".join([f"{name_ranks(late)}:", *lines])
+
+
+def _briefly(late: Mapping[int, str], snapshot: Snapshot) -> str:
+    states = [_state(rank, snapshot) for rank in late]
+    words, stack, _ = _condition(states[0], late[states[0].rank], many=len(states) > 1)
+    return f"{_who(states)}, which {words} {' > '.join(stack[-3:])}".rstrip()
+
+
+def _state(rank: int, snapshot: Snapshot) -> RankState:
+    return snapshot.states.get(rank) or RankState(rank, "unknown host", 0, silent=-1)
+
+
+def _who(states: Sequence[RankState]) -> str:
+    hosts = list(dict.fromkeys(state.host for state in states))
+    where = ", ".join(hosts) if len(hosts) <= 3 else f"{hosts[0]} and {len(hosts) - 1} more hosts"
+    pids = [str(state.pid) for state in states if state.pid]
+    if 0 < len(pids) <= 4:
+        where += f", {'pid' if len(pids) == 1 else 'pids'} {', '.join(pids)}"
+    return f"{name_ranks(state.rank for state in states)} ({where})"
+
+
+def _condition(state: RankState, group: str, *, many: bool = False, exact: bool = True) -> _Condition:
+    is_, has, was = ("are", "have", "were") if many else ("is", "has", "was")
+    ending, thread = state.ending, diagnosis.thread_for(state, group)
+    stack = tuple(thread.stack if thread else ())
+    calls = [each for each in state.operations if thread and each.thread == thread.id and each.is_certain]
+    handling = f" handling {thread.handling}," if thread and thread.handling else ""
+    if ending and ending.kind == "raised":
+        stack, link = tuple(ending.stack), " at"
+        words = f"raised {ending.error}" if state.has_ended else f"{has} not exited yet, but raised {ending.error}"
+    elif ending and ending.kind == "left":
+        words, link, stack = f"{has} left the job", "", ()
+    elif ending:
+        words, link = f"{was} killed or crashed, with no Python exception", "; last seen at"
+    elif state.silent:
+        since = f" for {state.silent:.0f} s" if exact and state.silent > 0 else ""
+        words, link = f"{has} not answered{since} (stopped, cut off, or holding the GIL)", "; last seen at"
+    elif calls:
+        return _Condition(f"{is_}{handling} in {calls[0].name}" + (" at" if stack else ""), stack, is_waiting=True)
+    else:
+        words, link = (f"{is_}{handling}", " at") if stack else (f"{is_} outside Python", "")
+    return _Condition(words + link if stack else words, stack)

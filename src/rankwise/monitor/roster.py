@@ -1,0 +1,144 @@
+"""A coordinator's connections to the ranks, and the last that it has heard from each."""
+
+import json
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from rankwise.monitor import stacks
+from rankwise.monitor.connections import REFUSED_SECONDS, Address, EventLoop, Link, Redial
+from rankwise.monitor.records import Ending, RankState, Snapshot, Thread, decode_state
+
+_SECONDS_TO_FIRST_REFUSALS = 1.0
+
+
+class Roster:
+    """`on_state` gets each new state, and the number of the poll that it answers. `on_loss` hears of a lost link."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        size: int,
+        token: str,
+        on_state: Callable[[RankState, int], None],
+        on_loss: Callable[[], None],
+    ) -> None:
+        self.states: dict[int, RankState] = {}
+        self.links: dict[int, Link] = {}
+        self._loop, self._size, self._token = loop, size, token
+        self._on_state, self._on_loss = on_state, on_loss
+        self._ranks: dict[Link, int | None] = {}  # None until it has shown the token
+        self._heard: dict[int, float] = {}
+        self._listens_at: dict[int, Address] = {}
+        self._checks: dict[int, Redial] = {}  # of the ranks whose connection is lost
+        self._gone: dict[int, None] = {}  # the ranks that have an ending or no connection, earliest first
+        self._dumps: dict[int, list[stacks.Frame]] = {}
+
+    @property
+    def is_checking(self) -> bool:
+        return any(map(self._is_unconfirmed, self._checks))
+
+    def adopt(self, connection: socket.socket) -> None:
+        self._ranks[Link(connection, self._loop, self._on_line, self._on_close)] = None
+
+    def snapshot(self, answers: Mapping[int, RankState] | None = None) -> Snapshot:
+        """The job as last heard, or by the `answers` to a poll. A rank with no answer or no connection is silent."""
+        states = {}
+        for rank, last in self.states.items():
+            current = last if answers is None else answers.get(rank)
+            states[rank] = last if last.has_ended else current if current and rank in self.links else self._silent(last)
+        endings = [rank for rank in self._gone if states[rank].ending]
+        return Snapshot(self._size, states, endings, set(filter(self._is_unconfirmed, self._checks)))
+
+    def tell(self, ranks: Iterable[int], message: dict[str, Any]) -> None:
+        for rank in ranks:
+            if link := self.links.get(rank):
+                link.send(message)
+
+    def ask_for_stacks(self, ranks: Iterable[int]) -> None:
+        """Of ranks whose Python cannot answer. See stack_dump.py."""
+        for rank in ranks:
+            if link := self.links.get(rank):
+                self._dumps[rank] = []
+                link.send_urgent_byte()
+
+    def record(self, state: RankState, poll: int = 0) -> None:
+        self.states[state.rank], self._heard[state.rank] = state, self._loop.now
+        self._dumps.pop(state.rank, None)
+        if state.ending:
+            self._gone.setdefault(state.rank)
+        else:  # It may have counted as vanished, behind a firewall.
+            self._gone.pop(state.rank, None)
+        self._on_state(state, poll)
+
+    def tick(self) -> None:
+        """A lost connection proves nothing. A process has ended if its own port then refuses connections."""
+        for rank, check in list(self._checks.items()):
+            if check.refused_for >= REFUSED_SECONDS:
+                self._checks.pop(rank).cancel()
+                self.record(_vanished(self.states[rank]))
+            else:
+                check.tick()
+
+    def close(self, farewell: RankState) -> None:
+        """Or the ranks would take the closed sockets for a death."""
+        for link in self._ranks:
+            link.send({"farewell": farewell})
+            link.close()
+
+    def _silent(self, last: RankState) -> RankState:
+        dump = self._dumps.get(last.rank)
+        threads = [Thread(0, stacks.condense(dump))] if dump else last.threads
+        return replace(last, threads=threads, silent=max(0.01, self._loop.now - self._heard[last.rank]))
+
+    def _is_unconfirmed(self, rank: int) -> bool:
+        check = self._checks[rank]
+        return bool(check.refused_for) or self._loop.now - check.started < _SECONDS_TO_FIRST_REFUSALS
+
+    def _on_line(self, link: Link, line: bytes) -> None:
+        rank = self._ranks[link]
+        if rank is not None and not line.startswith(b"{"):
+            frame = stacks.frame_in_dump(line.decode(errors="replace"))
+            if frame and rank in self._dumps:
+                self._dumps[rank].insert(0, frame)
+            return
+        try:
+            message = json.loads(line)
+            state = decode_state(message["state"])
+            if rank is None:
+                self._admit(link, state.rank, message)
+        except (ValueError, LookupError, TypeError, AttributeError, OSError):
+            if rank is None:  # A stranger.
+                del self._ranks[link]
+                link.close()
+            return
+        self.record(state, message.get("poll", 0))
+
+    def _admit(self, link: Link, rank: int, greeting: Mapping[str, Any]) -> None:
+        if greeting["token"] != self._token:
+            raise ValueError("not this job's token")
+        address, port = greeting["listens_at"]
+        self._listens_at[rank] = address or link.socket.getpeername()[0], port
+        if earlier := self.links.get(rank):  # Only the rank has noticed that it was lost.
+            del self._ranks[earlier]
+            earlier.close()
+        if check := self._checks.pop(rank, None):
+            check.cancel()
+        self._ranks[link], self.links[rank] = rank, link
+
+    def _on_close(self, link: Link) -> None:
+        rank = self._ranks.pop(link)
+        if rank is None:
+            return
+        del self.links[rank]
+        if not self.states[rank].has_ended:
+            self._gone.setdefault(rank)
+            self._on_loss()
+            self._checks[rank] = Redial(self._loop, self._listens_at[rank], socket.socket.close)
+
+
+def _vanished(state: RankState) -> RankState:
+    """Its counts are old, so they are dropped. If it had raised before, that is the better explanation."""
+    ending = replace(state.ending, has_left="everything") if state.ending else Ending("vanished")
+    return replace(state, operations=(), started={}, ending=ending)

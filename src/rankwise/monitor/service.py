@@ -1,0 +1,263 @@
+"""The monitor's thread in each rank: it sends the probe's facts, and carries out the decisions that come back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rankwise.log import notify
+from rankwise.messages import summarize
+from rankwise.monitor import policy, report
+from rankwise.monitor.activity import Activity
+from rankwise.monitor.connections import REFUSED_SECONDS, EventLoop, accept_all
+from rankwise.monitor.coordinator import Coordinator, poll_seconds
+from rankwise.monitor.heartbeat import Contact, Heartbeat, beat_interval
+from rankwise.monitor.policy import Decision
+from rankwise.monitor.probe import Probe
+from rankwise.monitor.records import Cause, Ending, Operation, RankState, Snapshot
+from rankwise.timeouts import Deadline
+
+Wait = tuple[int, str, int]
+"""An operation's identity."""
+
+_BUSY_TICK = 0.05
+_SECONDS_TO_STOP = 3.0
+
+
+@dataclass(eq=False)
+class _Question:
+    """Why has a call failed? The monitor's thread describes the call."""
+
+    describe: Callable[[], Operation]
+    operation: Operation | None = None
+    cause: Cause | None = None
+    is_closed: threading.Event = field(default_factory=threading.Event)
+
+
+class Monitor:
+    """Only its own thread touches the sockets and the probe. Other threads set a field, and wake it.
+
+    Whatever goes wrong in that thread ends only the thread.
+    """
+
+    def __init__(self, rank: int, size: int, threshold: float, activity: Activity, listener: socket.socket) -> None:
+        self._size, self._threshold, self._activity, self._listener = size, threshold, activity, listener
+        self._probe, self._loop = Probe(rank, size, activity), EventLoop()
+        self._loop.add(listener, self._accept)
+        self._coordinator: Coordinator | None = None
+        self._heartbeats: list[Heartbeat] = []
+        self._thread = threading.Thread(target=self._run, name="rankwise-monitor", daemon=True)
+        self._is_running = False
+        self._is_alert = False
+        self._state = self._last_sent = self._probe.identity
+        self._sampled_at = self._sent_at = 0.0
+        self._questions: list[_Question] = []
+        self._serials = itertools.count(-1, -1)  # The probe's are positive.
+        self._interruptions: dict[Wait, tuple[float, Decision]] = {}  # with the time that each is due
+        self._told: set[str] = set()
+        self._explained: tuple[int, Cause | None] = 0, None
+        self._farewell: tuple[Ending, float] | None = None
+
+    # Before the thread starts
+
+    def coordinate(self, token: str) -> None:
+        self._coordinator = Coordinator(self._loop, self._state.rank, self._size, token, self._threshold)
+
+    def report_to(self, coordinator: Contact, connection: socket.socket, own_address: str | None) -> None:
+        listens_at = own_address, self._listener.getsockname()[1]
+        self._heartbeats.append(Heartbeat(self._loop, coordinator, connection, self._state, listens_at, self._receive))
+
+    def start(self) -> None:
+        self._is_running = True
+        self._thread.start()
+
+    # For other threads
+
+    def explain(self, operation: Operation) -> Cause | None:
+        """Why one of our calls has failed, if the job can tell within a few seconds."""
+        return self._ask(_Question(lambda: operation))
+
+    def explain_torch_error(self, error: BaseException) -> Cause | None:
+        """The same for a connection error from torch."""
+        if self._explained[0] != id(error):  # The excepthook asks, and then the exit.
+            self._explained = id(error), self._ask(_Question(functools.partial(self._probe.failed_call, error)))
+        return self._explained[1]
+
+    def is_news(self, cause: Cause) -> bool:
+        """Whether the user has yet to hear of it. The caller then tells them."""
+        was_told = cause.text in self._told
+        self._told.add(cause.text)
+        return not was_told
+
+    def stop(self, ending: Ending, linger: float) -> None:
+        """Tell the job how this rank ends, and wait up to `linger` seconds for the other ranks to end too."""
+        self._farewell = ending, linger
+        self._loop.wake()
+        self._thread.join(linger + _SECONDS_TO_STOP)
+
+    def close_sockets(self) -> None:
+        """For a forked child, whose copies would hide its parent's death."""
+        for heartbeat in self._heartbeats:
+            heartbeat.stop_dumps()
+        self._loop.close()
+
+    def _ask(self, question: _Question) -> Cause | None:
+        deadline = Deadline(REFUSED_SECONDS + poll_seconds(self._size) + 1)
+        try:
+            self._questions.append(question)
+            self._loop.wake()
+            while self._is_running and deadline.left > 0 and not question.is_closed.wait(0.25):
+                pass
+        finally:
+            self._questions.remove(question)
+        return question.cause
+
+    # The thread
+
+    def _run(self) -> None:
+        try:
+            while self._farewell is None:
+                self._serve(self._sampled_at + self._sample_interval - self._loop.now)
+                self._beat()
+                self._interrupt_if_due()
+            self._leave(*self._farewell)
+        except Exception as error:  # The sockets stay open, so that the others do not take this rank for dead.
+            notify(
+                f"the monitor of rank {self._state.rank} has failed, and is off ({summarize(error)}). The job goes on."
+            )
+        finally:
+            self._is_running = False
+
+    @property
+    def _sample_interval(self) -> float:
+        return min(beat_interval(self._size, self._threshold), policy.SETTLE_SECONDS)
+
+    def _serve(self, timeout: float) -> None:
+        is_busy = self._questions or self._interruptions or (self._coordinator and self._coordinator.is_busy)
+        is_redialing = any(heartbeat.is_reconnecting for heartbeat in self._heartbeats)
+        self._loop.run_once(min(timeout, _BUSY_TICK) if is_busy or is_redialing else timeout)
+        for heartbeat in self._heartbeats:
+            heartbeat.tick()
+        if self._coordinator:
+            self._coordinator.tick()
+
+    def _accept(self) -> None:
+        """A rank that is no coordinator is only called to see whether it lives."""
+        accept_all(self._listener, self._coordinator.roster.adopt if self._coordinator else socket.socket.close)
+
+    def _beat(self) -> None:
+        now, has_new_question = self._loop.now, self._take_questions()
+        thorough = has_new_question or any(heartbeat.is_polled for heartbeat in self._heartbeats)
+        if not thorough and now < self._sampled_at + self._sample_interval:
+            return
+        state = self._sample(thorough=thorough)
+        is_due = now >= self._sent_at + beat_interval(self._size, self._threshold)
+        if thorough or is_due or _news_in(state, self._is_alert) != _news_in(self._last_sent, self._is_alert):
+            self._last_sent, self._sent_at = state, now
+            for heartbeat in self._heartbeats:
+                heartbeat.send(state, thorough=thorough)
+        if not any(heartbeat.is_connected for heartbeat in self._heartbeats):
+            self._decide_alone()
+
+    def _sample(self, *, thorough: bool) -> RankState:
+        patience = policy.SETTLE_SECONDS if self._is_alert else self._threshold / 2
+        state = self._probe.sample(self._loop.now, patience=patience, thorough=thorough)
+        failed = [question.operation for question in self._questions.copy() if question.operation]
+        others = [each for each in state.operations if all(each.group != call.group for call in failed)]
+        self._state, self._sampled_at = replace(state, operations=[*failed, *others]), self._loop.now
+        return self._state
+
+    def _take_questions(self) -> bool:
+        """Describe the new ones, and answer those whose group has a known failure. Whether any new one is left."""
+        has_new = False
+        for question in self._questions.copy():
+            is_new = question.operation is None
+            operation = question.operation = question.operation or replace(
+                question.describe(), serial=next(self._serials)
+            )
+            if cause := self._activity.failures.get(operation.group):
+                self._answer(question, cause)
+            has_new |= is_new and cause is None
+        return has_new
+
+    def _answer(self, question: _Question, cause: Cause | None) -> None:
+        if cause and question.operation and question.operation.group:
+            cause = self._activity.failures.setdefault(question.operation.group, cause)
+        question.cause = cause
+        question.is_closed.set()
+
+    def _decide_alone(self) -> None:
+        """With no coordinator, a rank knows only itself, and how the coordinators' ranks have ended."""
+        ended = {state.rank: state for each in self._heartbeats if (state := each.coordinators_end)}
+        unconfirmed = {each.coordinator.rank for each in self._heartbeats if each.is_reconnecting}
+        self._is_alert |= bool(ended)
+        snapshot = Snapshot(self._size, ended | {self._state.rank: self._state}, list(ended), unconfirmed)
+        for _, operation, decision in policy.decide(snapshot, self._threshold):
+            if operation.error != "timeout":  # It would blame every rank that it cannot hear.
+                self._carry_out(operation.identity, decision)
+        for question in self._questions.copy():
+            if question.operation and not unconfirmed:
+                question.is_closed.set()
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        self._is_alert |= bool(message.get("alert"))
+        if decision := message.get("decision"):
+            thread, group, serial = message["wait"]
+            self._carry_out((thread, group, serial), Decision(**{**decision, "cause": Cause(**decision["cause"])}))
+
+    def _carry_out(self, wait: Wait, decision: Decision) -> None:
+        if decision.action == "answer":
+            for question in self._questions.copy():
+                if question.operation and question.operation.identity == wait:
+                    self._answer(question, decision.cause)
+        elif decision.action == "announce":
+            for operation in self._state.operations:
+                if operation.identity == wait and self.is_news(decision.cause):
+                    notify(report.describe_wait(operation, decision.cause, is_sure=decision.is_sure))
+        elif wait not in self._interruptions or decision.peers is None:
+            self._interruptions[wait] = self._loop.now + decision.delay, decision
+
+    def _interrupt_if_due(self) -> None:
+        for wait, (due, decision) in list(self._interruptions.items()):
+            if due <= self._loop.now:
+                del self._interruptions[wait]
+                for operation in self._sample(thorough=True).operations:  # It may have finished meanwhile.
+                    if operation.identity == wait:
+                        self._interrupt(operation, decision)
+
+    def _interrupt(self, operation: Operation, decision: Decision) -> None:
+        if self._probe.interrupt(operation, decision.peers):
+            cause = self._activity.failures.setdefault(operation.group, decision.cause)
+            # torch's error names nobody, and the program may catch it.
+            if operation.owner == "torch" and self.is_news(cause):
+                notify(report.describe_wait(operation, cause, is_sure=True))
+
+    def _leave(self, ending: Ending, linger: float) -> None:
+        farewell = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)
+        for heartbeat in self._heartbeats:
+            heartbeat.send(farewell, thorough=True)
+        leave_at = self._loop.now + linger
+        while self._loop.now < leave_at and not self._job_is_over():
+            self._serve(_BUSY_TICK)
+        if self._coordinator:
+            self._accept()
+            self._coordinator.close(farewell)
+        for heartbeat in self._heartbeats:
+            heartbeat.close()
+        self._loop.close()
+
+    def _job_is_over(self) -> bool:
+        if self._coordinator:
+            return self._coordinator.job_is_over
+        return all(heartbeat.coordinators_end for heartbeat in self._heartbeats)
+
+
+def _news_in(state: RankState, is_alert: bool) -> object:
+    """What a coordinator must hear at once, even in a job so large that heartbeats are rare."""
+    waits = [each.identity for each in state.operations if is_alert and each.seconds >= policy.SETTLE_SECONDS]
+    return waits, state.ending, list(state.failures)

@@ -1,0 +1,109 @@
+"""Looking at this process's other threads without harming them."""
+
+import contextlib
+import gc
+import os
+import sys
+import threading
+from collections.abc import Container, Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from rankwise import torch_internals
+from rankwise.messages import summarize
+from rankwise.monitor import stacks
+from rankwise.monitor.records import Thread
+
+_IDLE_IN = tuple(os.sep + name for name in ("threading.py", "selectors.py", os.path.join("futures", "thread.py")))
+_JOINS = {"threading.py": ("join", "_shutdown"), "_base.py": ("result", "exception", "wait", "as_completed")}
+
+
+class ThreadSample(NamedTuple):
+    frames: list[stacks.Frame]
+    instruction: int
+    arguments: torch_internals.CallArguments | None
+
+
+def sample_threads(wanted: Container[int | None] | None) -> dict[int, ThreadSample]:
+    """By thread id. A pool may have hundreds of idle threads, so of those only the `wanted` are taken, if given."""
+    samples = {}
+    with _collector_paused():
+        for thread, top in sys._current_frames().items():
+            if wanted is None or thread in wanted or not top.f_code.co_filename.endswith(_IDLE_IN):
+                samples[thread] = _sample(top)
+    del samples[threading.get_ident()]
+    return samples
+
+
+def describe_threads(samples: dict[int, ThreadSample], *, with_exceptions: bool) -> list[Thread]:
+    """The main thread; then those that run the user's code; then those in a library."""
+    main = threading.main_thread().ident
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    handling = _exceptions() if with_exceptions else {}
+    shown = [thread for thread, sample in samples.items() if thread == main or stacks.leaves_python(sample.frames)]
+    shown.sort(key=lambda thread: (thread != main, not stacks.has_users_code(samples[thread].frames)))
+    return [
+        Thread(
+            id=thread,
+            stack=stacks.condense(whole_stack(samples, thread)),
+            name=names.get(thread, "a thread of torch"),
+            is_joining=_is_joining(samples[thread].frames),
+            handling=handling.get(thread, ""),
+        )
+        for thread in shown
+        if not names.get(thread, "").startswith("rankwise-")
+    ]
+
+
+def whole_stack(samples: dict[int, ThreadSample], thread: int) -> list[stacks.Frame]:
+    """On a GPU, backward runs on a thread of its own, whose stack continues that of the thread that called it."""
+    frames = samples[thread].frames
+    if torch_internals.is_autograd_thread(frames):
+        for other in samples.values():
+            if torch_internals.waiting_call(other.frames) == "backward" and other.frames is not frames:
+                return other.frames + frames
+    return frames
+
+
+def uncaught_exception() -> BaseException | None:
+    """The exception that has ended the main program, while its threads and `atexit` handlers still run.
+
+    Python leaves it in `sys.last_value`. So does C code that prints an error and goes on, but only an uncaught one has
+    come all the way up.
+    """
+    error: BaseException | None = getattr(sys, "last_value", None)
+    is_at_prompt = hasattr(sys, "ps1") or sys.flags.inspect
+    if is_at_prompt or not isinstance(error, BaseException) or error.__traceback__ is None:
+        return None
+    outermost = error.__traceback__.tb_frame
+    place = outermost.f_globals.get("__name__"), outermost.f_code.co_name
+    return error if place in (("__main__", "<module>"), ("runpy", "_run_module_as_main")) else None
+
+
+def _sample(top: FrameType) -> ThreadSample:
+    chain = stacks.chain_of(top)
+    return ThreadSample(stacks.frames_in(chain), top.f_lasti, torch_internals.call_arguments(chain))
+
+
+def _exceptions() -> dict[int, str]:
+    with _collector_paused():
+        current = sys._current_exceptions()
+    errors = {thread: info[1] if isinstance(info, tuple) else info for thread, info in current.items()}
+    return {thread: summarize(error) for thread, error in errors.items() if error is not None}
+
+
+def _is_joining(frames: Sequence[stacks.Frame]) -> bool:
+    return any(function in _JOINS.get(os.path.basename(file), ()) for file, _, function in frames[-3:])
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Before Python 3.12, a collection can start in `sys._current_frames()` and deadlock (CPython issue 106883)."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

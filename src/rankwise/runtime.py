@@ -1,0 +1,102 @@
+"""The one object that owns this process's part in the job, and the one global that holds it.
+
+The public functions look it up, and pass down what the layers below need. Loading this module does not load torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from typing import TYPE_CHECKING, NamedTuple
+
+from rankwise.monitor.activity import Activity
+
+if TYPE_CHECKING:
+    import weakref
+
+    from torch.distributed import ProcessGroup, Store
+
+    from rankwise.comm.pool import Communicators
+    from rankwise.monitor.records import Cause
+    from rankwise.monitor.service import Monitor
+    from rankwise.world import World
+
+
+class Turn(NamedTuple):
+    """A block that the ranks run one after another."""
+
+    name: str
+    thread: int
+
+
+class Runtime:
+    """Every process has one. Before `init` it has no world and no monitor, and serves the groups that others made."""
+
+    def __init__(self, world: World | None = None, inherited_group: ProcessGroup | None = None) -> None:
+        self.world = world
+        self.inherited_group = inherited_group
+        """In a forked child, its parent's default group, which it must not use."""
+        self.activity = Activity()
+        self.monitor: Monitor | None = None
+        self.default_group: weakref.ref[ProcessGroup] | None = None
+        """The one that `init` made or adopted. The user may destroy it."""
+        self.store: Store | None = None
+        self.node_group: ProcessGroup | None = None
+        self.turn: Turn | None = None
+        self.cleanup: contextlib.ExitStack | None = None
+        """What undoes `init`. Only the process that has joined has it."""
+        self.is_exiting = False
+        self.has_just_joined = False
+        """Whether the last call of `init` was the one that joined."""
+        self.open_blocks: list[bool] = []
+        """For each `with` block on the world, whether it is the one that joined."""
+        self._communicators: dict[None, Communicators] = {}
+
+    @property
+    def communicators(self) -> Communicators:
+        if not self._communicators:
+            from rankwise.comm.pool import Communicators
+
+            self._communicators.setdefault(None, Communicators(self.activity))
+        return self._communicators[None]
+
+    @property
+    def failure(self) -> Cause | None:
+        """Why the job has failed: the cause for which this rank first gave up a group."""
+        return next(iter(self.activity.failures.copy().values()), None)
+
+    def close(self, error: BaseException | None) -> None:
+        """Leave the job. `error` is the exception that is under way."""
+        cleanup, self.cleanup = self.cleanup, None
+        if cleanup:
+            cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+
+    def for_forked_child(self) -> Runtime:
+        """The child knows its parent's place. It has copies of the sockets, but none of the threads."""
+        if self.monitor:
+            self.monitor.close_sockets()
+        for communicators in self._communicators.values():
+            communicators.leave_to_parent()
+        return Runtime(self.world, default_group())
+
+
+_current = Runtime()
+
+
+def current() -> Runtime:
+    return _current
+
+
+def install(runtime: Runtime) -> None:
+    global _current
+    _current = runtime
+
+
+def default_group() -> ProcessGroup | None:
+    dist = sys.modules.get("torch.distributed")  # Without torch there is none, and a query should not cost the import.
+    return dist.group.WORLD if dist and hasattr(dist, "is_initialized") and dist.is_initialized() else None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: install(_current.for_forked_child()))

@@ -1,0 +1,360 @@
+"""All that rankwise takes from torch beyond its documented API: private calls, error texts and version checks.
+
+Each has a test in tests/test_torch_internals.py. If one stops working, its feature is off, and says so once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import json
+import os
+import re
+import struct
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from math import prod
+from types import FrameType
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rankwise.log import notify
+from rankwise.messages import summarize
+from rankwise.timeouts import FOREVER
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _optional(
+    feature: str, fallback: Callable[..., Any]
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """From the first time that torch does not have the shape that the function expects, `fallback` answers."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        works = True
+
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            nonlocal works
+            if works:
+                try:
+                    return function(*args, **kwargs)
+                except (AttributeError, ImportError, LookupError, TypeError) as error:
+                    works = False
+                    notify(f"{feature} is off, as torch {torch.__version__} has changed ({summarize(error)}).")
+            answer: Result = fallback(*args, **kwargs)
+            return answer
+
+        return call
+
+    return decorate
+
+
+# Versions
+
+GLOO_CONNECTS_LAZILY = torch.__version__ >= "2.8"
+LIBUV_TAKES_A_SOCKET = torch.__version__ >= "2.8"
+RECORDS_GLOO_CALLS = torch.__version__ >= "2.8"  # Before 2.11, only if TORCH_FR_BUFFER_SIZE is set.
+GLOO_GREETS = "2.8" <= torch.__version__ < "2.13"
+GLOO_GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to .*\n")
+HAS_HASH_STORE = hasattr(dist, "HashStore")
+
+
+def all_gather_single(output: torch.Tensor, own: torch.Tensor, group: dist.ProcessGroup | None) -> None:
+    # This name and the next changed in 2.13, where the old ones warn.
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, own, group=group)
+
+
+def reduce_scatter_single(output: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup | None) -> None:
+    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(output, whole, group=group)
+
+
+# Error texts
+
+_LOST_CONNECTION = re.compile(r"gloo.transport|caused pair closure|NCCL (communicator|error)|ncclRemoteError")
+_TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms")
+
+
+def is_connection_error(error: BaseException) -> bool:
+    """Whether torch only says that some other rank has gone, or is late."""
+    return isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(summarize(error)))
+
+
+def seconds_waited(error: BaseException) -> float | None:
+    """The timeout that a gloo call has run into. None for any other error."""
+    found = _TIMED_OUT.search(str(error))
+    return int(found[1]) / 1000 if found else None
+
+
+def refused_global(error: BaseException) -> str | None:
+    """The class or function that `torch.load(weights_only=True)` has refused."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return found[1] if found else None
+
+
+# Process groups
+
+
+def _default_group_alone() -> list[dist.ProcessGroup]:
+    return [dist.group.WORLD] if dist.is_initialized() and dist.group.WORLD else []
+
+
+@_optional("watching torch's groups other than the default one", _default_group_alone)
+def all_groups() -> list[dist.ProcessGroup]:
+    """The groups that this rank is a member of."""
+    return [group for group in dist.distributed_c10d._world.pg_map.copy() if not isinstance(group, int)]
+
+
+@_optional("counting torch's collectives", lambda group: None)
+def sequence_number(group: Any) -> int | None:
+    """How many collectives this rank has started in a group or a backend. gloo counts sends and receives too."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # A backend that does not count.
+        return None
+
+
+@_optional("interrupting torch's gloo calls", lambda group: None)
+def gloo_backend(group: dist.ProcessGroup) -> Any:
+    """None if the group has none."""
+    return next((backend for backend in _backends(group) if backend.name() == "gloo"), None)
+
+
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    backends = [group._get_backend(device) for device in group._device_types]
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG wraps them.
+
+
+@_optional("using a group's own timeout", lambda group: None)
+def chosen_timeout(group: dist.ProcessGroup) -> float | None:
+    """The group's timeout in seconds, unless it is the default of its backend."""
+    backends = [backend for backend in _backends(group) if hasattr(backend, "options")]
+    timeouts = {backend.options._timeout for backend in backends}
+    is_nccl = all(backend.name() == "nccl" for backend in backends)
+    defaults = {dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout if is_nccl else None}
+    return max((timeout.total_seconds() for timeout in timeouts - defaults), default=None)
+
+
+def backend_for(group: dist.ProcessGroup | None, kind: str) -> str:
+    """The backend that a group has for a kind of device, from such as "cpu:gloo,cuda:nccl"; else gloo."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return next((backend for device, _, backend in pairs if device == kind), "gloo")
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)  # torch 2.6 and 2.7
+
+
+@_optional("ending nccl's unfinished work", lambda: dist.destroy_process_group())
+def abort_groups() -> None:
+    """Destroy all groups without waiting for their work."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def never_destroy(more: object) -> None:
+    """In a forked child. gloo's destructors would wait for the parent's threads, and unhook its sockets."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((more, all_groups())))
+
+
+# gloo
+
+_UNUSED_TAG = 2**31 - 1
+_LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
+
+
+def _public_gloo(store: dist.Store, rank: int, size: int, *, lazy: bool) -> Callable[[], Any]:
+    return lambda: dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=FOREVER))
+
+
+@_optional("connecting ranks on demand", _public_gloo)
+def prepare_gloo(store: dist.Store, rank: int, size: int, *, lazy: bool) -> Callable[[], Any]:
+    """Listen, and return the call that makes a gloo backend with no timeout. Unless `lazy`, it waits for all ranks."""
+    gloo: Any = dist.ProcessGroupGloo
+    how = {"lazy_init": lazy} if GLOO_CONNECTS_LAZILY and _LAZY_INIT not in os.environ else {}
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]  # Sends use only the first.
+    options = gloo._Options()
+    options._devices = [
+        gloo.create_device(interface=interface, **how) if interface else gloo.create_default_device(**how)
+    ]
+    options._timeout = timedelta(seconds=FOREVER)
+    options._threads = 1  # They serve collectives, and we only send and receive.
+    return lambda: gloo(store, rank, size, options)
+
+
+def gloo_address_key(rank: int) -> str:
+    """Where a gloo backend puts its address in its store, and where it looks for that of another rank."""
+    return f"0/{rank}"
+
+
+def break_gloo(backend: Any, peers: Iterable[int]) -> bool:
+    """Close a gloo backend's connections, so that every call that waits in it raises.
+
+    Nothing in torch does this, but gloo does it itself when a receive times out. So it takes a connection that is
+    still open. If none to `peers` is, nothing is changed, and the answer is False.
+    """
+    for peer in peers:
+        try:
+            backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        except RuntimeError as error:
+            if seconds_waited(error) is not None:
+                return True
+    return False
+
+
+def torchs_gloo_is_lazy() -> bool:
+    """Then a receive may block until the peer connects, whatever its timeout."""
+    return os.environ.get(_LAZY_INIT, "0") != "0"
+
+
+# The flight recorder. Only gloo's is read: listing nccl's entries queries CUDA events, which spoils a graph capture.
+
+_NEEDS_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
+
+
+class RecordedCall(NamedTuple):
+    """A gloo collective that this rank has started. Sends and receives are not recorded."""
+
+    backend_id: int
+    group_name: str
+    name: str
+    number: int
+    """Which of the group's collectives it is."""
+    thread: int
+    is_done: bool
+    elements: int
+
+    @property
+    def needs_every_member(self) -> bool:
+        """Whether no member can finish it before all have started it."""
+        return self.name in _NEEDS_EVERY_MEMBER
+
+
+@_optional("naming the gloo collective that a rank waits in", dict)
+def gloo_progress() -> dict[int, tuple[int, int]]:
+    """For each backend with a recorded call, by id: marks of the call last started, and of that last done."""
+    if not RECORDS_GLOO_CALLS:
+        return {}
+    status = _recorder(with_entries=False)["pg_status"] or {}
+    return {
+        int(backend_id): (int(marks["last_enqueued_collective"]), int(marks["last_completed_collective"]))
+        for backend_id, marks in status.items()
+    }
+
+
+@_optional("naming the gloo collective that a rank waits in", list)
+def recorded_gloo_calls() -> list[RecordedCall]:
+    """The last 2,000 or so, oldest first. It holds the GIL for some 40 ms."""
+    if not RECORDS_GLOO_CALLS:
+        return []
+    entries = _recorder(with_entries=True).get("entries", ())
+    return [
+        RecordedCall(
+            backend_id=entry["pg_id"],
+            group_name=entry["process_group"][0],
+            name=entry["profiling_name"].removeprefix("gloo:"),
+            number=entry["collective_seq_id"],
+            thread=int(entry["thread_id"]) if entry["thread_id"].isdigit() else 0,
+            is_done=entry["retired"],
+            elements=0 if entry["retired"] else sum(map(prod, entry["input_sizes"] + entry["output_sizes"])),
+        )
+        for entry in entries
+    ]
+
+
+def _recorder(*, with_entries: bool) -> Any:
+    c10d: Any = torch._C._distributed_c10d
+    return json.loads(c10d._dump_fr_trace_json(with_entries, False))
+
+
+# Python frames inside torch
+
+_C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_DDP = (os.path.join("torch", "nn", "parallel", "distributed.py"), os.path.join("torch", "distributed", "utils.py"))
+_AUTOGRAD = os.path.join("torch", "autograd", "")
+_POINT_TO_POINT = ("send", "recv", "send_object_list", "recv_object_list")
+AUTOGRAD_THREAD_PREFIX = "pt_autograd"
+
+
+class CallArguments(NamedTuple):
+    group: dist.ProcessGroup | None
+    """None while a group is being made."""
+    peers: Sequence[int] | None = None
+    """The ranks that it can wait for, if not the whole group. Empty for a receive from any rank."""
+
+
+def waiting_call(frames: Sequence[tuple[str, int, str]]) -> str | None:
+    """The call into torch that a stack ends in, if that is one that can wait for other ranks."""
+    file = frames[-1][0] if frames else ""
+    if file.endswith(_C10D):
+        return "torch.distributed." + next(function for path, _, function in frames if path.endswith(_C10D))
+    return "DistributedDataParallel" if file.endswith(_DDP) else "backward" if _AUTOGRAD in file else None
+
+
+def is_autograd_thread(frames: Sequence[tuple[str, int, str]]) -> bool:
+    """Such a thread starts in C++, and enters Python for the backward of a custom function."""
+    return bool(frames) and _AUTOGRAD in frames[0][0]
+
+
+@_optional("naming the group that a torch.distributed call waits on", lambda frames: None)
+def call_arguments(frames: Sequence[FrameType]) -> CallArguments | None:
+    """What was passed to the torch.distributed function that a stack ends in, if it ends in one."""
+    if not frames or not frames[-1].f_code.co_filename.endswith(_C10D):
+        return None
+    inside = [frame for frame in frames if frame.f_code.co_filename.endswith(_C10D)]
+    if making := [frame for frame in inside if frame.f_code.co_name == "new_group"]:
+        return CallArguments(None, _as_ranks(making[0].f_locals["ranks"]))
+    function, variables = inside[0].f_code.co_name, inside[0].f_locals
+    if function == "init_process_group":
+        return CallArguments(None)
+    group = variables.get("group") or dist.group.WORLD
+    if "group" not in variables or not isinstance(group, dist.ProcessGroup):
+        return None
+    return CallArguments(group, _peer(group, variables) if function in _POINT_TO_POINT else None)
+
+
+def _peer(group: dist.ProcessGroup, variables: Mapping[str, Any]) -> list[int]:
+    in_job, in_group = (variables.get(f"{p}src", variables.get(f"{p}dst")) for p in ("", "group_"))
+    if in_job is not None:
+        return [int(in_job)]
+    return [] if in_group is None else dist.get_process_group_ranks(group)[in_group : in_group + 1]
+
+
+def _as_ranks(ranks: Iterable[int] | None) -> list[int] | None:
+    return None if ranks is None else sorted(map(int, ranks))
+
+
+# The rest
+
+STORE_PING_REPLY = b"\r\n\r\n"  # It makes a line-based server reply too.
+STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PING_REPLY  # validate, its magic number, ping
+
+
+def compiler_is_loaded() -> bool:
+    """It takes seconds to import, and without it nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+@_optional("loading the compiler ahead of the tests", lambda: None)
+def load_compiler() -> None:
+    importlib.import_module("torch._dynamo")
+
+
+@_optional("unwrapping a compiled model", lambda model: False)
+def is_compiled(model: torch.nn.Module) -> bool:
+    return compiler_is_loaded() and isinstance(model, sys.modules["torch._dynamo"].OptimizedModule)
+
+
+def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+    """By module name. `load_state_dict` reads them to convert old entries."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def set_module_versions(state_dict: Any, versions: Mapping[str, Any]) -> None:
+    state_dict._metadata = versions

@@ -1,0 +1,131 @@
+"""However a program wraps its work, its exception reaches the others, and everything ends."""
+
+import sys
+
+import pytest
+from monitor.matrix import last_words, script, side_by_side
+
+WORK = """
+    def work():
+        model = rw.ddp(torch.nn.Linear(2, 2))
+        rw.barrier()
+        if rw.rank() == 1:
+            raise ValueError("bad batch")
+        model(torch.ones(2)).sum().backward()
+"""
+WRAPPINGS = {
+    "with": """
+        with rw.init():
+            work()
+    """,
+    "finally shutdown": """
+        rw.init()
+        try:
+            work()
+        finally:
+            rw.shutdown()
+    """,
+    "finally destroy": """
+        rw.init()
+        try:
+            work()
+        finally:
+            dist.destroy_process_group()
+    """,
+    "its own excepthook": """
+        rw.init()
+        sys.excepthook = sys.__excepthook__
+        work()
+    """,
+}
+
+started, job = side_by_side(lambda jobs, name: jobs.start_ranks(script(WORK, WRAPPINGS[name]), 2))
+
+
+@pytest.mark.parametrize("name", WRAPPINGS)
+def test_an_exception_ends_both_ranks(job, name):
+    survivor, culprit = job
+    assert [rank.wait().returncode for rank in job] == [1, 1], job
+    assert "Traceback" in culprit.stderr
+    assert last_words(culprit).endswith("ValueError: bad batch"), job
+    assert f"pid {culprit.pid}) raised ValueError: bad batch" in survivor.stderr, job
+
+
+def test_a_clean_exit_tears_down_but_not_in_a_forked_child(jobs):
+    source = script("""
+        import threading, weakref
+        weakref.finalize(os, lambda: print(dist.is_initialized(), threading.active_count()))  # It runs after ours.
+        rw.init()
+        if child := os.fork():
+            os.waitpid(child, 0)
+            dist.barrier()
+    """)
+    ranks = jobs.run_ranks(source, 2)
+    assert [(rank.returncode, rank.stdout, rank.stderr) for rank in ranks] == [(0, "True 1\nFalse 1\n", "")] * 2
+
+
+def test_after_a_death_every_call_raises_and_the_program_can_save(jobs):
+    source = script("""
+        rw.init()
+        until("joined") if rw.rank() == 1 else open("joined", "w").close()
+        if rw.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        for _ in range(2):
+            try:
+                rw.barrier()
+            except rw.PeerError as error:
+                print(error.ranks, error.recoverable, "cannot run" in str(error))
+    """)
+    survivor, _ = jobs.run_ranks(source, 2)
+    assert (survivor.returncode, survivor.stdout, survivor.stderr) == (0, "(1,) False False\n(1,) False True\n", "")
+
+
+def test_a_failure_elsewhere_does_not_hide_a_stall(jobs):
+    source = script("""
+        rw.init(stall_warning=1)
+        pair = dist.new_group([0, 1])
+        rw.barrier()
+        if rw.rank() == 2:
+            raise ValueError
+        until("never") if rw.rank() == 1 else rw.barrier(group=pair)
+    """)
+    jobs.start_ranks(source, 3)[0].wait_for("for rank 1 (")
+
+
+def test_torchrun_names_the_culprit(jobs):
+    path = jobs.script(script(WORK, "rw.init()\nwork()"))
+    torchrun = jobs.command(["torchrun", "--nproc-per-node=2", "--master-port", jobs.free_port(), path]).wait(120)
+    assert torchrun.returncode == 1
+    assert "[rank1]: ValueError: bad batch" in torchrun.stderr
+    assert "rank      : 1 " in torchrun.stderr.partition("Root Cause")[2], torchrun
+    assert "Connection closed" not in torchrun.stderr
+
+
+def test_torch_multiprocessing_names_the_culprit(jobs):
+    source = script(
+        WORK,
+        """
+        def main(rank):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or the parent would end the survivor before it speaks.
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+            rw.init()
+            work()
+
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+        """,
+    )
+    parent = jobs.start(source, env={"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}).wait()
+    assert "Process 1 terminated with the following error" in parent.stderr, parent
+    if sys.version_info < (3, 12):  # Later ones have dropped the exception by the time the rank leaves.
+        assert ") raised ValueError: bad batch" in parent.stderr, parent
+
+
+def test_with_the_monitor_off_a_death_is_still_an_error(jobs):
+    source = script("""
+        rw.init(stall_warning=0)
+        until("joined") if rw.rank() == 1 else open("joined", "w").close()
+        os.kill(os.getpid(), signal.SIGKILL) if rw.rank() == 1 else rw.barrier()
+    """)
+    survivor, _ = jobs.run_ranks(source, 2)
+    assert survivor.returncode == 1
+    assert last_words(survivor).endswith("cannot finish: rank 1 closed its connection."), survivor

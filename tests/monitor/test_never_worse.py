@@ -1,0 +1,299 @@
+"""Programs that finish under plain torch. Each runs both ways, and must give the same output and exit codes."""
+
+import textwrap
+
+import pytest
+from monitor.matrix import script, side_by_side
+
+# `start`, `barrier` and `total` are rankwise's calls, or what a user would write without it.
+EITHER_WAY = """
+    import atexit, contextlib, ctypes, threading
+    from datetime import timedelta
+    rank, plain = int(os.environ["RANK"]), sys.argv[1] == "torch"
+
+    def start(backend="gloo", **options):
+        if plain:
+            dist.init_process_group(backend)
+        else:
+            rw.init(backend=backend, **options)
+
+    def raw_total(group=None):
+        dist.all_reduce(value := torch.tensor(rank + 1), group=group)
+        return int(value)
+
+    barrier = dist.barrier if plain else rw.barrier
+    total = raw_total if plain else lambda group=None: rw.all_reduce(rank + 1, group=group)
+
+    def keep_sockets_open():
+        if os.fork() == 0:
+            signal.pause()
+
+    def exit_now():
+        sys.stdout.flush()
+        os._exit(0)
+"""
+# A worker thread of gloo's that outlives the interpreter aborts it.
+ENDING = """
+    if plain and dist.is_initialized() and not globals().get("cleans_up"):
+        dist.destroy_process_group()
+"""
+
+
+class Program:
+    def __init__(self, source, output, *, codes=None):
+        self.source, self.output = textwrap.dedent(source), output
+        self.codes = codes or [0] * len(output)
+
+
+PROGRAMS = {
+    "a handled error goes through the excepthook": Program(
+        """
+        start()
+        if rank == 1:
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                sys.excepthook(*sys.exc_info())
+            time.sleep(11)
+        print(total(), raw_total())
+        """,
+        ["3 3"] * 2,
+    ),
+    "C code prints an error and goes on": Program(
+        """
+        start()
+        if rank == 1:
+            ctypes.pythonapi.PyRun_SimpleString(b"import absent_module")
+            time.sleep(11)
+        print(total(), raw_total())
+        """,
+        ["3 3"] * 2,
+    ),
+    "source text looks like a wait": Program(
+        """
+        start("cpu:gloo")
+        print(raw_total())
+        if rank == 1:
+            exit_now()
+        time.sleep(9)  # x.cpu() and .item()
+        print("saved")
+        """,
+        ["3\nsaved", "3"],
+    ),
+    **{
+        f"a subgroup goes on after rank 2 {how}": Program(
+            f"""
+            start()
+            pair = dist.new_group([0, 1])
+            barrier()
+            if rank == 2:
+                {ending}
+            for _ in range(2):
+                time.sleep(3.5 * rank)
+                print(raw_total(pair), total(group=pair))
+            """,
+            ["3 3\n3 3"] * 2 + [""],
+            codes=[0, 0, code],
+        )
+        for how, ending, code in [
+            ("ends", "exit_now()", 0),
+            ("raises", "1 / 0", 1),
+            ("is killed", "os.kill(os.getpid(), 9)", -9),
+        ]
+    },
+    "the survivors catch the error, and go on in a subgroup": Program(
+        """
+        start()
+        pair = dist.new_group([0, 1])
+        barrier()
+        if rank == 2:
+            exit_now()
+        for call in (total, raw_total):
+            with contextlib.suppress(RuntimeError):
+                print(call())
+        print(total(group=pair), raw_total(pair))
+        """,
+        ["3 3", "3 3", ""],
+    ),
+    **{
+        f"a rank does its part and {how}, while another is late": Program(
+            f"""
+            start()
+            time.sleep(7 * (rank == 2))
+            parts = [torch.tensor(0) for _ in range(3)]
+            dist.gather(torch.tensor(rank), parts if rank == 0 else None)
+            if rank == 1:
+                keep_sockets_open()
+                {ending}
+            print(int(sum(parts)))
+            """,
+            ["3", "", "0"],
+        )
+        for how, ending in [("vanishes", "exit_now()"), ("destroys its group", "dist.destroy_process_group(); exit()")]
+    },
+    "sends go on in a group that has lost a rank": Program(
+        """
+        start()
+        barrier()
+        if rank == 2:
+            exit_now()
+        time.sleep(6 * rank)
+        value = torch.tensor(rank)
+        dist.send(value, 0) if rank else dist.recv(value, 1)
+        print(int(value))
+        """,
+        ["1", "1", ""],
+    ),
+    "an atexit handler takes its time after a crash": Program(
+        """
+        atexit.register(lambda: (time.sleep(12), print("uploaded")))
+        start()
+        barrier()
+        1 / 0
+        """,
+        ["uploaded"] * 2,
+        codes=[1, 1],
+    ),
+    "an atexit handler from before the start communicates": Program(
+        """
+        cleans_up = atexit.register(lambda: (print(total(), raw_total()), dist.destroy_process_group()))
+        start()
+        time.sleep(4 * rank)
+        """,
+        ["3 3"] * 2,
+    ),
+    "a thread trains on after the main thread has raised": Program(
+        """
+        start()
+        def train():
+            time.sleep(11 * rank)
+            print(total(), raw_total())
+            dist.destroy_process_group()
+        threading.Thread(target=train).start()
+        1 / 0
+        """,
+        ["3 3"] * 2,
+        codes=[1, 1],
+    ),
+    "a thread trains on in a child of multiprocessing": Program(
+        """
+        import multiprocessing
+        def main():
+            start()
+            threading.Timer(4, lambda: print(total(), raw_total())).start()
+        child = multiprocessing.get_context("fork").Process(target=main)
+        child.start()
+        child.join()
+        """,
+        ["3 3"] * 2,
+    ),
+    "a group has a longer timeout than the job": Program(
+        """
+        start(timeout=4)
+        group = dist.new_group(timeout=timedelta(hours=3))
+        for _ in range(2):  # The first call also connects.
+            time.sleep(6 * rank)
+            print(total(group=group))
+        """,
+        ["3\n3"] * 2,
+    ),
+    "an adopted group has a longer timeout than the job": Program(
+        """
+        dist.init_process_group("gloo", timeout=timedelta(hours=3))
+        plain or rw.init(timeout=4)
+        time.sleep(6 * rank)
+        print(total())
+        """,
+        ["3"] * 2,
+    ),
+    "an adopted group outlives shutdown on one rank": Program(
+        """
+        dist.init_process_group("gloo")
+        plain or rw.init()
+        if rank == 1:
+            plain or rw.shutdown()
+            time.sleep(6)
+        print(raw_total())
+        dist.destroy_process_group()
+        """,
+        ["3"] * 2,
+    ),
+    **{
+        f"a subgroup's first call comes after rank 0 has ended, {how}": Program(
+            f"""
+            {joining}
+            pair = dist.new_group([1, 4])
+            raw_total()
+            if rank == 0:
+                with open("draft", "w") as file:
+                    file.write(str(os.getpid()))
+                os.rename("draft", "pid")
+            elif rank in (1, 4):
+                import psutil
+                until("pid")
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    while psutil.Process(int(open("pid").read())).status() != "zombie":
+                        time.sleep(0.05)
+                print(total(group=pair))
+            """,
+            ["7" if rank in (1, 4) else "" for rank in range(size)],
+        )
+        for how, joining, size in [
+            ("at nine ranks", "start()", 9),
+            ("without init", "dist.init_process_group('gloo')", 5),
+        ]
+    },
+    "a helper has its own with block": Program(
+        """
+        def helper():
+            with contextlib.nullcontext() if plain else rw.init():
+                return total()
+        start()
+        print(helper(), helper(), raw_total())
+        """,
+        ["3 3 3"] * 2,
+    ),
+    "stderr is a full pipe when a report is due": Program(
+        """
+        start(stall_warning=1)
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                os.write(writer, b"x" * 4096)
+        os.set_blocking(writer, True)
+        os.dup2(writer, 2)
+        time.sleep(4 * rank)
+        print(total())
+        """,
+        ["3"] * 2,
+    ),
+    "SIGPIPE is fatal, and a coordinator has gone": Program(
+        """
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        start()
+        print(raw_total())
+        time.sleep(3) if rank else exit_now()
+        """,
+        ["3"] * 2,
+    ),
+}
+
+
+def start(jobs, name, library):
+    program = PROGRAMS[name]
+    return jobs.start_ranks(script(EITHER_WAY, program.source, ENDING), len(program.output), library)
+
+
+started, job = side_by_side(start, at_once=14)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["torch", "rankwise"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_finishes(job, name, library):
+    program = PROGRAMS[name]
+    outcomes = [(rank.wait().returncode, rank.stdout.strip()) for rank in job]
+    assert outcomes == list(zip(program.codes, program.output, strict=True)), job
+    if not any(program.codes) and "timeout" not in name:  # There the wait is long enough for a report.
+        assert not any("rankwise:" in rank.stderr for rank in job), job

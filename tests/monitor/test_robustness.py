@@ -1,0 +1,127 @@
+"""The monitor under conditions that could turn it against the job."""
+
+import signal
+import sys
+import time
+
+import pytest
+from monitor.matrix import script
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="collections no longer start inside C calls")
+def test_looking_at_the_threads_never_starts_a_collection(jobs):
+    """One that frees a `threading.local` there deadlocks, so this looks as often as it can, with `gc` at its keenest."""
+    source = script("""
+        import gc, threading
+        from rankwise.monitor.threads import describe_threads, sample_threads
+
+        class Cycle:
+            def __init__(self):
+                self.own, self.local = self, threading.local()
+
+        def drop_cycles():
+            while True:
+                Cycle()
+
+        for _ in range(8):
+            threading.Thread(target=drop_cycles, daemon=True).start()
+        gc.set_threshold(1)
+        sys.setswitchinterval(1e-5)
+        for _ in range(1500):
+            describe_threads(sample_threads(None), with_exceptions=True)
+        print(gc.isenabled(), end=" ")
+        gc.disable()
+        sample_threads(None)
+        print(gc.isenabled(), flush=True)
+        os._exit(0)
+    """)
+    assert jobs.start(source).wait().stdout == "True False\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stall_warning", [0, 60])
+def test_time_spent_suspended_does_not_count(jobs, stall_warning):
+    source = script(f"""
+        rw.init(stall_warning={stall_warning})
+        print("joined", flush=True)
+        if rw.rank() == 1:
+            until("go")
+        rw.barrier(timeout=5)
+    """)
+    ranks = [rank.wait_for("joined") for rank in jobs.start_ranks(source, 2)]
+    for number, pause in (signal.SIGSTOP, 7), (signal.SIGCONT, 1):
+        for rank in ranks:
+            rank.signal(number)
+        time.sleep(pause)
+    (jobs.folder / "go").touch()
+    assert [(rank.wait().returncode, rank.stderr) for rank in ranks] == [(0, "")] * 2
+
+
+def test_a_groups_own_short_timeout_ends_only_that_group(jobs):
+    source = script("""
+        from datetime import timedelta
+        rw.init(stall_warning=0)
+        group = dist.new_group(timeout=timedelta(seconds=3))
+        rw.barrier(group=group)
+        if rw.is_main():
+            try:
+                rw.barrier(group=group)
+            except rw.PeerError as error:
+                print(str(error).partition(" timed out: ")[2])
+        print(rw.all_reduce(1))
+    """)
+    assert [rank.stdout for rank in jobs.run_ranks(source, 2)] == ["rank 1 did not answer within 3 s.\n2\n", "2\n"]
+
+
+@pytest.mark.parametrize("broken", ["probe.Probe.sample", "coordinator.Coordinator.tick", "probe.Probe.failed_call"])
+def test_a_monitor_that_fails_says_so_once_and_the_job_goes_on(jobs, broken):
+    source = script(f"""
+        import threading
+        from rankwise.monitor import coordinator, probe
+        rw.init()
+        rw.barrier()
+        if rw.is_main():
+            {broken} = lambda *given, **more: 1 / 0
+            sys.excepthook(RuntimeError, RuntimeError("gloo/transport: the user's error"), None)
+            while "rankwise-monitor" in [thread.name for thread in threading.enumerate()]:
+                time.sleep(0.02)
+        print(rw.all_reduce(1))
+    """)
+    first, second = jobs.run_ranks(source, 2)
+    assert [(rank.returncode, rank.stdout) for rank in (first, second)] == [(0, "2\n")] * 2
+    assert second.stderr == ""
+    assert first.stderr.count("rankwise: the monitor of rank 0 has failed, and is off (ZeroDivisionError") == 1
+    assert "the user's error" in first.stderr
+    assert "Traceback" not in first.stderr
+
+
+def test_with_no_free_file_descriptor_there_is_one_traceback(jobs):
+    source = script("""
+        import resource, socket
+        rw.init()
+        for heartbeat in rw.runtime.current().monitor._heartbeats:  # They cannot reconnect now.
+            connection = heartbeat._link.socket
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+            connection.shutdown(socket.SHUT_RDWR)
+        before = time.process_time()
+        time.sleep(2)
+        print(rw.all_reduce(1), time.process_time() - before < 1)
+        raise ValueError("the user's")
+    """)
+    for rank in jobs.run_ranks(source, 2):
+        assert (rank.returncode, rank.stdout, rank.stderr.count("Traceback")) == (1, "2 True\n", 1), rank
+        assert rank.stderr.endswith("ValueError: the user's\n"), rank
+
+
+@pytest.mark.slow
+def test_only_torchs_own_teardown_has_a_limit(jobs):
+    source = script("""
+        rw.init()
+        dist.destroy_process_group = signal.pause
+        raise ValueError("the user's")
+    """)
+    for rank in jobs.run_ranks(source, 2):
+        assert rank.returncode == 1
+        assert rank.stderr.endswith(
+            "the user's\nrankwise: torch has not closed its groups within 10 s, so they are left open.\n"
+        )
