@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from monitor.matrix import script
 
 SRUN = "srun -N3 -n3 python"
@@ -71,3 +72,42 @@ def test_scancel_with_a_signal_ends_in_an_agreed_stop(cluster, jobs):
     assert cluster.run("scancel --signal=USR1 $(squeue -h -o %i)").returncode == 0
     first, *stops = step.wait().stdout.splitlines()
     assert (step.returncode, first, len(stops), len(set(stops))) == (0, "training [False, True, False]", 3, 1), step
+
+
+@pytest.mark.parametrize(
+    ("node", "verdict", "seconds"),
+    [("gpu-a01", "reject with tcp reset", 2), ("gpu-a02", "reject with tcp reset", 2), ("gpu-b7", "drop", 20)],
+)
+def test_heartbeats_reconnect_after_a_fault_in_the_network(cluster, jobs, node, verdict, seconds):
+    """gloo is idle meanwhile, so plain torch would not notice. Rank 1 is late, and the others wait for it."""
+    source = script("""
+        rw.init()
+        rw.barrier()
+        links = lambda: [heartbeat._link for heartbeat in rw.runtime.current().monitor._heartbeats]
+        before = links()
+        work = rw.rank() != 1 and dist.barrier(async_op=True)
+        time.sleep(1)
+        print("idle", flush=True)
+        if work:
+            work.wait()
+        else:
+            until("mended")
+            time.sleep(5)  # Time to do harm.
+            dist.barrier()
+        while not all(links()):
+            time.sleep(0.05)
+        rw.print(rw.any_rank(links() != before))
+    """)
+    # srun's own connections, from the login host, are left alone.
+    rules = f"""table inet fault {{
+        chain inbound {{ type filter hook input priority 0; iif eth0 ip saddr != login meta l4proto tcp {verdict}; }}
+    }}"""
+    retries = "/proc/sys/net/ipv4/tcp_retries2"
+    step = cluster.start(f"{SRUN} {jobs.script(source)}").wait_for("idle", 120, count=3)
+    fault = cluster.run(
+        f"""usual=$(cat {retries}); echo 5 >{retries}; nft -f {jobs.script(rules, "fault.nft")} && sleep {seconds}
+        nft delete table inet fault && echo $usual >{retries} && touch mended""",
+        host=node,
+    )
+    assert fault.returncode == 0, fault
+    assert (step.wait().returncode, step.stdout.splitlines()[-1], step.stderr) == (0, "True", ""), step

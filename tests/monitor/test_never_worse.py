@@ -108,9 +108,9 @@ PROGRAMS = {
         barrier()
         if rank == 2:
             exit_now()
-        for call in (total, raw_total):
-            with contextlib.suppress(RuntimeError):
-                print(call())
+        with contextlib.suppress(RuntimeError):
+            barrier()
+            print("rank 2 was there")
         print(total(group=pair), raw_total(pair))
         """,
         ["3 3", "3 3", ""],

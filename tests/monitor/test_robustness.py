@@ -10,7 +10,7 @@ from monitor.matrix import script
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="collections no longer start inside C calls")
 def test_looking_at_the_threads_never_starts_a_collection(jobs):
-    """One that frees a `threading.local` there deadlocks, so this looks as often as it can, with `gc` at its keenest."""
+    """One that frees a `threading.local` there deadlocks, so this looks often, and collects very often."""
     source = script("""
         import gc, threading
         from rankwise.monitor.threads import describe_threads, sample_threads
@@ -99,6 +99,7 @@ def test_with_no_free_file_descriptor_there_is_one_traceback(jobs):
     source = script("""
         import resource, socket
         rw.init()
+        rw.all_reduce(1)
         for heartbeat in rw.runtime.current().monitor._heartbeats:  # They cannot reconnect now.
             connection = heartbeat._link.socket
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))

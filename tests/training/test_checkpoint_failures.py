@@ -6,10 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from support.processes import eventually
 
 import rankwise as rw
 
@@ -153,3 +156,48 @@ def test_no_code_in_the_file_runs_unless_it_is_trusted(path):
     assert not proof.exists()
     rw.load_checkpoint(path, weights_only=False)
     assert proof.exists()
+
+
+@pytest.mark.parametrize("where", ["in a collective", "between two"])
+def test_after_ctrl_c_the_main_rank_still_saves(jobs, where):
+    source = f"""
+        import time, rankwise as rw
+        rw.init()
+        try:
+            rw.barrier()
+            print("training", flush=True)
+            if rw.is_main() == {where == "between two"}:
+                time.sleep(600)
+            rw.all_reduce(1)
+        except KeyboardInterrupt:
+            rw.save_checkpoint("weights", "last.pt")
+    """
+    ranks = [rank.wait_for("training") for rank in jobs.start_ranks(source, 2)]
+    for rank in ranks:
+        assert eventually(lambda: psutil.Process(rank.pid).status() == "sleeping")  # noqa: B023
+        rank.signal(signal.SIGINT)
+    assert [rank.wait().returncode for rank in ranks] == [0, 0], ranks
+    assert "last.pt is written without the other ranks' random states" in ranks[0].stderr
+    assert "rank 1 cannot tell whether the main rank has written last.pt" in ranks[1].stderr
+    assert rw.load_checkpoint(jobs.folder / "last.pt", restore_random=False) == "weights"
+
+
+def test_a_death_that_the_save_is_first_to_meet_is_raised_after_the_file_is_written(jobs):
+    source = """
+        import rankwise as rw
+        rw.init()
+        if rw.is_main():
+            rw.save_checkpoint("weights", "last.pt")
+    """
+    main, _ = jobs.run_ranks(source, 2)
+    assert (main.returncode, "has left the job" in main.stderr.splitlines()[-1]) == (1, True), main
+    assert rw.load_checkpoint(jobs.folder / "last.pt", restore_random=False) == "weights"
+
+
+def test_a_failed_save_does_not_hide_the_exception_that_led_to_it(path):
+    with pytest.raises(TypeError) as caught:  # noqa: PT012
+        try:
+            raise ValueError("the user's")
+        finally:
+            rw.save_checkpoint(MakesFolder("x"), path)
+    assert "ValueError: the user's" in "".join(traceback.format_exception(caught.value))

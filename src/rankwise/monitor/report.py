@@ -36,7 +36,7 @@ def describe_stalls(stalls: Sequence[Stall], snapshot: Snapshot) -> Cause:
             lines += f"{lead} for {_whereabouts(stall.late, snapshot)}".splitlines()
             shown.update(stall.late)
     if others := [rank for stall in stalls[_MOST_STALLS:] for rank in stall.ranks]:
-        lines.append(f"Other waits, not shown: {name_ranks(others)}")
+        lines.append(f"Other waits of {name_ranks(others)} are not shown.")
     lines += _shared_group(stalls[0], snapshot)
     return Cause("\n".join(lines), list(stalls[0].late))
 

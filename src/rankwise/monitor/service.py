@@ -217,8 +217,8 @@ class Monitor:
                     self._answer(question, decision.cause)
         elif decision.action == "announce":
             for operation in self._state.operations:
-                if operation.identity == wait and self.is_news(decision.cause):
-                    notify(report.describe_wait(operation, decision.cause, is_sure=decision.is_sure))
+                if operation.identity == wait:
+                    self._announce(operation, decision.cause, is_sure=decision.is_sure)
         elif wait not in self._interruptions or decision.peers is None:
             self._interruptions[wait] = self._loop.now + decision.delay, decision
 
@@ -231,11 +231,15 @@ class Monitor:
                         self._interrupt(operation, decision)
 
     def _interrupt(self, operation: Operation, decision: Decision) -> None:
-        if self._probe.interrupt(operation, decision.peers):
-            cause = self._activity.failures.setdefault(operation.group, decision.cause)
-            # torch's error names nobody, and the program may catch it.
-            if operation.owner == "torch" and self.is_news(cause):
-                notify(report.describe_wait(operation, cause, is_sure=True))
+        is_broken = self._probe.interrupt(operation, decision.peers)
+        if is_broken:
+            self._activity.failures.setdefault(operation.group, decision.cause)
+        if operation.owner == "torch":  # Its error names nobody, and the program may catch it.
+            self._announce(operation, decision.cause, is_sure=is_broken)
+
+    def _announce(self, operation: Operation, cause: Cause, *, is_sure: bool) -> None:
+        if self.is_news(cause):
+            notify(report.describe_wait(operation, cause, is_sure=is_sure))
 
     def _leave(self, ending: Ending, linger: float) -> None:
         farewell = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)

@@ -69,7 +69,7 @@ def uncaught_exception() -> BaseException | None:
     """The exception that has ended the main program, while its threads and `atexit` handlers still run.
 
     Python leaves it in `sys.last_value`. So does C code that prints an error and goes on, but only an uncaught one has
-    come all the way up.
+    come all the way up, and has ended the main thread.
     """
     error: BaseException | None = getattr(sys, "last_value", None)
     is_at_prompt = hasattr(sys, "ps1") or sys.flags.inspect
@@ -77,7 +77,8 @@ def uncaught_exception() -> BaseException | None:
         return None
     outermost = error.__traceback__.tb_frame
     place = outermost.f_globals.get("__name__"), outermost.f_code.co_name
-    return error if place in (("__main__", "<module>"), ("runpy", "_run_module_as_main")) else None
+    is_at_top = place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
+    return error if is_at_top and not threading.main_thread().is_alive() else None
 
 
 def _sample(top: FrameType) -> ThreadSample:

@@ -59,14 +59,14 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
     except (PeerError, MismatchError) as error:
         # An exception can leave the ranks in different calls. Otherwise a mismatch is a mistake in the program.
         is_broken = is_after_failure if isinstance(error, MismatchError) else not error.recoverable
-        if not is_broken:
+        if not is_broken or has_tried:
             raise
         if not world.is_main():
             _warn_after_failure(f"rank {world.rank()} cannot tell whether the main rank has written {path}", error)
-        elif not has_tried:
+        else:
             write([seeds.capture()])
             _warn_after_failure(f"{path} is written without the other ranks' random states", error)
-        if not is_after_failure or has_tried:
+        if not is_after_failure:
             raise
         return
     if len(names) > 1:  # No error, as the names may only hold different times of day.

@@ -1,0 +1,56 @@
+"""Random programs: healthy ones end as under plain torch, and in faulty ones only the culprit is named.
+
+PROGRAMS=300 is the long form.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from differential import programs
+from monitor.matrix import blamed, side_by_side
+from support.processes import eventually
+
+pytestmark = pytest.mark.slow
+INTERPRETER = Path(__file__).with_name("interpreter.py")
+SEEDS = range(int(os.environ.get("PROGRAMS", 2 * len(programs.FAULTS))))
+
+
+def start(jobs, seed, kind):
+    if kind == "healthy":
+        program = programs.healthy(seed)
+        text, size = json.dumps(program), program["size"]
+        return [jobs.start_ranks(INTERPRETER, size, library, text) for library in ("torch", "rankwise")]
+    program, _, _ = programs.with_a_culprit(seed)
+    env = {"RANKWISE_STALL_WARNING": 6} | ({"TORCH_FR_BUFFER_SIZE": 2000} if torch.__version__ < "2.11" else {})
+    return jobs.folder, jobs.start_ranks(INTERPRETER, program["size"], "rankwise", json.dumps(program), env=env)
+
+
+started, job = side_by_side(start, at_once=4)
+
+
+@pytest.mark.parametrize("kind", ["healthy"])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_healthy_program_ends_as_under_plain_torch(job, seed, kind):
+    plain, ours = ([(rank.wait(120).returncode, rank.stdout) for rank in ranks] for ranks in job)
+    assert [code for code, _ in plain] == [0] * len(plain), job[0]
+    assert ours == plain, job[1]
+    assert not any("rankwise:" in rank.stderr for rank in job[1]), job[1]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo has no flight recorder")
+@pytest.mark.parametrize("kind", ["faulty"])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_only_the_culprit_is_named(job, seed, kind):
+    (folder, ranks), (_, culprit, fault) = job, programs.with_a_culprit(seed)
+
+    def named():
+        return blamed("".join(rank.stderr for rank in ranks))
+
+    eventually(named)
+    (folder / "go").touch()
+    codes = [rank.wait().returncode for rank in ranks]
+    assert named() == {culprit}, ranks
+    assert fault not in ("sleep", "stop", "hold the GIL") or codes == [0] * len(ranks), ranks

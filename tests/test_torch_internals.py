@@ -1,0 +1,160 @@
+"""Each private part of torch that we rely on. A failure here means that this torch needs a look."""
+
+import io
+import pickle
+import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.processes import eventually
+
+import rankwise as rw
+from rankwise import torch_internals as internals
+from rankwise.monitor import stacks
+from rankwise.rendezvous import store
+
+records_by_default = pytest.mark.skipif(torch.__version__ < "2.11", reason="the flight recorder is off by default")
+
+
+def test_no_other_module_reaches_into_torch():
+    private = re.compile(
+        r"torch\.__version__ *[<>=]|(torch|dist|distributed|group|backend)\._[a-zA-Z]|distributed_c10d"
+    )
+    files = Path(rw.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text())] == ["torch_internals.py"]
+
+
+def test_a_feature_that_stops_working_says_so_once_and_the_job_goes_on(jobs):
+    source = """
+        import time, torch, torch.distributed as dist, rankwise as rw
+        del dist.ProcessGroupGloo._Options
+        rw.init()
+        del dist.ProcessGroup._get_backend
+        time.sleep(1.5)
+        print(rw.all_reduce(1))
+    """
+    for rank in jobs.run_ranks(source, 3):
+        assert (rank.returncode, rank.stdout) == (0, "3\n"), rank
+        assert rank.stderr.count("connecting ranks on demand is off, as torch") == 1
+        assert rank.stderr.count("interrupting torch's gloo calls is off, as torch") == 1
+
+
+@pytest.mark.ranks(2)
+def test_groups():
+    alone, patient = dist.new_group([0]), dist.new_group(timeout=timedelta(hours=3))
+    assert set(internals.all_groups()) == {dist.group.WORLD, patient, *([alone] if rw.is_main() else [])}
+    assert [internals.chosen_timeout(group) for group in (dist.group.WORLD, patient)] == [None, 3 * 3600]
+    assert internals.backend_for(patient, "cpu") == "gloo"
+    assert internals.store_of(patient).add("visits", 1) in (1, 2)
+    before = internals.sequence_number(internals.gloo_backend(patient))
+    dist.barrier(patient)
+    assert internals.sequence_number(patient) == before + 1
+    rw.barrier()
+    internals.abort_groups()
+    assert not dist.is_initialized()
+
+
+@records_by_default
+@pytest.mark.ranks(2)
+def test_the_flight_recorder_numbers_collectives_alike_on_all_ranks():
+    one, two, group = torch.ones(1), torch.ones(2), dist.new_group()
+    for _ in range(3):
+        dist.send(one, 0, group) if rw.rank() else dist.recv(one, 1, group)
+    calls = [
+        (True, lambda: dist.all_reduce(one, group=group)),
+        (True, lambda: dist.barrier(group)),
+        (True, lambda: internals.all_gather_single(two, one, group)),
+        (True, lambda: internals.reduce_scatter_single(one, two, group)),
+        (True, lambda: dist.all_to_all_single(two, two.clone(), group=group)),
+        (False, lambda: dist.broadcast(one, 0, group)),
+        (False, lambda: dist.reduce(one, 0, group=group)),
+    ]
+    for number, (needs_every_member, call) in enumerate(calls, 1):
+        call()
+        last = internals.recorded_gloo_calls()[-1]
+        assert (last.group_name, last.number, last.thread) == (group.group_name, number, threading.get_ident())
+        assert last.needs_every_member == needs_every_member
+        assert internals.sequence_number(group) == number + 3  # So that count is never too low.
+
+
+@records_by_default
+@pytest.mark.ranks(2)
+def test_the_flight_recorder_shows_an_unfinished_call():
+    if rw.is_main():
+        work = dist.all_reduce(torch.ones(3, 4), async_op=True)
+        last = internals.recorded_gloo_calls()[-1]
+        started, done = internals.gloo_progress()[last.backend_id]
+        assert (last.name, last.is_done, last.elements, started == done) == ("all_reduce", False, 24, False)
+        rw.barrier()
+        work.wait()
+        assert eventually(lambda: internals.recorded_gloo_calls()[-1].is_done)
+        assert internals.gloo_progress()[last.backend_id] == (started, started)
+    else:
+        rw.barrier()
+        dist.all_reduce(torch.ones(3, 4))
+
+
+@pytest.mark.ranks(2)
+def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
+    group = dist.new_group()
+    if rw.is_main():
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(dist.recv, torch.ones(1), 1, group)
+            assert internals.break_gloo(internals.gloo_backend(group), [1])
+            error = waiting.exception()
+        assert not internals.break_gloo(internals.gloo_backend(group), [1])
+        chain = stacks.chain_of_error(error)
+        assert internals.waiting_call(stacks.frames_in(chain)) == "torch.distributed.recv"
+        assert internals.call_arguments(chain) == (group, [1])
+    else:
+        with pytest.raises(RuntimeError) as caught:
+            dist.barrier(group)
+        error = caught.value
+        assert internals.call_arguments(stacks.chain_of_error(error)) == (group, None)
+    assert internals.is_connection_error(error)
+    assert internals.seconds_waited(error) is None
+    assert not internals.is_connection_error(RuntimeError("out of memory"))
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_tells_its_length():
+    group = dist.new_group()
+    if rw.is_main():
+        with pytest.raises(RuntimeError) as caught:
+            dist.irecv(torch.ones(1), 1, group).wait(timedelta(milliseconds=20))
+        assert (internals.is_connection_error(caught.value), internals.seconds_waited(caught.value)) == (True, 0.02)
+    rw.barrier()
+
+
+@pytest.mark.ranks(1)
+def test_gloo_puts_its_address_where_we_look():
+    addresses = dist.HashStore()
+    internals.prepare_gloo(addresses, 0, 1, lazy=True)()
+    assert addresses.check([internals.gloo_address_key(0)])
+    assert store._ping_is_understood()
+
+
+@pytest.mark.ranks(1)
+def test_backward_is_known_by_its_frames():
+    seen = []
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: seen.extend(stacks.frames_in(stacks.chain_of(sys._getframe(1)))))
+    x.backward()
+    assert internals.waiting_call(seen) == "backward"
+
+
+@pytest.mark.ranks(1)
+def test_models_and_checkpoints():
+    model = torch.nn.BatchNorm1d(1)
+    assert [internals.is_compiled(each) for each in (model, torch.compile(model, backend="eager"))] == [False, True]
+    assert internals.module_versions(model.state_dict()) == {"": {"version": 2}}
+    torch.save(Path("x"), file := io.BytesIO())
+    with pytest.raises(pickle.UnpicklingError) as caught:
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert internals.refused_global(caught.value).endswith("Path")
