@@ -5,7 +5,7 @@ BIN := .venv/bin
 WORKERS := -n 3
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables
 
-.PHONY: demo test lint bench versions cluster-packages
+.PHONY: demo test quick lint bench versions cluster-packages
 
 demo: .venv/.dev
 	$(BIN)/python -c 'import torch; exit(torch.accelerator.device_count() < 2)' || export RANKWISE_DEVICE=cpu; \
@@ -13,6 +13,9 @@ demo: .venv/.dev
 
 test: .venv/.dev cluster-packages
 	$(BIN)/pytest $(WORKERS)
+
+quick: .venv/.dev
+	$(BIN)/pytest $(WORKERS) -m 'not cluster and not slow'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
