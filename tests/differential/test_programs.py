@@ -3,6 +3,7 @@
 PROGRAMS=300 is the long form.
 """
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -44,13 +45,16 @@ def test_a_healthy_program_ends_as_under_plain_torch(job, seed, kind):
 @pytest.mark.parametrize("kind", ["faulty"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_only_the_culprit_is_named(job, seed, kind):
-    (folder, ranks), (_, culprit, fault) = job, programs.with_a_culprit(seed)
+    (folder, ranks), (program, culprit, fault) = job, programs.with_a_culprit(seed)
+    spoiled = next(after for step, after in itertools.pairwise(program["steps"]) if step["do"] == "fault")
+    # Other ranks may finish, and with no coordinator left there is no report.
+    must_be_named = {0, len(ranks) - 1} & set(spoiled["ranks"]) - {culprit}
 
     def named():
         return blamed("".join(rank.stderr for rank in ranks))
 
-    eventually(named)
+    eventually(named, 60 if must_be_named else 10)
     (folder / "go").touch()
     codes = [rank.wait().returncode for rank in ranks]
-    assert named() == {culprit}, ranks
+    assert named() == {culprit} or not (named() or must_be_named), ranks
     assert fault not in ("sleep", "stop", "hold the GIL") or codes == [0] * len(ranks), ranks

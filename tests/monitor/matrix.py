@@ -28,6 +28,7 @@ def script(*parts):
 
 def blamed(text):
     """The ranks that reports and errors hold responsible: those shown with their host, or as waited for."""
+    text = re.sub(r".*it may have been waiting for another rank.*", "", text)  # That says itself that it is no blame.
     ranks = r"ranks? (\d+(?:(?:, |-)\d+)*)"
     found = re.findall(rf"{ranks} \(|(?:for|: ) ?{ranks}(?::|$| closed| did not)", text, re.MULTILINE)
     runs = (run.partition("-") for pair in found for run in "".join(pair).split(", "))

@@ -71,9 +71,9 @@ def test_a_report_costs_one_poll_and_one_answer_for_each_rank(bench, capsys):
     assert capsys.readouterr().err.count("rankwise: ranks 0-1, 3-299 have waited 121 s") == 1
 
 
-@pytest.mark.parametrize("kind", ["left", "raised"])
-def test_when_all_ranks_end_each_gets_one_message(bench, kind):
-    assert bench.beat(training(rank, ending=Ending(kind)) for rank in range(SIZE)).messages == 2 * SIZE
+@pytest.mark.parametrize(("kind", "told"), [("left", 1), ("raised", 2)])
+def test_when_all_ranks_end_each_is_told_only_of_the_first(bench, kind, told):
+    assert bench.beat(training(rank, ending=Ending(kind)) for rank in range(SIZE)).messages == (1 + told) * SIZE
 
 
 def test_beats_that_piled_up_are_no_grounds_for_a_report(bench, capsys):

@@ -70,7 +70,10 @@ def test_a_groups_own_short_timeout_ends_only_that_group(jobs):
                 print(str(error).partition(" timed out: ")[2])
         print(rw.all_reduce(1))
     """)
-    assert [rank.stdout for rank in jobs.run_ranks(source, 2)] == ["rank 1 did not answer within 3 s.\n2\n", "2\n"]
+    assert [rank.stdout for rank in jobs.run_ranks(source, 2)] == [
+        "rank 1 did not answer within 3 s; it may have been waiting for another rank.\n2\n",
+        "2\n",
+    ]
 
 
 @pytest.mark.parametrize("broken", ["probe.Probe.sample", "coordinator.Coordinator.tick", "probe.Probe.failed_call"])

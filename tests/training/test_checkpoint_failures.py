@@ -173,7 +173,7 @@ def test_after_ctrl_c_the_main_rank_still_saves(jobs, where):
             rw.save_checkpoint("weights", "last.pt")
     """
     ranks = [rank.wait_for("training") for rank in jobs.start_ranks(source, 2)]
-    for rank in ranks:
+    for rank in ranks[:: -1 if where == "between two" else 1]:  # The waiting one first, or it would miss its signal.
         assert eventually(lambda: psutil.Process(rank.pid).status() == "sleeping")  # noqa: B023
         rank.signal(signal.SIGINT)
     assert [rank.wait().returncode for rank in ranks] == [0, 0], ranks

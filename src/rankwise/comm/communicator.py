@@ -180,7 +180,7 @@ class Communicator:
         what = "closed its connection" if seconds is None else f"did not answer within {seconds:g} s"
         if peer is None:
             return Cause(f"a member of the group {what}.")
-        hint = "; it may have been waiting for another rank" if self.peers.size > 2 else ""
+        hint = "" if self.members == range(2) else "; it may have been waiting for another rank"
         return Cause(f"rank {self.members[peer]} {what}{hint}.", [self.members[peer]])
 
     def _own_failure(self, what: str) -> Cause:

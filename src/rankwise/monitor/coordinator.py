@@ -37,7 +37,7 @@ class Coordinator:
         self._loop, self._rank, self._size, self._threshold = loop, rank, size, threshold
         self._poll: _Poll | None = None
         self._polls = 0
-        self._needs_poll = self._is_alert = False
+        self._needs_poll = self._is_alert = self._has_failed = False
         self._troubles: dict[int, tuple[object, ...]] = {}  # of the ranks that have an ending, or have given a group up
         self._has_new_trouble = False
         self._examined: dict[tuple[int, int], float] = {}  # how long each wait had lasted at the last poll
@@ -50,10 +50,8 @@ class Coordinator:
         return bool(self._poll or self._needs_poll or self._recovery or self.roster.is_checking)
 
     @property
-    def job_is_over(self) -> bool:
-        """Whether all ranks have ended, or one has failed."""
-        endings = [self.roster.states[rank].ending for rank in self._troubles]
-        return len(list(filter(None, endings))) == self._size or any(each and each.kind != "left" for each in endings)
+    def all_have_ended(self) -> bool:
+        return sum(state.has_ended for state in self.roster.states.values()) == self._size
 
     def snapshot(self) -> Snapshot:
         """The job, as of the last heartbeats."""
@@ -95,6 +93,9 @@ class Coordinator:
             self._troubles.pop(state.rank, None)
         elif self._troubles.get(state.rank) != (trouble := (state.ending, *state.failures)):
             self._alert()
+            if state.has_failed and not self._has_failed:
+                self._has_failed = True
+                self.roster.tell(self.roster.links, {"failed": True})
             self._troubles[state.rank], self._has_new_trouble = trouble, True
 
     def _alert(self) -> None:
@@ -156,8 +157,7 @@ class Coordinator:
 
     def _note_recovery(self, state: RankState) -> None:
         history = self._history
-        has_failed = state.failures or (state.ending and state.ending.kind != "left")
-        if has_failed or any(operation.error for operation in state.operations):
+        if state.has_failed or any(operation.error for operation in state.operations):
             self._history, self._recovery = replace(history, waits={}), None
         elif history.has_moved(state):
             self._history = policy.History()

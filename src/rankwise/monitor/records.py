@@ -93,6 +93,10 @@ class RankState:
     def has_ended(self) -> bool:
         return self.ending is not None and self.ending.has_left != "nothing"
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failures) or (self.ending is not None and self.ending.kind != "left")
+
 
 @dataclass(frozen=True)
 class Snapshot:

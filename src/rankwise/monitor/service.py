@@ -53,7 +53,7 @@ class Monitor:
         self._heartbeats: list[Heartbeat] = []
         self._thread = threading.Thread(target=self._run, name="rankwise-monitor", daemon=True)
         self._is_running = False
-        self._is_alert = False
+        self._is_alert = self._job_has_failed = False
         self._state = self._last_sent = self._probe.identity
         self._sampled_at = self._sent_at = 0.0
         self._questions: list[_Question] = []
@@ -206,6 +206,7 @@ class Monitor:
 
     def _receive(self, message: dict[str, Any]) -> None:
         self._is_alert |= bool(message.get("alert"))
+        self._job_has_failed |= "failed" in message
         if decision := message.get("decision"):
             thread, group, serial = message["wait"]
             self._carry_out((thread, group, serial), Decision(**{**decision, "cause": Cause(**decision["cause"])}))
@@ -256,8 +257,10 @@ class Monitor:
         self._loop.close()
 
     def _job_is_over(self) -> bool:
+        if self._job_has_failed:  # Staying would only hide from the launcher which rank ended first.
+            return True
         if self._coordinator:
-            return self._coordinator.job_is_over
+            return self._coordinator.all_have_ended
         return all(heartbeat.coordinators_end for heartbeat in self._heartbeats)
 
 
