@@ -49,7 +49,7 @@ def measure() -> dict[str, list[str]]:
         interval = beat_interval(size, 120)
         column["Heartbeat: seconds between a rank's beats"] = f"{interval:.1f}"
         per_second = size / interval / SIZES[0]
-        column["Heartbeat: at each judge, per second"] = (
+        column["Heartbeat: at each coordinator, per second"] = (
             f"{beat.messages * per_second:.0f} messages, {_kb(beat.bytes * per_second)}"
         )
         columns.append(column)

@@ -103,6 +103,7 @@ def test_the_flight_recorder_shows_an_unfinished_call():
 @pytest.mark.ranks(2)
 def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
     group = dist.new_group()
+    rw.barrier()  # Or rank 1 may still be connecting.
     if rw.is_main():
         with ThreadPoolExecutor(1) as pool:
             waiting = pool.submit(dist.recv, torch.ones(1), 1, group)
@@ -117,7 +118,8 @@ def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
             dist.barrier(group)
         error = caught.value
         assert internals.call_arguments(stacks.chain_of_error(error)) == (group, None)
-    assert internals.is_connection_error(error)
+    assert internals.is_bare_connection_error(error)
+    assert not internals.is_bare_connection_error(RuntimeError(f"step 17: {error}"))
     assert internals.seconds_waited(error) is None
     assert not internals.is_connection_error(RuntimeError("out of memory"))
 

@@ -39,8 +39,8 @@ class Runtime:
         """In a forked child, its parent's default group, which it must not use."""
         self.activity = Activity()
         self.monitor: Monitor | None = None
-        self.default_group: weakref.ref[ProcessGroup] | None = None
-        """The one that `init` made or adopted. The user may destroy it."""
+        self.joined_group: weakref.ref[ProcessGroup] | None = None
+        """The default group that `init` made or adopted. The user may destroy it."""
         self.store: Store | None = None
         self.node_group: ProcessGroup | None = None
         self.turn: Turn | None = None
@@ -51,7 +51,7 @@ class Runtime:
         """Whether the last call of `init` was the one that joined."""
         self.open_blocks: list[bool] = []
         """For each `with` block on the world, whether it is the one that joined."""
-        self._communicators: dict[None, Communicators] = {}
+        self._communicators: dict[None, Communicators] = {}  # Made on first use. `setdefault` needs no lock.
 
     @property
     def communicators(self) -> Communicators:

@@ -70,6 +70,19 @@ class Deadline:
             notify(f"after {self.elapsed:.0f} s, still waiting for {text}")
 
 
+class ServiceThread(threading.Thread):
+    """One of ours, which may run for as long as the job does."""
+
+    def __init__(self, run: Callable[[], None], name: str) -> None:
+        super().__init__(target=run, name=name, daemon=True)
+
+    def join(self, timeout: float | None = None) -> None:
+        """Returns at once, since some programs join all of `threading.enumerate()` before they end."""
+
+    def wait_for_end(self, timeout: float | None = None) -> None:
+        super().join(timeout)
+
+
 def in_background(call: Callable[[], Result]) -> Future[Result]:
     """Run `call` on a thread that can be abandoned. A pool's threads cannot: Python waits for them at exit."""
     future: Future[Result] = Future()
@@ -80,7 +93,7 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="rankwise-helper", daemon=True).start()
+    ServiceThread(run, "rankwise-helper").start()
     return future
 
 

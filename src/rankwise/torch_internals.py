@@ -5,6 +5,7 @@ Each has a test in tests/test_torch_internals.py. If one stops working, its feat
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -77,12 +78,18 @@ def reduce_scatter_single(output: torch.Tensor, whole: torch.Tensor, group: dist
 # Error texts
 
 _LOST_CONNECTION = re.compile(r"gloo.transport|caused pair closure|NCCL (communicator|error)|ncclRemoteError")
+_FROM_TORCH = re.compile(r"\[(enforce fail at )?\S*gloo\S*:\d+\]|Gloo connect|Application timeout|NCCL ")
 _TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms")
 
 
 def is_connection_error(error: BaseException) -> bool:
     """Whether torch only says that some other rank has gone, or is late."""
     return isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(summarize(error)))
+
+
+def is_bare_connection_error(error: BaseException) -> bool:
+    """Whether it is such an error as torch raised it. A program may quote one in an exception of its own."""
+    return is_connection_error(error) and bool(_FROM_TORCH.match(str(error)))
 
 
 def seconds_waited(error: BaseException) -> float | None:
@@ -323,11 +330,14 @@ def _peer(group: dist.ProcessGroup, variables: Mapping[str, Any]) -> list[int]:
     in_job, in_group = (variables.get(f"{p}src", variables.get(f"{p}dst")) for p in ("", "group_"))
     if in_job is not None:
         return [int(in_job)]
-    return [] if in_group is None else dist.get_process_group_ranks(group)[in_group : in_group + 1]
+    with contextlib.suppress(KeyError):  # Another thread is destroying the group.
+        return [] if in_group is None else dist.get_process_group_ranks(group)[in_group : in_group + 1]
+    return []
 
 
-def _as_ranks(ranks: Iterable[int] | None) -> list[int] | None:
-    return None if ranks is None else sorted(map(int, ranks))
+def _as_ranks(ranks: object) -> list[int] | None:
+    """Looking at a generator would use it up."""
+    return sorted(map(int, ranks)) if isinstance(ranks, list | tuple | range) else None
 
 
 # The rest

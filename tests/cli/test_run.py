@@ -118,6 +118,7 @@ def test_bad_usage(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_exit_code_is_the_culprits_while_another_rank_is_busy(jobs):
     source = """
         import sys, time, rankwise as rw

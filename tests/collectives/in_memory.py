@@ -4,6 +4,7 @@ results, traffic = run_ranks(256, lambda rank, group: rw.all_gather([rank], grou
 """
 
 import collections
+import marshal
 import queue
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -45,13 +46,28 @@ class InMemoryBackend:
 
     def recv(self, tensors, peer, tag):
         def wait(timeout=None):
-            rounds, data = self.mailbox(peer, self.rank, tag).get(timeout=_SECONDS)
+            rounds, data = self.take(peer, tag)
             buffers.write(*tensors, 0, data)  # It raises if the message does not fit.
             self.traffic.rounds = max(self.traffic.rounds, rounds)
             self.traffic.bytes_received += len(data)
 
         self.traffic.peers.add(peer)
         return SimpleNamespace(wait=wait)
+
+    def take(self, peer, tag):
+        return self.mailbox(peer, self.rank, tag).get(timeout=_SECONDS)
+
+
+class Twins(InMemoryBackend):
+    """What rank 0 sends is what it receives, but a combined value says which ranks it covers."""
+
+    def take(self, peer, tag):
+        rounds, data = super().take(peer, tag)
+        if data[0] & 0x7F == ord(")"):  # How marshal begins a short tuple.
+            heading, partials = marshal.loads(data)
+            moved = marshal.dumps((heading, [(first + peer, stop + peer, value) for first, stop, value in partials]))
+            data = moved.ljust(len(data))
+        return rounds, data
 
 
 def run_ranks(size, body):
@@ -67,12 +83,12 @@ def run_ranks(size, body):
 
 
 def run_among_twins(size, body):
-    """Run `body(0, group)` as one of `size` ranks that all pass the same: what it sends is also what it receives.
+    """Run `body(0, group)` as one of `size` ranks that all pass the same. Gives the result and the Traffic.
 
-    For a small call that is exact, at sizes that are too large for threads. Gives the result and the Traffic.
+    For a small call and a power of two that is exact, at sizes that are too large for threads.
     """
     mailboxes = collections.defaultdict(queue.SimpleQueue)
-    backend = InMemoryBackend(0, lambda sender, receiver, tag: mailboxes[tag])
+    backend = Twins(0, lambda sender, receiver, tag: mailboxes[tag])
     return body(0, _communicator(backend, size)), backend.traffic
 
 

@@ -168,6 +168,7 @@ def test_everything_works_on_the_users_own_group(jobs):
         assert process.returncode == 0, process
 
 
+@pytest.mark.slow
 def test_the_example_learns_the_same_under_python_and_torchrun(jobs):
     alone = jobs.start(EXAMPLE, "--output_dir", "one")
     torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={jobs.free_port()}"]

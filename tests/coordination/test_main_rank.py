@@ -81,6 +81,7 @@ def test_a_block_that_only_some_ranks_enter_is_a_mismatch():
         in_main_first(download) if rw.is_main() else rw.barrier()
 
 
+@pytest.mark.slow
 def test_the_wait_outlasts_the_timeout_with_a_notice_of_one_line(jobs):
     source = script("""
         rw.init(timeout=3)
@@ -101,6 +102,7 @@ def test_the_wait_outlasts_the_timeout_with_a_notice_of_one_line(jobs):
     assert other.stderr == ""
 
 
+@pytest.mark.slow
 def test_the_wait_ends_when_the_main_rank_is_killed(jobs):
     main, other = jobs.run_ranks(script("rw.init()\nrw.run_on_main(os.kill, os.getpid(), 9)"), 2)
     assert other.returncode == 1

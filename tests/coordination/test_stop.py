@@ -90,6 +90,7 @@ def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exi
     assert [(rank.wait().returncode, rank.stdout, rank.stderr) for rank in ranks] == [(0, "training\n21\n", "")] * 2
 
 
+@pytest.mark.slow
 def test_submitit_requeues_after_the_checkpoint(jobs):
     source = script("""
         import pathlib, submitit

@@ -80,6 +80,7 @@ def test_torchmetrics_scores_uneven_shards():
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch raises and hides it at any graph break.
+@pytest.mark.slow
 def test_a_compiled_step_that_gathers_is_right_and_stops_compiling(capfd):
     whole = linear()
     model = rw.ddp(copy.deepcopy(whole))

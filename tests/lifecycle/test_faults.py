@@ -80,6 +80,7 @@ def stranger(port, says):
             thread.join()
 
 
+@pytest.mark.slow
 def test_missing_ranks_are_named_on_all_that_came(jobs, start):
     for rank in release(jobs, [start(rank, 4, AFTER_IMPORT, RANKWISE_STARTUP_TIMEOUT=3) for rank in (0, 2)]):
         assert error_of(rank).startswith(
@@ -93,6 +94,7 @@ def test_missing_rank_0(start, port):
     )
 
 
+@pytest.mark.slow
 def test_after_10_s_one_notice_says_who_is_awaited_and_the_job_still_forms(jobs, start):
     other = {"MASTER_PORT": jobs.free_port()}
     early, without_rank_0 = [start(0, 3), start(1, 3)], start(1, 2, **other)
@@ -105,6 +107,7 @@ def test_after_10_s_one_notice_says_who_is_awaited_and_the_job_still_forms(jobs,
 
 
 @pytest.mark.parametrize("ranks", [(0, 1, 1), (0, 0, 1)])
+@pytest.mark.slow
 def test_duplicates_are_named_on_all_that_came(jobs, start, ranks):
     processes = release(jobs, [start(rank, 3, AFTER_IMPORT) for rank in ranks])
     twins = {(str(rank), str(each.pid)) for rank, each in zip(ranks, processes, strict=True) if rank == ranks[1]}
@@ -140,6 +143,7 @@ def test_a_job_that_has_formed_turns_latecomers_away_and_goes_on(jobs, start):
     assert [(rank.wait().stdout, rank.stderr) for rank in ranks] == [("joined\n2\n", "")] * 2
 
 
+@pytest.mark.slow
 def test_world_sizes_that_disagree(jobs, start):
     for process in release(jobs, [start(0, 2, AFTER_IMPORT), start(1, 3, AFTER_IMPORT)]):
         assert error_of(process).startswith(
@@ -147,6 +151,7 @@ def test_world_sizes_that_disagree(jobs, start):
         )
 
 
+@pytest.mark.slow
 def test_another_job_on_the_port_is_named_and_left_alone(jobs, port):
     first = jobs.start(PROBE, env=slurm_task(1, 0, MASTER_PORT=port))
     assert eventually(lambda: psutil.Process(first.pid).net_connections())
@@ -155,12 +160,14 @@ def test_another_job_on_the_port_is_named_and_left_alone(jobs, port):
     check_job([first, jobs.start(PROBE, env=slurm_task(1, 1, MASTER_PORT=port))], "slurm", [HERE] * 2)
 
 
+@pytest.mark.slow
 def test_a_stranger_that_talks(start, port):
     with stranger(port, b"SSH-2.0\r\n"):
         for rank in [start(0, 2), start(1, 2)]:
             assert f"{port} is held by a program that is not torch's store. Set MASTER_PORT" in error_of(rank)
 
 
+@pytest.mark.slow
 def test_a_stranger_that_is_silent(start, port):
     with stranger(port, b""):
         for rank in [start(rank, 2, RANKWISE_STARTUP_TIMEOUT=1) for rank in (0, 1)]:

@@ -47,6 +47,7 @@ def test_a_sites_own_placement_can_meet_in_a_file(jobs):
 
 
 @pytest.mark.parametrize("slow", [0, 1])
+@pytest.mark.slow
 def test_init_after_shutdown_with_a_slow_rank(jobs, slow):
     source = f"""
         import time
@@ -62,6 +63,7 @@ def test_init_after_shutdown_with_a_slow_rank(jobs, slow):
     assert outputs(jobs.start_ranks(source, 2)) == ["1 3 5 "] * 2
 
 
+@pytest.mark.slow
 def test_the_next_script_of_a_task_waits_for_a_rank_0_that_is_still_in_the_last(jobs):
     lasting = """
         import pathlib, time
@@ -95,6 +97,7 @@ def test_the_next_script_of_a_task_waits_for_a_rank_0_that_is_still_in_the_last(
     assert early.stderr == "looking\n" * 2
 
 
+@pytest.mark.slow
 def test_a_torchrun_restart_reads_no_stale_key(jobs):
     source = """
         import os, sys
@@ -112,6 +115,7 @@ def test_a_torchrun_restart_reads_no_stale_key(jobs):
     assert (torchrun.wait().returncode, torchrun.stdout) == (0, "attempt 0: 1\n" * 2 + "attempt 1: 3\n" * 2), torchrun
 
 
+@pytest.mark.slow
 def test_submitits_local_executor(jobs):
     source = """
         import submitit
@@ -181,6 +185,7 @@ def test_a_job_on_one_host_listens_on_loopback_only(jobs, size):
     assert outputs(jobs.start_ranks(source, size, env={"MASTER_ADDR": HERE})) == ["{'127.0.0.1'}\n"] * size
 
 
+@pytest.mark.slow
 def test_the_same_weights_score_the_same_at_any_size(jobs):
     def score(size):
         ranks = jobs.run_ranks(EXAMPLE, size, "--epochs", 1, "--checkpoint", "digits.pt", timeout=120)
@@ -224,6 +229,7 @@ NOT_LINUX = """
 @pytest.mark.parametrize(
     "mock", [NO_DISTRIBUTED, NOT_LINUX.format("darwin"), NOT_LINUX.format("win32")], ids=["torch", "macOS", "Windows"]
 )
+@pytest.mark.slow
 def test_one_process_runs_on_a_lesser_platform(jobs, mock):
     assert outputs([jobs.start(mock + ALONE, env={"GLOO_SOCKET_IFNAME": "lo"})]) == ["1 cpu [1.0, 1.0] 3\n"]
 

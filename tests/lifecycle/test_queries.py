@@ -63,6 +63,7 @@ def test_before_init_queries_give_the_launchers_answer_or_raise(monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
 def test_a_loader_worker_knows_its_ranks_place_but_never_joins(jobs, method):
     source = """
         import sys

@@ -36,6 +36,11 @@ STALLS = {
     "raw, in a thread": ("in_a_thread(lambda: (late_on(1), dist.barrier()))", 1, "torch.distributed.barrier"),
     "ours, in a thread": ("in_a_thread(lambda: (late_on(1), rw.barrier()))", 1, "barrier"),
     "asynchronous": ("late_on(2); dist.all_reduce(one, async_op=True).wait()", 2, "an asynchronous all_reduce"),
+    "slow, with a call under way": (
+        "rank or dist.all_reduce(one, async_op=True); late_on(0); rw.barrier()",
+        0,
+        "barrier",
+    ),
     "a receive": ("late_on(2); dist.recv(one, 2) if rank == 0 else signal.pause()", 2, "torch.distributed.recv"),
     "a new group": ("late_on(1); dist.new_group([0, 1]); signal.pause()", 1, "torch.distributed.new_group"),
     "through another rank": (
@@ -118,6 +123,37 @@ def test_an_exception_is_shown_beside_a_death(jobs):
 def test_an_exception_is_shown_in_the_deadlock_that_it_causes(jobs):
     source = script(FINALLY.format(work="dist.all_reduce(torch.ones(1))"))
     jobs.start_ranks(source, 2)[0].wait_for("which is handling ValueError: BAD SAMPLE, in barrier")
+
+
+def test_an_exception_that_quotes_torchs_is_shown_as_it_is(jobs):
+    source = script("""
+        rw.init()
+        rw.is_main() or os._exit(2)
+        try:
+            dist.barrier()
+        except RuntimeError as error:
+            raise RuntimeError(f"step 17 has failed: {error}") from error
+    """)
+    stderr = jobs.run_ranks(source, 2)[0].stderr
+    assert "RuntimeError: step 17 has failed" in stderr
+    assert blamed(stderr) == {1}
+
+
+def test_a_failure_that_a_rank_has_survived_is_not_why_it_leaves(jobs):
+    source = script("""
+        rw.init()
+        pair = dist.new_group([0, 1])
+        if rw.is_main():
+            try:
+                rw.barrier(group=pair, timeout=1)
+            except rw.PeerError:
+                touch("failed")
+        until("failed")
+        rw.barrier()
+        rw.is_main() or rw.barrier()
+    """)
+    for rank in jobs.run_ranks(source, 3)[1:]:
+        assert blamed(last_words(rank)) == {0}, rank
 
 
 def test_a_rank_that_has_raised_but_not_exited_is_named_and_waited_for(jobs):

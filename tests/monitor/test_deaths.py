@@ -6,6 +6,8 @@ import socket
 import pytest
 from monitor.matrix import at, last_words, script, side_by_side
 
+pytestmark = pytest.mark.slow
+
 SOURCE = script("""
     fault, culprit, call = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     rw.init()

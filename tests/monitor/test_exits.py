@@ -92,6 +92,7 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(jobs):
     jobs.start_ranks(source, 3)[0].wait_for("for rank 1 (")
 
 
+@pytest.mark.slow
 def test_torchrun_names_the_culprit(jobs):
     path = jobs.script(script(WORK, "rw.init()\nwork()"))
     torchrun = jobs.command(["torchrun", "--nproc-per-node=2", "--master-port", jobs.free_port(), path]).wait(120)

@@ -6,6 +6,8 @@ import sys
 import pytest
 from monitor.matrix import script, side_by_side
 
+pytestmark = pytest.mark.slow
+
 BODIES = {
     "a rank holds the GIL": """
         import ctypes

@@ -243,6 +243,56 @@ PROGRAMS = {
             ("without init", "dist.init_process_group('gloo')", 5),
         ]
     },
+    "a send's wait times out, and the clean-up uses another group": Program(
+        """
+        start()
+        group = dist.new_group()
+        raw_total()
+        cleans_up = atexit.register(lambda: (print(raw_total()), dist.destroy_process_group()))
+        time.sleep(9) if rank else dist.irecv(torch.ones(1), 1, group).wait(timedelta(seconds=1))
+        """,
+        ["3"] * 2,
+        codes=[1, 0],
+    ),
+    "a sender has left while its message is still unpickled": Program(
+        """
+        class Slow:
+            def __reduce__(self):
+                return time.sleep, (2.8,)
+        start()
+        barrier()
+        if rank == 2:
+            dist.send_object_list([Slow()], 1)
+        elif rank == 1:
+            dist.recv_object_list([None], 2)
+            dist.send(torch.ones(1), 0)
+        else:
+            print(dist.recv(torch.ones(1), 1))
+        """,
+        ["1", "", ""],
+    ),
+    "a thread listens for as long as the job runs": Program(
+        """
+        start(stall_warning=3)
+        group = dist.new_group()
+        listener = threading.Thread(target=dist.recv, args=[torch.ones(1), 1, group])
+        rank or listener.start()
+        for _ in range(60):
+            time.sleep(0.1)
+            barrier()
+        dist.send(torch.ones(1), 0, group) if rank else listener.join()
+        """,
+        [""] * 2,
+    ),
+    "the program joins every thread": Program(
+        """
+        start()
+        for thread in set(threading.enumerate()) - {threading.main_thread()}:
+            thread.join()
+        print(total())
+        """,
+        ["3"] * 2,
+    ),
     "a helper has its own with block": Program(
         """
         def helper():

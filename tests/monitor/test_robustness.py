@@ -7,6 +7,8 @@ import time
 import pytest
 from monitor.matrix import script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="collections no longer start inside C calls")
 def test_looking_at_the_threads_never_starts_a_collection(jobs):
@@ -29,16 +31,38 @@ def test_looking_at_the_threads_never_starts_a_collection(jobs):
         sys.setswitchinterval(1e-5)
         for _ in range(1500):
             describe_threads(sample_threads(None), with_exceptions=True)
-        print(gc.isenabled(), end=" ")
-        gc.disable()
-        sample_threads(None)
-        print(gc.isenabled(), flush=True)
+        print(gc.isenabled(), gc.get_threshold()[0], flush=True)
         os._exit(0)
     """)
-    assert jobs.start(source).wait().stdout == "True False\n"
+    assert jobs.start(source).wait().stdout == "True 1\n"
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_first_call_that_was_given_up_leaves_no_thread_that_could_wake_at_exit(jobs, size):
+    """Such a thread would abort the process. At three ranks, one stays asleep for good in a store of our own."""
+    source = script("""
+        import contextlib
+        rw.init()
+        connected, group = dist.new_group([0, 1]), dist.new_group([0, 1])
+        rw.rank() < 2 and rw.barrier(group=connected)
+
+        class Slow:
+            def __del__(self, open=open, sleep=time.sleep):
+                open("finalizing", "w")
+                sleep(2)
+
+        if rw.is_main():
+            with contextlib.suppress(rw.PeerError):
+                rw.barrier(group=group, timeout=1)
+            rw.shutdown()
+            keep = Slow()
+        else:
+            until("finalizing")
+            os._exit(0)
+    """)
+    assert jobs.run_ranks(source, size)[0].returncode == 0
+
+
 @pytest.mark.parametrize("stall_warning", [0, 60])
 def test_time_spent_suspended_does_not_count(jobs, stall_warning):
     source = script(f"""
@@ -85,7 +109,7 @@ def test_a_monitor_that_fails_says_so_once_and_the_job_goes_on(jobs, broken):
         rw.barrier()
         if rw.is_main():
             {broken} = lambda *given, **more: 1 / 0
-            sys.excepthook(RuntimeError, RuntimeError("gloo/transport: the user's error"), None)
+            sys.excepthook(RuntimeError, RuntimeError("[gloo/transport/pair.cc:1] an error"), None)
             while "rankwise-monitor" in [thread.name for thread in threading.enumerate()]:
                 time.sleep(0.02)
         print(rw.all_reduce(1))
@@ -94,7 +118,7 @@ def test_a_monitor_that_fails_says_so_once_and_the_job_goes_on(jobs, broken):
     assert [(rank.returncode, rank.stdout) for rank in (first, second)] == [(0, "2\n")] * 2
     assert second.stderr == ""
     assert first.stderr.count("rankwise: the monitor of rank 0 has failed, and is off (ZeroDivisionError") == 1
-    assert "the user's error" in first.stderr
+    assert "an error" in first.stderr
     assert "Traceback" not in first.stderr
 
 
@@ -117,7 +141,6 @@ def test_with_no_free_file_descriptor_there_is_one_traceback(jobs):
         assert rank.stderr.endswith("ValueError: the user's\n"), rank
 
 
-@pytest.mark.slow
 def test_only_torchs_own_teardown_has_a_limit(jobs):
     source = script("""
         rw.init()

@@ -10,6 +10,8 @@ import pytest
 from monitor.matrix import at, last_words, script, side_by_side
 from support.processes import eventually
 
+pytestmark = pytest.mark.slow
+
 SOURCE = script("""
     import ctypes
     fault, culprit, call = sys.argv[1], int(sys.argv[2]), sys.argv[3]

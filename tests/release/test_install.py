@@ -59,6 +59,7 @@ def from_git(built, tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
+@pytest.mark.slow
 def test_both_commands_run_the_example(origin, request, jobs):
     programs = request.getfixturevalue(origin)
     example = shutil.copy(ROOT / "examples/train_digits.py", jobs.folder)

@@ -10,6 +10,8 @@ from support.processes import eventually
 
 import rankwise as rw
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_script_needs_no_main_guard_and_keeps_its_own_classes(jobs):
     jobs.script("BONUS = 100", name="beside.py")

@@ -21,6 +21,7 @@ def nothing_is_left(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("rankwise-*"))
 
 
+@pytest.mark.slow
 def test_a_closure_runs_on_joined_ranks_whatever_launched_the_caller(monkeypatch, capsys):
     launched = (
         "RANK=5 WORLD_SIZE=8 LOCAL_RANK=3 MASTER_ADDR=127.0.0.1 MASTER_PORT=1 TORCHELASTIC_RUN_ID=a "

@@ -191,6 +191,7 @@ def test_a_process_with_a_group_does_not_fork():
     assert not processes.can_fork("cpu")
 
 
+@pytest.mark.slow
 def test_without_fork_each_rank_is_a_new_pytest_with_the_same_options(run, pytester, monkeypatch):
     monkeypatch.setattr(processes, "can_fork", lambda device: False)
     pytester.makeini("[pytest]\naddopts = -m 'not ranks'")
@@ -221,6 +222,7 @@ def test_without_fork_each_rank_is_a_new_pytest_with_the_same_options(run, pytes
     )
 
 
+@pytest.mark.slow
 def test_it_works_under_xdist(pytester):
     pytester.makepyfile(f"{HEADER}@pytest.mark.ranks(1, 2)\ndef test_it(): assert rw.all_reduce(1) + rw.rank() < 3")
     result = pytester.runpytest_subprocess("-n1")

@@ -129,6 +129,7 @@ class Communicator:
                 self._fail(self._own_failure(f"failed during {call.name} at {call_site()}: {summarize(error)}"))
             raise
         if isinstance(outcome, tuple):
+            self._activity.survived = len(self._activity.failures)
             return outcome[0]
         raise outcome
 
@@ -180,7 +181,8 @@ class Communicator:
         what = "closed its connection" if seconds is None else f"did not answer within {seconds:g} s"
         if peer is None:
             return Cause(f"a member of the group {what}.")
-        hint = "" if self.members == range(2) else "; it may have been waiting for another rank"
+        is_only_other_rank = self.members == range(2)  # A subgroup's members are a list.
+        hint = "" if is_only_other_rank else "; it may have been waiting for another rank"
         return Cause(f"rank {self.members[peer]} {what}{hint}.", [self.members[peer]])
 
     def _own_failure(self, what: str) -> Cause:

@@ -33,7 +33,7 @@ class Peers:
         self.waiting_for: int | None = None
         self.completed = 0
         """The number of messages sent and received."""
-        self._addresses, self._tag = addresses or range(size), tag
+        self.addresses, self._tag = addresses or range(size), tag
         self._inbox = bytearray(_INBOX_BYTES if self.steps else 1)
         self._inbox_tensor = torch.frombuffer(self._inbox, dtype=torch.uint8)
         # Making a tensor takes as long as the rest of a small call, and marshal ignores what follows its data.
@@ -69,10 +69,10 @@ class Peers:
         try:
             peer = self.waiting_for = source % self.size  # Posting waits if the connection is made on demand.
             for piece in incoming:
-                pending.append((peer, backend.recv([piece], self._addresses[peer], self._tag)))
+                pending.append((peer, backend.recv([piece], self.addresses[peer], self._tag)))
             peer = self.waiting_for = to % self.size
             for piece in outgoing:
-                pending.append((peer, backend.send([piece], self._addresses[peer], self._tag)))
+                pending.append((peer, backend.send([piece], self.addresses[peer], self._tag)))
         except RuntimeError as error:
             raise _lost(peer, error) from error
         return pending

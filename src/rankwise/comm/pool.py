@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import threading
-import time
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -17,12 +16,12 @@ from rankwise import torch_internals
 from rankwise.comm import algorithms, transport
 from rankwise.comm.call import Call
 from rankwise.comm.communicator import Communicator
-from rankwise.comm.peers import Peers
+from rankwise.comm.peers import LostPeerError, Peers
 from rankwise.comm.transport import Backend, Transport
 from rankwise.comm.watchdog import Watchdog
 from rankwise.monitor.activity import Activity
 from rankwise.monitor.torch_groups import name_of
-from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline
+from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline, in_background
 
 if TYPE_CHECKING:
     from rankwise.monitor.service import Monitor
@@ -43,6 +42,8 @@ class Communicators:
         self._times_named: collections.Counter[str] = collections.Counter()
         self._directory: Backend | None = None
         self._watchdog: Watchdog | None = None
+        self._meetings: dict[Peers, threading.Event] = {}  # Those over the directory, each with its end.
+        self._closed = threading.Event()
         self._lock = threading.RLock()
 
     def connect_job(self, store: dist.Store, rank: int, size: int, timeout: float, patience: float) -> None:
@@ -87,6 +88,7 @@ class Communicators:
     def close(self) -> None:
         if self._watchdog:
             self._watchdog.stop()
+        self._end_meetings()
         self.job = self._directory = self._watchdog = None
         self._by_group.clear()
         self._separate.clear()
@@ -95,6 +97,23 @@ class Communicators:
         """In a forked child."""
         if dist.is_available():
             torch_internals.never_destroy((self, list(self._by_group.values())))
+
+    def _end_meetings(self) -> None:
+        """Of first calls that were given up. A thread that wakes inside torch while Python exits aborts the process."""
+        self._closed.set()
+        self._closed = threading.Event()
+        for peers, ended in self._meetings.copy().items():
+            if (peer := peers.waiting_for) is not None:
+                in_background(functools.partial(torch_internals.break_gloo, peers.backend, [peers.addresses[peer]]))
+                ended.wait(1)
+
+    def _meet_over_directory(self, peers: Peers) -> Transport:
+        ended = self._meetings[peers] = threading.Event()
+        try:
+            return _connect_over(peers)
+        finally:
+            del self._meetings[peers]
+            ended.set()
 
     def _for_group(self, group: dist.ProcessGroup, purpose: str) -> Communicator:
         members, reference, timeout = dist.get_process_group_ranks(group), weakref.ref(group), self.timeout
@@ -108,11 +127,13 @@ class Communicators:
         """The store is the last choice, as it ends with the rank that holds it."""
         rank, size, tag = group.rank(), group.size(), zlib.crc32(name.encode()) >> 2
         if self._directory:
-            return functools.partial(_connect_over, self._directory, rank, members, tag)
+            return functools.partial(self._meet_over_directory, _peers_on(self._directory, rank, members, tag))
         is_partial = size < dist.get_world_size()
         if is_partial and torch_internals.HAS_HASH_STORE and (backend := torch_internals.gloo_backend(group)):
-            return functools.partial(_connect_over, backend, rank, range(size), tag)  # The tag keeps it apart.
-        return functools.partial(_connect_through_store, torch_internals.store_of(group), name, rank, size)
+            return functools.partial(_connect_over, _peers_on(backend, rank, range(size), tag))
+        return functools.partial(
+            _connect_through_store, torch_internals.store_of(group), name, rank, size, self._closed
+        )
 
     def _add(
         self,
@@ -133,21 +154,26 @@ def _chosen_timeout(group: dist.ProcessGroup | None) -> float | None:
     return None if group is None else torch_internals.chosen_timeout(group)
 
 
-def _connect_over(backend: Backend, rank: int, addresses: Sequence[int], tag: int) -> Transport:
+def _peers_on(backend: Backend, rank: int, addresses: Sequence[int], tag: int) -> Peers:
+    """The tag keeps their messages apart from the backend's others."""
     peers = Peers(rank, len(addresses), addresses=addresses, tag=tag)
     peers.backend = backend
+    return peers
 
+
+def _connect_over(peers: Peers) -> Transport:
     def all_gather(own: bytes) -> list[bytes]:
         return [address for _, address in algorithms.share(peers, (None, own))]
 
-    return transport.connect_without_store(all_gather, rank, peers.size)
+    return transport.connect_without_store(all_gather, peers.rank, peers.size)
 
 
-def _connect_through_store(store: dist.Store, name: str, rank: int, size: int) -> Transport:
+def _connect_through_store(store: dist.Store, name: str, rank: int, size: int, closed: threading.Event) -> Transport:
     # The store may have served an earlier group of the same name.
     store = dist.PrefixStore(f"rankwise/{name}/{store.add(f'rankwise/{name}/uses/{rank}', 1)}", store)
     store.add("came", 1)
     waiting = Deadline(FOREVER)
     while store.add("came", 0) < size:  # A call that waits in the store would block torch's other threads.
-        time.sleep(waiting.pause)
+        if closed.wait(waiting.pause):
+            raise LostPeerError(None)
     return transport.connect_through_store(store, rank, size, SECONDS_TO_CONNECT)

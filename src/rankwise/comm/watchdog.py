@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from rankwise.comm.call import Call
 from rankwise.monitor.activity import Activity
-from rankwise.timeouts import RunningClock
+from rankwise.timeouts import RunningClock, ServiceThread
 
 _TICK = 0.2
 
@@ -17,12 +17,12 @@ class Watchdog:
         self._activity = activity
         self._stopped = threading.Event()
         self._waiting_since: dict[Hashable, float] = {}
-        self._thread = threading.Thread(target=self._run, name="rankwise-timeouts", daemon=True)
+        self._thread = ServiceThread(self._run, "rankwise-timeouts")
         self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join()
+        self._thread.wait_for_end()
 
     def _run(self) -> None:
         clock = RunningClock(longest_gap=3 * _TICK)

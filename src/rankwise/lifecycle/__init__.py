@@ -60,7 +60,7 @@ def shutdown() -> None:
 
 
 def _user_has_destroyed_the_group() -> bool:
-    ours, group = runtime.current().default_group, runtime.default_group()
+    ours, group = runtime.current().joined_group, runtime.default_group()
     return ours is not None and (group is None or ours() is not group)
 
 

@@ -78,7 +78,8 @@ def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         monitor = runtime.current().monitor
-        if monitor and torch_internals.is_connection_error(error) and (cause := monitor.explain_torch_error(error)):
+        is_bare = torch_internals.is_bare_connection_error(error)
+        if monitor and is_bare and (cause := monitor.explain_torch_error(error)):
             monitor.is_news(cause)
             clearer = PeerError(cause.text, cause.ranks).with_traceback(trace)
             clearer.__context__ = error.__context__

@@ -83,7 +83,7 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     if not adopts:
         _make_default_group(world, meeting.store, options.timeout)
     assert dist.group.WORLD is not None
-    new.default_group = weakref.ref(dist.group.WORLD)
+    new.joined_group = weakref.ref(dist.group.WORLD)
     if world.size == 1:
         sys.excepthook = users_hook  # torch's would put "[rank0]:" before every line.
     else:

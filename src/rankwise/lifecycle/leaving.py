@@ -55,7 +55,7 @@ def _failure_behind(error: BaseException | None) -> BaseException | None:
 def _cause_elsewhere(old: Runtime, error: BaseException | None) -> Cause | None:
     """If this rank ends because of others. It passes that on, so that those who wait for it do not blame it."""
     if error is None:
-        return old.failure
+        return old.activity.fresh_failure
     if isinstance(error, PeerError):
         known = (cause for cause in old.activity.failures.copy().values() if str(error).endswith(cause.text))
         return next(known, None) or Cause(str(error), error.ranks)

@@ -20,7 +20,7 @@ class RunningCall(Protocol):
 
 @dataclass
 class Activity:
-    """All by the name of the group."""
+    """The dicts are by the name of the group."""
 
     running: dict[str, RunningCall] = field(default_factory=dict)
     started: dict[str, int] = field(default_factory=dict)
@@ -29,3 +29,10 @@ class Activity:
     """The thread that started the last one."""
     failures: dict[str, Cause] = field(default_factory=dict)
     """The one record of failure: the groups, ours or torch's, that this rank has given up, and why. In order."""
+    survived: int = 0
+    """How many of those came before the last of our calls that worked."""
+
+    @property
+    def fresh_failure(self) -> Cause | None:
+        """The first that the program has not moved on from."""
+        return next(iter(list(self.failures.copy().values())[self.survived :]), None)

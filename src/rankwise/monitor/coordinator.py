@@ -60,9 +60,8 @@ class Coordinator:
     def tick(self) -> None:
         now = self._loop.now
         self.roster.tick()
-        if (
-            self._loop.clock.suspended - self._suspended >= self._threshold / 4
-        ):  # The other coordinator has reported it.
+        was_suspended = self._loop.clock.suspended - self._suspended >= self._threshold / 4
+        if was_suspended:  # If that made others wait, the other coordinator has reported it.
             self._poll, self._history = None, replace(self._history, quiet_until=now + self._threshold)
         self._suspended = self._loop.clock.suspended
         if self._poll:

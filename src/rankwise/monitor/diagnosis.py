@@ -103,6 +103,9 @@ def find_stalls(snapshot: Snapshot, threshold: float) -> list[Stall]:
         longest = max((found[index][1] for index in indices), key=lambda operation: operation.seconds)
         if longest.seconds >= threshold and (longest.is_certain or blame.late_for(longest)):
             stalls.append(blame.stall(sorted({found[index][0] for index in indices}), longest))
+    # A rank that others surely wait for is more likely slow than waiting itself.
+    awaited = {rank for stall in stalls if stall.operation.surely_waits for rank in stall.late}
+    stalls = [stall for stall in stalls if stall.operation.surely_waits or not awaited.issuperset(stall.ranks)]
     return sorted(stalls, key=lambda stall: -stall.operation.seconds)
 
 
@@ -183,4 +186,6 @@ def _may_be_missing(state: RankState, operation: Operation) -> bool:
     assert state.ending is not None
     if not operation.is_certain:
         return state.ending.kind == "vanished"
+    if state.ending.kind == "left" and operation.can_be_interrupted and not operation.error:
+        return False  # If the call still needs it, gloo raises as soon as it has closed its connections.
     return state.ending.kind == "raised" or has_made(state, operation) is None

@@ -125,7 +125,7 @@ def _answer(operation: Operation, timed_out: Operation | None, snapshot: Snapsho
     obstacle = _confirmed_obstacle(operation, snapshot)
     if obstacle and (obstacle.evidence is Evidence.PROOF or not timed_out):
         return Decision("answer", report.describe_obstacle(obstacle))
-    if timed_out is None:
+    if timed_out is None or not timed_out.group:
         return None
     members = diagnosis.members_of(timed_out, snapshot)
     waiting = [rank for rank in members if diagnosis.has_made(snapshot.states.get(rank), timed_out)]

@@ -18,6 +18,7 @@ from rankwise.monitor.threads import ThreadSample
 from rankwise.monitor.torch_groups import GroupFacts, Recorder, TorchGroups
 from rankwise.torch_internals import RecordedCall
 
+_SOME_CALL = "a torch.distributed call"
 _MOST_THREADS = 16
 _SECONDS_TO_EXIT = 2.0  # A program that has raised is usually gone by then, and says so itself.
 
@@ -75,23 +76,28 @@ class Probe:
         )
 
     def failed_call(self, error: BaseException) -> Operation:
-        """The call in which torch has raised a connection error."""
+        """The call in which torch has raised a connection error. After `work.wait()`, its group is not known."""
         frames, seconds = stacks.frames_of_error(error), torch_internals.seconds_waited(error)
+        name = torch_internals.waiting_call(frames)
         arguments = torch_internals.call_arguments(stacks.chain_of_error(error))
         self._recorder.read_progress()
         self._recorder.read_entries()
         recorded = self._recorder.last
-        if arguments:
-            group = self._groups.facts_of(arguments.group) if arguments.group else None
-        else:  # As in backward: the stack does not tell the group, but its call was the last one.
+        group = None
+        if arguments and arguments.group:
+            group = self._groups.facts_of(arguments.group)
+        elif name and not arguments:  # As in backward: the stack does not tell the group, but its call was the last.
             group = next((g for g in self._groups.all() if [g.torch_name] == list(recorded)[-1:]), None)
-        name = torch_internals.waiting_call(frames) or "a torch.distributed call"
-        operation = self._torch_operation(name, group, arguments.peers if arguments else None)
+        operation = self._torch_operation(name or _SOME_CALL, group, arguments.peers if arguments else None)
         if group and not (arguments and arguments.peers is not None):
             call = recorded.get(group.torch_name)
             operation = _numbered(operation, call) if call else _counted(operation, group)
         return replace(
-            operation, site=stacks.site(frames), seconds=seconds or 0, error="closed" if seconds is None else "timeout"
+            operation,
+            site=stacks.site(frames),
+            seconds=seconds or 0,
+            error="closed" if seconds is None else "timeout",
+            is_asynchronous=not arguments and len(recorded) > 1,  # Another group's call may be the one that failed.
         )
 
     def interrupt(self, operation: Operation, peers: Collection[int] | None) -> bool:
@@ -134,8 +140,9 @@ class Probe:
             # The thread that started it may have ended, or may be autograd's, which shows no Python.
             thread = call.thread if call.thread in self._samples else threading.main_thread().ident or 0
             if call.group_name in by_name and thread in self._samples:
-                name = torch_internals.waiting_call(self._samples[thread].frames) or f"an asynchronous {call.name}"
-                operation = _numbered(self._torch_operation(name, by_name[call.group_name]), call)
+                name = torch_internals.waiting_call(self._samples[thread].frames)
+                operation = self._torch_operation(name or f"an asynchronous {call.name}", by_name[call.group_name])
+                operation = replace(_numbered(operation, call), is_asynchronous=not name)
                 yield self._placed(operation, thread, max(since[call.backend_id], self._still_since[thread]))
 
     def _unrecorded_operations(self, thread: int, groups: Sequence[GroupFacts], *, is_working: bool) -> list[Operation]:
@@ -149,14 +156,15 @@ class Probe:
         elif name and arguments and arguments.group:
             group = self._groups.facts_of(arguments.group)
             if group and arguments.peers is not None:
-                found.append((self._torch_operation(name, group, arguments.peers), group.started))
+                if is_working:  # Another thread may listen for messages for as long as the job runs.
+                    found.append((self._torch_operation(name, group, arguments.peers), group.started))
             elif group and group.name in (each.name for each in unrecorded):
                 found.append((_counted(self._torch_operation(name, group), group), group.started))
         else:
             # gloo blocks only inside torch. nccl's calls return at once, so the wait for them can be on any line.
             for group in unrecorded:
                 if group.started and (name or (is_working and not group.is_gloo)):
-                    operation = self._torch_operation(name or "a torch.distributed call", group)
+                    operation = self._torch_operation(name or _SOME_CALL, group)
                     guess = replace(operation, number=group.started, is_certain=False, can_be_interrupted=False)
                     found.append((guess, group.started))
         return [

@@ -35,6 +35,8 @@ class Operation:
     """With `thread` and `group`, it tells this wait from the rank's others."""
     is_certain: bool = True
     """If not, it is the group's last collective and the thread stands still, but the collective may be done."""
+    is_asynchronous: bool = False
+    """Whether the call has returned. Its thread stands still, but may be busy with something else."""
     is_patient: bool = False
     """Whether it waits on purpose, for `main_first` or `run_on_main`."""
     can_be_interrupted: bool = True
@@ -43,6 +45,10 @@ class Operation:
     elements: int = 0
     error: Literal["", "closed", "timeout"] = ""
     """If the call has just failed, and the rank asks why."""
+
+    @property
+    def surely_waits(self) -> bool:
+        return self.is_certain and not self.is_asynchronous
 
     @property
     def identity(self) -> tuple[int, str, int]:

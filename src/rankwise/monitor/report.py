@@ -63,7 +63,7 @@ def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:
 
 def _lead(stall: Stall) -> str:
     operation = stall.operation
-    verb = "may have" if not operation.is_certain else "has" if len(stall.ranks) == 1 else "have"
+    verb = "may have" if not operation.surely_waits else "has" if len(stall.ranks) == 1 else "have"
     lead = f"{name_ranks(stall.ranks)} {verb} waited {operation.seconds:.0f} s in {operation.name} at {operation.site}"
     return f"{lead}, through other ranks," if stall.is_indirect else lead
 

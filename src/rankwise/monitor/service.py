@@ -20,7 +20,7 @@ from rankwise.monitor.heartbeat import Contact, Heartbeat, beat_interval
 from rankwise.monitor.policy import Decision
 from rankwise.monitor.probe import Probe
 from rankwise.monitor.records import Cause, Ending, Operation, RankState, Snapshot
-from rankwise.timeouts import Deadline
+from rankwise.timeouts import Deadline, ServiceThread
 
 Wait = tuple[int, str, int]
 """An operation's identity."""
@@ -51,7 +51,7 @@ class Monitor:
         self._loop.add(listener, self._accept)
         self._coordinator: Coordinator | None = None
         self._heartbeats: list[Heartbeat] = []
-        self._thread = threading.Thread(target=self._run, name="rankwise-monitor", daemon=True)
+        self._thread = ServiceThread(self._run, "rankwise-monitor")
         self._is_running = False
         self._is_alert = self._job_has_failed = False
         self._state = self._last_sent = self._probe.identity
@@ -60,7 +60,6 @@ class Monitor:
         self._serials = itertools.count(-1, -1)  # The probe's are positive.
         self._interruptions: dict[Wait, tuple[float, Decision]] = {}  # with the time that each is due
         self._told: set[str] = set()
-        self._explained: tuple[int, Cause | None] = 0, None
         self._farewell: tuple[Ending, float] | None = None
 
     # Before the thread starts
@@ -84,9 +83,10 @@ class Monitor:
 
     def explain_torch_error(self, error: BaseException) -> Cause | None:
         """The same for a connection error from torch."""
-        if self._explained[0] != id(error):  # The excepthook asks, and then the exit.
-            self._explained = id(error), self._ask(_Question(functools.partial(self._probe.failed_call, error)))
-        return self._explained[1]
+        known: dict[str, Cause | None] = vars(error)  # The excepthook asks, and then the exit.
+        if "_rankwise_cause" not in known:
+            known["_rankwise_cause"] = self._ask(_Question(functools.partial(self._probe.failed_call, error)))
+        return known["_rankwise_cause"]
 
     def is_news(self, cause: Cause) -> bool:
         """Whether the user has yet to hear of it. The caller then tells them."""
@@ -98,7 +98,7 @@ class Monitor:
         """Tell the job how this rank ends, and wait up to `linger` seconds for the other ranks to end too."""
         self._farewell = ending, linger
         self._loop.wake()
-        self._thread.join(linger + _SECONDS_TO_STOP)
+        self._thread.wait_for_end(linger + _SECONDS_TO_STOP)
 
     def close_sockets(self) -> None:
         """For a forked child, whose copies would hide its parent's death."""
@@ -186,7 +186,7 @@ class Monitor:
         return has_new
 
     def _answer(self, question: _Question, cause: Cause | None) -> None:
-        if cause and question.operation and question.operation.group:
+        if cause and question.operation and question.operation.group and question.operation.surely_waits:
             cause = self._activity.failures.setdefault(question.operation.group, cause)
         question.cause = cause
         question.is_closed.set()

@@ -26,13 +26,14 @@ class ThreadSample(NamedTuple):
 
 def sample_threads(wanted: Container[int | None] | None) -> dict[int, ThreadSample]:
     """By thread id. A pool may have hundreds of idle threads, so of those only the `wanted` are taken, if given."""
-    samples = {}
     with _collector_paused():
-        for thread, top in sys._current_frames().items():
-            if wanted is None or thread in wanted or not top.f_code.co_filename.endswith(_IDLE_IN):
-                samples[thread] = _sample(top)
-    del samples[threading.get_ident()]
-    return samples
+        tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return {
+        thread: _sample(top)
+        for thread, top in tops.items()
+        if wanted is None or thread in wanted or not top.f_code.co_filename.endswith(_IDLE_IN)
+    }
 
 
 def describe_threads(samples: dict[int, ThreadSample], *, with_exceptions: bool) -> list[Thread]:
@@ -99,12 +100,17 @@ def _is_joining(frames: Sequence[stacks.Frame]) -> bool:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Before Python 3.12, a collection can start in `sys._current_frames()` and deadlock (CPython issue 106883)."""
-    if sys.version_info >= (3, 12) or not gc.isenabled():
+    """Before Python 3.12, a collection can start in `sys._current_frames()` and deadlock (CPython issue 106883).
+
+    Not `gc.disable`: training loops call that themselves, and our `gc.enable` could undo it.
+    """
+    threshold = gc.get_threshold()[0]
+    if sys.version_info >= (3, 12) or not threshold:
         yield
         return
-    gc.disable()
+    gc.set_threshold(0)
     try:
         yield
     finally:
-        gc.enable()
+        if not gc.get_threshold()[0]:
+            gc.set_threshold(threshold)
