@@ -4,23 +4,21 @@ import contextlib
 import os
 
 import pytest
-from support.cluster import Cluster, boot, why_unavailable
+from support import cluster as clusters
+from support import gpus, simulated_gpu
 from support.processes import Jobs, Zygote
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by mark.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "cluster" in getattr(item, "fixturenames", ()):
-            item.add_marker("cluster")
+        for name in {"cluster", "gpu"}.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker(name)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs CUDA")
+def require(why_unavailable):
+    if why_unavailable:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(why_unavailable)
 
 
 @pytest.fixture(scope="session")
@@ -31,21 +29,45 @@ def zygote(tmp_path_factory):
 
 @pytest.fixture
 def jobs(request, tmp_path):
-    gpu = request.node.get_closest_marker("gpu") is not None
-    with contextlib.closing(Jobs(tmp_path, lambda: request.getfixturevalue("zygote"), gpu=gpu)) as jobs:
+    with contextlib.closing(Jobs(tmp_path, lambda: request.getfixturevalue("zygote"))) as jobs:
         yield jobs
 
 
 @pytest.fixture(scope="session")
+def simulation(tmp_path_factory):
+    require(simulated_gpu.why_unavailable())
+    folder = tmp_path_factory.mktemp("simulation")
+    env = simulated_gpu.environment(folder)
+    with contextlib.closing(Zygote(folder, env)) as zygote:
+        yield zygote, env
+
+
+@pytest.fixture
+def simulated(simulation, tmp_path):
+    """`jobs` on the simulated GPU, for faults that hardware does not show on demand."""
+    with contextlib.closing(gpus.SimulatedGpus(tmp_path, *simulation)) as jobs:
+        yield jobs
+
+
+@pytest.fixture
+def gpu(request, tmp_path):
+    """`jobs` on real GPUs if there are any, and else on the simulation."""
+    if gpus.real_count():
+        with contextlib.closing(gpus.RealGpus(tmp_path)) as jobs:
+            yield jobs
+    else:
+        yield request.getfixturevalue("simulated")
+
+
+@pytest.fixture(scope="session")
 def booted_cluster(tmp_path_factory):
-    if reason := why_unavailable():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    require(clusters.why_unavailable())
     state = tmp_path_factory.mktemp("cluster")
-    with boot(state) as init:
+    with clusters.boot(state) as init:
         yield state, init
 
 
 @pytest.fixture
 def cluster(booted_cluster, jobs):
-    with contextlib.closing(Cluster(*booted_cluster, jobs)) as cluster:
+    with contextlib.closing(clusters.Cluster(*booted_cluster, jobs)) as cluster:
         yield cluster

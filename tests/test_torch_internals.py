@@ -42,7 +42,7 @@ def test_a_feature_that_stops_working_says_so_once_and_the_job_goes_on(jobs):
     for rank in jobs.run_ranks(source, 3):
         assert (rank.returncode, rank.stdout) == (0, "3\n"), rank
         assert rank.stderr.count("connecting ranks on demand is off, as torch") == 1
-        assert rank.stderr.count("interrupting torch's gloo calls is off, as torch") == 1
+        assert rank.stderr.count("looking into torch's backends is off, as torch") == 1
 
 
 @pytest.mark.ranks(2)
@@ -52,7 +52,7 @@ def test_groups():
     assert [internals.chosen_timeout(group) for group in (dist.group.WORLD, patient)] == [None, 3 * 3600]
     assert internals.backend_for(patient, "cpu") == "gloo"
     assert internals.store_of(patient).add("visits", 1) in (1, 2)
-    before = internals.sequence_number(internals.gloo_backend(patient))
+    before = internals.sequence_number(internals.backends_of(patient)["gloo"])
     dist.barrier(patient)
     assert internals.sequence_number(patient) == before + 1
     rw.barrier()
@@ -107,9 +107,9 @@ def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
     if rw.is_main():
         with ThreadPoolExecutor(1) as pool:
             waiting = pool.submit(dist.recv, torch.ones(1), 1, group)
-            assert internals.break_gloo(internals.gloo_backend(group), [1])
+            assert internals.break_gloo(internals.backends_of(group)["gloo"], [1])
             error = waiting.exception()
-        assert not internals.break_gloo(internals.gloo_backend(group), [1])
+        assert not internals.break_gloo(internals.backends_of(group)["gloo"], [1])
         chain = stacks.chain_of_error(error)
         assert internals.waiting_call(stacks.frames_in(chain)) == "torch.distributed.recv"
         assert internals.call_arguments(chain) == (group, [1])

@@ -7,6 +7,10 @@ Key = TypeVar("Key", bound=Hashable)
 
 MOST_RUNS = 8
 MOST_ROWS = 8
+NCCL_ADVICE = (
+    "The connection between the GPUs may not work. On one host, try NCCL_P2P_DISABLE=1. On several, set "
+    "NCCL_SOCKET_IFNAME to an interface over which they reach each other. NCCL_DEBUG=INFO shows what nccl tries."
+)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

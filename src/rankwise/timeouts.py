@@ -5,7 +5,7 @@ import numbers
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import TypeVar
 
@@ -99,8 +99,9 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
 
 def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], None] | None = None) -> Result:
     """For a call into torch that may never return, as with a frozen host. After `seconds`, a TimeoutError."""
-    future, deadline = in_background(call), Deadline(seconds)
-    while not wait([future], timeout=max(0, min(0.25, deadline.left))).done:
+    future, deadline, is_done = in_background(call), Deadline(seconds), threading.Event()
+    future.add_done_callback(lambda _: is_done.set())
+    while not is_done.wait(max(0, min(0.25, deadline.left))):  # In `futures.wait`, the monitor would pass us over.
         if deadline.left <= 0:
             raise TimeoutError(f"no answer within {seconds:.0f} s")
         if meanwhile:

@@ -8,12 +8,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
+import inspect
 import json
 import os
 import re
 import struct
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from math import prod
@@ -66,6 +69,25 @@ GLOO_GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to .*\n")
 HAS_HASH_STORE = hasattr(dist, "HashStore")
 
 
+def accelerator_kind() -> str | None:
+    """The kind of accelerator that this torch is built for, whether or not there is one."""
+    try:
+        accelerator = torch.accelerator.current_accelerator()
+    except RuntimeError:  # torch 2.6, without one
+        return None
+    return None if accelerator is None else accelerator.type
+
+
+@_optional("binding nccl to its device", lambda: True)
+def should_bind_nccl() -> bool:
+    """Whether to pass `device_id` for nccl.
+
+    Up to 2.13, the ranks outside a new group then split nccl's communicator even if that group is for gloo, and hang;
+    2.7.0 also hangs at random. Later versions look at the backend, and their new nccl guesses a device if none is bound.
+    """
+    return "requested_backend" in inspect.signature(dist.distributed_c10d._get_split_source).parameters
+
+
 def all_gather_single(output: torch.Tensor, own: torch.Tensor, group: dist.ProcessGroup | None) -> None:
     # This name and the next changed in 2.13, where the old ones warn.
     (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, own, group=group)
@@ -77,14 +99,24 @@ def reduce_scatter_single(output: torch.Tensor, whole: torch.Tensor, group: dist
 
 # Error texts
 
-_LOST_CONNECTION = re.compile(r"gloo.transport|caused pair closure|NCCL (communicator|error)|ncclRemoteError")
+_LOST_CONNECTION = re.compile(r"gloo.transport|caused pair closure")
+# nccl's other errors, such as running out of memory, are the rank's own.
+_NCCL_LOST_CONNECTION = re.compile(
+    r"(?s)NCCL.*(ncclRemoteError|remote process exited|Connection (reset by peer|closed by remote peer))"
+)
 _FROM_TORCH = re.compile(r"\[(enforce fail at )?\S*gloo\S*:\d+\]|Gloo connect|Application timeout|NCCL ")
 _TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms")
 
 
 def is_connection_error(error: BaseException) -> bool:
     """Whether torch only says that some other rank has gone, or is late."""
-    return isinstance(error, RuntimeError) and bool(_LOST_CONNECTION.search(summarize(error)))
+    return isinstance(error, RuntimeError) and bool(
+        is_from_gloo(error) or _NCCL_LOST_CONNECTION.search(summarize(error))
+    )
+
+
+def is_from_gloo(error: BaseException) -> bool:
+    return bool(_LOST_CONNECTION.search(summarize(error)))
 
 
 def is_bare_connection_error(error: BaseException) -> bool:
@@ -126,24 +158,45 @@ def sequence_number(group: Any) -> int | None:
         return None
 
 
-@_optional("interrupting torch's gloo calls", lambda group: None)
-def gloo_backend(group: dist.ProcessGroup) -> Any:
-    """None if the group has none."""
-    return next((backend for backend in _backends(group) if backend.name() == "gloo"), None)
+@_optional("looking into torch's backends", lambda group: {})
+def backends_of(group: dist.ProcessGroup) -> dict[str, Any]:
+    """By name. A group such as "cpu:gloo,cuda:nccl" has two."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    unwrapped = (getattr(backend, "wrapped_pg", backend) for backend in backends)  # TORCH_DISTRIBUTED_DEBUG wraps them.
+    return {backend.name(): backend for backend in unwrapped}
 
 
-def _backends(group: dist.ProcessGroup) -> list[Any]:
-    backends = [group._get_backend(device) for device in group._device_types]
-    return [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG wraps them.
+def is_nccl(backend_name: str) -> bool:
+    return backend_name.startswith("nccl")  # From torch 2.15, "nccl" makes one that calls itself nccl2.
+
+
+def nccl_counter(group: dist.ProcessGroup) -> Callable[[], int | None] | None:
+    """A function that tells how many collectives this rank has started on the group's nccl, if it has one.
+
+    nccl leaves sends and receives out of that count. gloo and xccl do not. The function keeps no group alive.
+    """
+    name = next(filter(is_nccl, backends_of(group)), None)
+    reference = weakref.ref(group)
+
+    def count() -> int | None:
+        living = reference()
+        return None if living is None else sequence_number(backends_of(living).get(name or "", living))
+
+    return count if name else None
+
+
+def cuda_graphs() -> list[torch.cuda.CUDAGraph]:
+    """Those that are alive. It looks at every object, as torch keeps no list."""
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.cuda.CUDAGraph)]
 
 
 @_optional("using a group's own timeout", lambda group: None)
 def chosen_timeout(group: dist.ProcessGroup) -> float | None:
     """The group's timeout in seconds, unless it is the default of its backend."""
-    backends = [backend for backend in _backends(group) if hasattr(backend, "options")]
-    timeouts = {backend.options._timeout for backend in backends}
-    is_nccl = all(backend.name() == "nccl" for backend in backends)
-    defaults = {dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout if is_nccl else None}
+    backends = backends_of(group)
+    timeouts = {backend.options._timeout for backend in backends.values() if hasattr(backend, "options")}
+    has_only_nccl = all(map(is_nccl, backends))
+    defaults = {dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout if has_only_nccl else None}
     return max((timeout.total_seconds() for timeout in timeouts - defaults), default=None)
 
 
@@ -220,7 +273,7 @@ def torchs_gloo_is_lazy() -> bool:
     return os.environ.get(_LAZY_INIT, "0") != "0"
 
 
-# The flight recorder. Only gloo's is read: listing nccl's entries queries CUDA events, which spoils a graph capture.
+# The flight recorder
 
 _NEEDS_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 
@@ -248,11 +301,7 @@ def gloo_progress() -> dict[int, tuple[int, int]]:
     """For each backend with a recorded call, by id: marks of the call last started, and of that last done."""
     if not RECORDS_GLOO_CALLS:
         return {}
-    status = _recorder(with_entries=False)["pg_status"] or {}
-    return {
-        int(backend_id): (int(marks["last_enqueued_collective"]), int(marks["last_completed_collective"]))
-        for backend_id, marks in status.items()
-    }
+    return _marks_in(_recorder(with_entries=False))
 
 
 @_optional("naming the gloo collective that a rank waits in", list)
@@ -275,9 +324,45 @@ def recorded_gloo_calls() -> list[RecordedCall]:
     ]
 
 
+@_optional("seeing whether the GPU has finished a collective", lambda backend, group_name: None)
+def nccl_is_in_a_collective(backend: Any, group_name: str) -> bool | None:
+    """True if a collective is unfinished, and False if all of the group's work is done. None if neither is sure.
+
+    It makes no call to CUDA, which could spoil a graph capture. Listing the old backend's entries would.
+    """
+    c10d: Any = torch._C._distributed_c10d
+    if backend.name() != "nccl":
+        return has_unfinished_collective(backend.name(), group_name)
+    if not hasattr(c10d, "_dump_nccl_trace_json"):
+        return None
+    started, done = _marks_in(json.loads(c10d._dump_nccl_trace_json(False, False))).get(backend.uid, (-1, -1))
+    if started == done:
+        return None if started < 0 else False
+    return True if started == sequence_number(backend) else None  # Otherwise the mark is that of a send or a receive.
+
+
+def has_unfinished_collective(backend_name: str, group_name: str) -> bool | None:
+    """The same for a backend that torch records through a hook, as it does from 2.15."""
+    c10d: Any = torch._C._distributed_c10d
+    recorded = json.loads(c10d._dump_fr_trace_json(True, True, backend_name))
+    own = [
+        each for each in recorded.get("entries", ()) if each["process_group"][0] == group_name and not each["retired"]
+    ]
+    if any(not entry["is_p2p"] for entry in own):
+        return True
+    return None if own or not recorded["pg_status"] else False
+
+
 def _recorder(*, with_entries: bool) -> Any:
     c10d: Any = torch._C._distributed_c10d
     return json.loads(c10d._dump_fr_trace_json(with_entries, False))
+
+
+def _marks_in(recorded: Any) -> dict[int, tuple[int, int]]:
+    return {
+        int(backend_id): (int(marks["last_enqueued_collective"]), int(marks["last_completed_collective"]))
+        for backend_id, marks in (recorded["pg_status"] or {}).items()
+    }
 
 
 # Python frames inside torch
@@ -344,6 +429,9 @@ def _as_ranks(ranks: object) -> list[int] | None:
 
 STORE_PING_REPLY = b"\r\n\r\n"  # It makes a line-based server reply too.
 STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PING_REPLY  # validate, its magic number, ping
+
+
+STORAGE_LOADER = ("torch.storage", "_load_from_bytes")  # What a pickled storage calls, with the bytes of a torch.save.
 
 
 def compiler_is_loaded() -> bool:

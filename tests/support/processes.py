@@ -43,7 +43,7 @@ def eventually(condition, timeout=60):
 class Zygote:
     """Our end of zygote.py."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, env=None):
         self._lock = threading.Lock()
         self._connection, theirs = multiprocessing.Pipe()
         # Compiled under a name like the interpreter's own, so that its one frame is not taken for a user's.
@@ -52,7 +52,7 @@ class Zygote:
         with theirs, open(folder / "zygote.log", "ab") as log:
             self._popen = subprocess.Popen(
                 [sys.executable, "-c", loader, str(theirs.fileno())],
-                env=base_environment(),
+                env=base_environment() | (env or {}),
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -149,9 +149,11 @@ def kill(processes):
 class Jobs:
     """Starts processes in `folder`. In an `env`, values are made strings and None removes the variable."""
 
-    def __init__(self, folder, get_zygote, *, gpu=False):
+    def __init__(self, folder, get_zygote, env=None):
         self.folder = folder
-        self._get_zygote, self._gpu = get_zygote, gpu
+        self.env = env or {}
+        """For every process."""
+        self._get_zygote = get_zygote
         self._cleanup = contextlib.ExitStack()
         self._files = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jobs-")))
 
@@ -172,7 +174,7 @@ class Jobs:
     def start(self, source, *args, env=None, cold=False, name="train.py", cwd=None):
         """Like `python train.py args`. Unless `cold`, scripts share a hash seed and have torch loaded."""
         argv = [str(self.script(source, name)), *map(str, args)]
-        if cold or self._gpu or any(variable.startswith(READ_AT_START) for variable in env or ()):
+        if cold or not self._get_zygote or any(variable.startswith(READ_AT_START) for variable in env or ()):
             return self.command([sys.executable, *argv], env=env, cwd=cwd)
         zygote, output = self._get_zygote(), self._output_files()
         pid = zygote.ask({"argv": argv, "env": self._environment(env), "cwd": str(cwd or self.folder), **output})
@@ -222,11 +224,9 @@ class Jobs:
 
     def _environment(self, env):
         base = base_environment()
-        if self._gpu:
-            base["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
-        elif any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
+        if any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
             base["CUDA_VISIBLE_DEVICES"] = ""  # Unmarked tests expect the CPU on every machine.
-        return {name: str(value) for name, value in {**base, **(env or {})}.items() if value is not None}
+        return {name: str(value) for name, value in (base | self.env | (env or {})).items() if value is not None}
 
     def _output_files(self):
         folder = Path(tempfile.mkdtemp(dir=self._files))

@@ -13,9 +13,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
     run = commands.add_parser(
-        "run", help="start a script's ranks on this node", usage="%(prog)s [-n N] [-m] script ...", allow_abbrev=False
+        "run",
+        help="start a script's ranks on this node",
+        usage="%(prog)s [-n N] [--share-gpu] [-m] script ...",
+        allow_abbrev=False,
     )
     run.add_argument("-n", "--nprocs", type=_count, metavar="N", help="ranks on each node (default: one per GPU, or 1)")
+    run.add_argument("--share-gpu", action="store_true", help="let ranks share a GPU over nccl, for debugging")
     run.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     doctor = commands.add_parser("doctor", help="check the job that this process would join", allow_abbrev=False)
@@ -31,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.name == "run":
             from rankwise.cli.run import run_script
 
-            return run_script(options.script, options.nprocs, is_module=options.module)
+            return run_script(options.script, options.nprocs, is_module=options.module, shares_gpu=options.share_gpu)
         from rankwise.cli.doctor import examine
 
         return examine(as_json=options.json)

@@ -28,6 +28,7 @@ class RankFacts:
     cores: Sequence[int]
     versions: Mapping[str, str]
     settings: Mapping[str, str]
+    device_name: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from rankwise import __version__
+from rankwise import __version__, runtime
 from rankwise.cli.diagnosis import Claim, Collective, Facts, RankFacts, diagnose
 from rankwise.cli.report import render_json, render_text
 from rankwise.collectives.agreement import all_ranks, barrier
@@ -22,9 +22,9 @@ from rankwise.launchers import Placement
 from rankwise.launchers.detection import claims
 from rankwise.launchers.parent import launcher_placement
 from rankwise.launchers.variables import Variables
-from rankwise.lifecycle import init
+from rankwise.lifecycle import accelerators, init
 from rankwise.messages import summarize
-from rankwise.rendezvous import network
+from rankwise.rendezvous import devices, network
 from rankwise.world import World
 
 # Besides the variables that a launcher is known by, nothing else of the environment is shown.
@@ -33,7 +33,7 @@ _SETTINGS = (
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"),
     *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_DISABLE", "NCCL_IB_HCA", "NCCL_P2P_DISABLE", "NCCL_DEBUG"),
     *("RANKWISE_DEVICE", "RANKWISE_BACKEND", "RANKWISE_TIMEOUT", "RANKWISE_STARTUP_TIMEOUT"),
-    *("RANKWISE_STALL_WARNING", "RANKWISE_STRICT", "RANKWISE_MEETING_DIR"),
+    *("RANKWISE_STALL_WARNING", "RANKWISE_STRICT", "RANKWISE_MEETING_DIR", "RANKWISE_SHARE_GPU"),
 )
 _PATIENCE = 60.0  # Someone is watching, so less than a training job has.
 _LARGE = 1 << 22  # floats
@@ -53,8 +53,10 @@ def examine(*, as_json: bool) -> int:
             placement=replace(placement, notice=None),
         ) as job:
             own = replace(facts.ranks[0], node_rank=job.node_rank, device=str(job.device), interface=_interface())
+            own = replace(own, device_name=devices.name_of(job.device))
             facts = replace(facts, ranks=[own])
-            facts = replace(facts, collective=_try_collective(job), ranks=gather_object(own) or [own])
+            facts = replace(facts, ranks=gather_object(own) or [own])
+            facts = replace(facts, collective=_try_collective(job))
             # Launchers end the whole job when one rank fails, so nobody leaves before the report is out.
             code = broadcast(_report(facts, as_json) if job.rank == 0 else None)
     except (RuntimeError, OSError) as error:
@@ -131,22 +133,29 @@ def _interface() -> str | None:
 def _try_collective(job: World) -> Collective | None:
     if not dist.is_available():
         return None
-    device = torch.device("cpu") if job.device.type == "mps" else job.device  # gloo cannot read MPS memory.
-    latency, small_is_right = _time_sum(1, 20, job.size, device)
-    seconds, large_is_right = _time_sum(_LARGE, 3, job.size, device)
+    latency, small_is_right = _time_sum(1, 20, job)
+    seconds, large_is_right = _time_sum(_LARGE, 3, job)
     speed = 4 * _LARGE / seconds / 1e6 if job.size > 1 else None
     return Collective(job.backend, all_ranks(small_is_right and large_is_right), 1000 * latency, speed)
 
 
-def _time_sum(count: int, repeats: int, size: int, device: torch.device) -> tuple[float, bool]:
+def _time_sum(count: int, repeats: int, job: World) -> tuple[float, bool]:
     """The median time of a sum of `count` floats over the ranks, and whether it was always right."""
-    seconds, correct = [], True
-    for _ in range(repeats):
-        ones = torch.ones(count, device=device)
-        barrier()
-        start = time.perf_counter()
-        dist.all_reduce(ones)
-        ones[0].item()  # Waits for the device.
-        seconds.append(time.perf_counter() - start)
-        correct &= bool((ones == size).all())
-    return statistics.median(seconds), correct
+    is_on_device = accelerators.are_in_use(job)
+
+    def measure() -> tuple[float, bool]:
+        seconds, correct = [], True
+        for _ in range(repeats):
+            ones = torch.ones(count, device=job.device if is_on_device else "cpu")
+            barrier()
+            start = time.perf_counter()
+            dist.all_reduce(ones)
+            ones[0].item()  # Waits for the device.
+            seconds.append(time.perf_counter() - start)
+            correct &= bool((ones == job.size).all())
+        return statistics.median(seconds), correct
+
+    if not is_on_device:
+        return measure()
+    limit = runtime.current().communicators.timeout / 2  # At the timeout, nccl ends the process.
+    return accelerators.wait_for(runtime.current(), f"to sum {count:,} floats", measure, limit, limit)

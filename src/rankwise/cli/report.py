@@ -48,7 +48,11 @@ def _variables(variables: Mapping[str, str]) -> str:
 
 
 def _ranks(ranks: Sequence[RankFacts]) -> str:
-    rows = [(each.rank, each.host, each.device, each.interface, len(each.cores)) for each in ranks]
+    named = [f"{each.device} ({each.device_name})" if each.device_name else each.device for each in ranks]
+    rows = [
+        (each.rank, each.host, device, each.interface, len(each.cores))
+        for each, device in zip(ranks, named, strict=True)
+    ]
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     return table([("rank", "host", "device", "interface", "cores"), *cells], most=_MOST_RANKS + 1)
 

@@ -16,7 +16,7 @@ from rankwise.errors import LaunchError
 from rankwise.launchers import Placement
 from rankwise.launchers.parent import inherited_exports, launcher_placement
 from rankwise.launchers.variables import Variables
-from rankwise.lifecycle.options import Options, read_options
+from rankwise.lifecycle.options import SHARE_GPU, Options, read_options
 from rankwise.log import notify
 from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
@@ -25,9 +25,11 @@ from rankwise.rendezvous.store import StoreConnection
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
-def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool) -> int:
+def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, shares_gpu: bool = False) -> int:
     if not is_module and not os.path.exists(command[0]):
         raise LaunchError(f"There is no script {command[0]}.")
+    if shares_gpu:
+        os.environ[SHARE_GPU] = "1"
     options = read_options(None, None)
     placement = _placement_of_node()
     nprocs = nprocs or _default_count(options)
@@ -67,9 +69,10 @@ def _placement_of_node() -> Placement:
 def _default_count(options: Options) -> int:
     if (asked := os.environ.get("PET_NPROC_PER_NODE", "")).isdecimal():
         return int(asked)
-    hardware = devices.survey(options.device)
-    kind, _ = devices.choose_kind(options.device, None, hardware)
-    return hardware.devices.get(kind, 1)
+    try:
+        return len(devices.make_request(options.device, None).visible) or 1
+    except LaunchError:  # Its one rank meets the same error, and tells the other nodes.
+        return 1
 
 
 def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConnection, int]:

@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from rankwise import torch_internals
 from rankwise.collectives.buffers import as_bytes, dense, own_device
+from rankwise.comm import headers
 from rankwise.comm.call import Call
+from rankwise.comm.headers import DisagreementError
 
 # Up to here an uneven gather is padded, to be one call. Beyond, it is one broadcast per rank, and needs no room.
 _MOST_PADDED_BYTES = 16 << 20
@@ -30,8 +32,29 @@ def stage(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     return dense(tensor)
 
 
+def require_same_order(call: Call) -> None:
+    """Before a transfer. A rank that is ahead on nccl would have its earlier collective paired with the others' next."""
+    counts = call.differing_notes.get(headers.NCCL_CALLS)
+    if counts is None or None in counts:
+        return
+    replies = call.agree(b"%d" % counts[call.rank], bool(torch_internals.cuda_graphs()))
+    if any(replies.details):  # Replaying a graph counts nothing, and the ranks may capture theirs at different times.
+        call.communicator.count_nccl_calls, call.differing_notes = None, {}
+        return
+    passed = {}
+    for variant, count in enumerate(map(int, replies.forms)):
+        lead = count - min(counts)
+        passed[variant] = f"{count} started" + (f", which is {lead} ahead" if lead else "")
+    raise DisagreementError(
+        "some are ahead in the group's collectives, so nccl would pair different calls",
+        passed,
+        "Every rank must make the same DDP steps and torch.distributed calls. Look for loaders of different lengths.",
+    )
+
+
 def gather(call: Call, output: torch.Tensor, own: torch.Tensor | None, rows: Sequence[int]) -> None:
     """Fill `output` with `rows[rank]` rows from each rank."""
+    require_same_order(call)
     whole = as_bytes(output)
     sizes = [count * (len(whole) // len(output)) for count in rows]
     mine = as_bytes(own) if own is not None and rows[call.rank] else whole[:0]
@@ -50,32 +73,50 @@ def gather(call: Call, output: torch.Tensor, own: torch.Tensor | None, rows: Seq
 
 def spread(call: Call, blocks: Sequence[Sequence[torch.Tensor]]) -> None:
     """Fill every rank's blocks on every rank."""
+    require_same_order(call)
     for source, owned in zip(call.communicator.members, blocks, strict=True):
         for block in owned:
             if block.numel() and call.size > 1:
                 dist.broadcast(as_bytes(block), source, group=call.group)
 
 
-def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: int) -> None:
-    """Fill every rank's blocks on one rank. Data flows one way only, so unbatched calls cannot deadlock."""
-    rank, members = call.rank, call.communicator.members
-    for source, owned in enumerate(blocks):
-        for block in owned:
-            if block.numel() and rank == destination != source:
-                dist.recv(as_bytes(block), members[source], group=call.group)
-            elif block.numel() and rank == source != destination:
-                dist.send(as_bytes(block), members[destination], group=call.group)
+def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: int, kind: str) -> None:
+    """Fill every rank's blocks on one rank. Outside a batch, nccl would make a communicator for each pair."""
+    require_same_order(call)
+    if not call.nccl_calls:  # A group's first call takes all members, and here some may have nothing to send.
+        dist.all_reduce(torch.zeros(1, device=own_device(kind)), group=call.group)
+    members = call.communicator.members
+    if call.rank == destination:
+        arriving = ((members[source], owned) for source, owned in enumerate(blocks) if source != destination)
+        wanted = [(dist.irecv, block, peer) for peer, owned in arriving for block in owned]
+    else:
+        wanted = [(dist.isend, block, members[destination]) for block in blocks[call.rank]]
+    batch = [dist.P2POp(how, as_bytes(block), peer, call.group) for how, block, peer in wanted if block.numel()]
+    for work in dist.batch_isend_irecv(batch) if batch else ():
+        work.wait()  # This holds up the stream, not the host.
 
 
 def reduce(call: Call, flat: torch.Tensor, op: str, shares: Sequence[int] | None) -> None:
     """Combine a flat tensor over the ranks, in place. With `shares`, a rank needs only its own part."""
+    require_same_order(call)
     values = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
     if op in ("min", "max"):
         _extreme(call, values, op)
-    elif shares and len(set(shares)) == 1:
-        torch_internals.reduce_scatter_single(values.chunk(len(shares))[call.rank], values, call.group)
+    elif shares and max(shares) * len(shares) <= 2 * sum(shares):  # An all-reduce moves every value twice.
+        _reduce_scatter(call, values, [share * (len(values) // sum(shares)) for share in shares])
     else:
         dist.all_reduce(values, group=call.group)
+
+
+def _reduce_scatter(call: Call, values: torch.Tensor, sizes: list[int]) -> None:
+    parts, most = values.split(sizes), max(sizes)
+    if min(sizes) == most:
+        torch_internals.reduce_scatter_single(parts[call.rank], values, call.group)
+        return
+    zeros, total = values.new_zeros(most), values.new_empty(most)
+    padded = torch.cat([piece for part in parts for piece in (part, zeros[len(part) :])])
+    torch_internals.reduce_scatter_single(total, padded, call.group)
+    parts[call.rank].copy_(total[: sizes[call.rank]])
 
 
 def _extreme(call: Call, values: torch.Tensor, op: str) -> None:

@@ -66,11 +66,15 @@ def deliver(
     def pieces(first: int, stop: int) -> list[torch.Tensor]:
         return [piece for owned in on_host[first:stop] for piece in owned]
 
+    kinds = (kind for label in labels if label for kind, _, _ in label[1])
+    device_kind = next((kind for kind in kinds if kind not in ("cpu", "numpy") and call.size > 1), None)
     if destination is None:
-        accelerator.spread(call, on_device)
+        if device_kind:
+            accelerator.spread(call, on_device)
         algorithms.spread(call.peers, pieces, on_host[rank])
     else:
-        accelerator.collect(call, on_device, destination)
+        if device_kind:
+            accelerator.collect(call, on_device, destination, device_kind)
         algorithms.collect(call.peers, pieces, destination)
     return payloads
 

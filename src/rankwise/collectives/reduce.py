@@ -57,7 +57,7 @@ def _exchange(call: Call, value: Any, op: str, rows_needed: Sequence[Sequence[in
         raise ValueError(f"op must be one of {', '.join(map(repr, _COMBINE))}, not {op!r}.")
     spec, leaves = operands.flatten(value, op)
     flats = {
-        index: operands.widen(accelerator.stage(call, leaf).view(-1), op)
+        index: _operand(accelerator.stage(call, leaf).view(-1), op, is_gradient=rows_needed is not None)
         for index, leaf in enumerate(leaves)
         if isinstance(leaf, torch.Tensor)
     }
@@ -78,6 +78,13 @@ def _exchange(call: Call, value: Any, op: str, rows_needed: Sequence[Sequence[in
         parts = [part.clone() for part in total.split([*map(len, own)])] if own[1:] else [total]
         totals.update(zip(bundle, parts, strict=True))
     return _Combined(call, replies, tree, columns, [leaves[index] for index in indices], totals)
+
+
+def _operand(flat: torch.Tensor, op: str, *, is_gradient: bool) -> torch.Tensor:
+    """On an accelerator a gather's gradient is summed in its own dtype, as DDP's are. float32 would double the bytes."""
+    if is_gradient and not flat.is_cpu and flat.dtype in (torch.float16, torch.bfloat16):
+        return flat
+    return operands.widen(flat, op)
 
 
 def _result(combined: _Combined, number: int, op: str) -> Any:

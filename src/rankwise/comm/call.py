@@ -18,7 +18,8 @@ from rankwise.comm.headers import DisagreementError, Replies, Whereabouts
 from rankwise.errors import MismatchError
 from rankwise.messages import summarize
 from rankwise.monitor.records import Operation
-from rankwise.monitor.stacks import call_site, traceback_outside_rankwise
+from rankwise.monitor.stacks import traceback_outside_rankwise
+from rankwise.monitor.threads import call_site
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -36,6 +37,8 @@ class Call:
     timeout: float | None = None
     """For the whole call, in place of the group's timeout for each message."""
     notes: headers.Notes = ()
+    nccl_calls: int | None = None
+    """How many collectives this rank had started on the group's nccl before this call."""
     differing_notes: Mapping[str, Sequence[Any]] = {}
     """After the headers: for each topic on which the ranks' notes differ, every rank's value."""
 

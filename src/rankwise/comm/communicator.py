@@ -20,7 +20,7 @@ from rankwise.errors import PeerError, RankwiseError
 from rankwise.messages import summarize
 from rankwise.monitor.activity import Activity
 from rankwise.monitor.records import Cause
-from rankwise.monitor.stacks import call_site
+from rankwise.monitor.threads import call_site
 from rankwise.timeouts import FOREVER, in_background
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class Communicator:
         self.inline_limit = max(4 << 10, min(64 << 10, (4 << 20) // len(members)))
         """The bytes that may ride in a header. Every rank receives every header, so it falls with size."""
         self.monitor: Monitor | None = None
+        self.count_nccl_calls: Callable[[], int | None] | None = None
+        """If the group has nccl, which pairs the ranks' calls by their order alone. The count rides in each header."""
         self.transport: Transport | None = None
         self.is_in_step = True
         """False from a call's first header to its last message."""
@@ -96,6 +98,8 @@ class Communicator:
         activity = self._activity
         call.number = activity.started[self.name] = activity.started.get(self.name, 0) + 1
         activity.callers[self.name] = call.thread
+        if self.count_nccl_calls:
+            call.nccl_calls = self._notes[headers.NCCL_CALLS] = self.count_nccl_calls()
         if self._notes:
             notes, self._notes = self._notes, {}
             call.notes += tuple(sorted(notes.items()))

@@ -20,6 +20,7 @@ Notes = tuple[tuple[str, Any], ...]
 
 FAILED = ""
 REFUSED_CALLS = "refused calls"
+NCCL_CALLS = "nccl"
 
 
 class DisagreementError(Exception):

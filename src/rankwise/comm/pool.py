@@ -76,7 +76,9 @@ class Communicators:
             return communicator
         with self._lock:
             if group not in self._by_group:
-                self._by_group[group] = self._for_group(group, "")
+                communicator = self._for_group(group, "")
+                communicator.count_nccl_calls = torch_internals.nccl_counter(group)
+                self._by_group[group] = communicator
             return self._by_group[group]
 
     def separate(self, group: dist.ProcessGroup, purpose: str) -> Communicator:
@@ -129,7 +131,11 @@ class Communicators:
         if self._directory:
             return functools.partial(self._meet_over_directory, _peers_on(self._directory, rank, members, tag))
         is_partial = size < dist.get_world_size()
-        if is_partial and torch_internals.HAS_HASH_STORE and (backend := torch_internals.gloo_backend(group)):
+        if (
+            is_partial
+            and torch_internals.HAS_HASH_STORE
+            and (backend := torch_internals.backends_of(group).get("gloo"))
+        ):
             return functools.partial(_connect_over, _peers_on(backend, rank, range(size), tag))
         return functools.partial(
             _connect_through_store, torch_internals.store_of(group), name, rank, size, self._closed

@@ -88,7 +88,7 @@ def _usable(asked: Any, *, any_index: bool) -> str | None:
         return None
     name = f"cuda:{asked}" if type(asked) is int else str(asked)
     kind = name.partition(":")[0]
-    if kind == "cuda" and not torch.cuda.is_available():
+    if kind == "cuda" and not torch.cuda.device_count():
         if rw.is_main():
             notify(f"args.device is {asked!r}, but this process sees no GPU, so it runs on the CPU.")
         return "cpu"

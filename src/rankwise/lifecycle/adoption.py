@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from rankwise.errors import LaunchError
 from rankwise.lifecycle.options import Options
-from rankwise.rendezvous.devices import choose_kind, survey
+from rankwise.rendezvous.devices import UNNUMBERED, choose_kind, survey
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.torch_internals import backend_for, store_of
 
@@ -28,7 +28,7 @@ def options_for(group: dist.ProcessGroup, options: Options) -> Options:
         backend = backend_for(group, kind)
     if options.backend not in (None, backend):
         raise LaunchError(f"backend={options.backend!r} was asked for, but a {backend!r} group already exists.")
-    if kind in ("cuda", "xpu") and (device is None or device.index is None):
+    if kind not in UNNUMBERED and (device is None or device.index is None):
         module = torch.get_device_module(kind)
         if module.is_initialized():
             device = torch.device(kind, module.current_device())

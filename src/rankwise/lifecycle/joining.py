@@ -13,13 +13,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rankwise import runtime
+from rankwise import runtime, torch_internals
 from rankwise.collectives.groups import run
 from rankwise.comm.call import Call
 from rankwise.comm.pool import SECONDS_TO_CONNECT
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, parent
-from rankwise.lifecycle import exits
+from rankwise.lifecycle import accelerators, exits
 from rankwise.lifecycle.greeting import without_gloos_greeting
 from rankwise.lifecycle.leaving import leave
 from rankwise.lifecycle.options import Options
@@ -49,6 +49,8 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
         runtime.install(new)
         cleanup.callback(lambda: runtime.install(Runtime()))
         _export(cleanup, parent.exports(vars(world), _network_variables(meeting)))
+        if request.may_share and "nccl" in world.backend:
+            _export(cleanup, devices.sharing_variables(world.rank, world.node_count, os.environ))
         if meeting:
             with without_gloos_greeting():
                 _connect(new, cleanup, meeting, options, adopts=adopted is not None)
@@ -80,9 +82,18 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
 
     run("init", None, prepare)
     users_hook = sys.excepthook
-    if not adopts:
-        _make_default_group(world, meeting.store, options.timeout)
+
+    def make_group() -> None:
+        if not adopts:
+            _make_default_group(world, meeting.store, options.timeout)
+
+    if accelerators.are_in_use(world):
+        accelerators.connect(new, make_group, options)
+    else:
+        make_group()
     assert dist.group.WORLD is not None
+    assert communicators.job is not None
+    communicators.job.count_nccl_calls = torch_internals.nccl_counter(dist.group.WORLD)
     new.joined_group = weakref.ref(dist.group.WORLD)
     if world.size == 1:
         sys.excepthook = users_hook  # torch's would put "[rank0]:" before every line.
@@ -92,13 +103,14 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
 
 
 def _make_default_group(world: World, store: dist.Store, timeout: float) -> None:
+    store.set_timeout(timedelta(seconds=timeout))  # nccl waits in it for a group's first rank, as does gloo.
     dist.init_process_group(
         world.backend,
         store=dist.PrefixStore("default", store),
         rank=world.rank,
         world_size=world.size,
         timeout=timedelta(seconds=timeout),
-        device_id=world.device if world.backend == "nccl" else None,
+        device_id=world.device if "nccl" in world.backend and torch_internals.should_bind_nccl() else None,
     )
 
 
@@ -129,7 +141,7 @@ def _export(cleanup: contextlib.ExitStack, variables: Mapping[str, str]) -> None
 
 def _request_device(placement: Placement, options: Options, adopted: StoreConnection | None) -> DeviceRequest:
     try:
-        return devices.make_request(options.device, options.backend)
+        return devices.make_request(options.device, options.backend, may_share=options.shares_gpu)
     except LaunchError as error:
         if placement.world_size > 1 and dist.is_available():  # Or the others would wait for this rank in vain.
             with contextlib.suppress(LaunchError):

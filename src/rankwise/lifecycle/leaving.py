@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import TracebackType
 
 import torch.distributed as dist
 
 from rankwise import runtime, torch_internals
 from rankwise.errors import PeerError
-from rankwise.lifecycle import exits
+from rankwise.lifecycle import accelerators, exits
 from rankwise.log import notify
 from rankwise.messages import summarize
 from rankwise.monitor import stacks
@@ -30,18 +31,26 @@ def leave(
     error = _failure_behind(error)
     cause = _cause_elsewhere(old, error)
     in_trouble = old.world.size > 1 and (error is not None or old.failure is not None)
+    ends_groups = owns_groups and runtime.default_group() is not None  # The user may have destroyed it.
+    has_devices = accelerators.are_in_use(old.world)
+
+    # Others may still need this rank's last collectives. The monitor is on meanwhile, and says if one cannot finish.
+    is_stuck = False
+    if ends_groups and has_devices and not in_trouble:
+        is_stuck = in_trouble = not accelerators.finish_work(old, old.communicators.timeout)
+        cause = old.monitor.obstacle if is_stuck and old.monitor else cause
 
     if old.monitor:
         has_left: HasLeft = "everything" if owns_groups or old.is_exiting else "rankwise"
         old.monitor.stop(_ending(error, cause, has_left), linger=0 if in_trouble else _LINGER)
     old.communicators.close()
 
-    if owns_groups and runtime.default_group() is not None:  # The user may have destroyed it.
-        if in_trouble:
-            # nccl would wait for work that a failed job never finishes.
-            _tear_down_with_a_limit(aborts=old.world.backend != "gloo" and (cause is not None or old.is_exiting))
-        else:
-            dist.destroy_process_group()
+    if ends_groups and has_devices:
+        _end_device_groups(old, is_hopeless=is_stuck or (in_trouble and (cause is not None or old.is_exiting)))
+    elif ends_groups and in_trouble:
+        _tear_down_with_a_limit(dist.destroy_process_group)
+    elif ends_groups:
+        dist.destroy_process_group()
     if in_trouble and (cause or (error and torch_internals.is_connection_error(error))):
         exits.let_culprit_exit_first(now=old.is_exiting)
 
@@ -73,9 +82,23 @@ def _ending(error: BaseException | None, cause: Cause | None, has_left: HasLeft)
     return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
 
 
-def _tear_down_with_a_limit(*, aborts: bool) -> None:
+def _end_device_groups(old: Runtime, *, is_hopeless: bool) -> None:
+    """Destroying waits for unfinished work, so work that cannot finish is aborted. Both wait for CUDA graphs to die."""
+    assert old.world is not None
+    aborts = is_hopeless or not accelerators.finish_work(old, _SECONDS_TO_TEAR_DOWN)
+    graphs = torch_internals.cuda_graphs() if old.is_exiting else []
+
+    def tear_down() -> None:
+        for graph in graphs:
+            graph.reset()
+        torch_internals.abort_groups() if aborts else dist.destroy_process_group()
+
+    _tear_down_with_a_limit(accelerators.on_device(old.world, tear_down))
+
+
+def _tear_down_with_a_limit(tear_down: Callable[[], None]) -> None:
     try:
-        within(_SECONDS_TO_TEAR_DOWN, torch_internals.abort_groups if aborts else dist.destroy_process_group)
+        within(_SECONDS_TO_TEAR_DOWN, tear_down)
     except TimeoutError:
         notify(f"torch has not closed its groups within {_SECONDS_TO_TEAR_DOWN:g} s, so they are left open.")
     except RuntimeError as error:  # It must not take the place of the user's exception.

@@ -11,12 +11,15 @@ from rankwise.timeouts import DEFAULT_TIMEOUT, to_seconds
 
 Duration = float | timedelta
 
+SHARE_GPU = "RANKWISE_SHARE_GPU"
+_SWITCH = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 _DEFAULTS = {"timeout": DEFAULT_TIMEOUT, "startup_timeout": 600.0, "stall_warning": 120.0}
 
 
 class Options(NamedTuple):
     device: torch.device | None
     backend: str | None
+    shares_gpu: bool
     timeout: float
     startup_timeout: float
     stall_warning: float
@@ -30,6 +33,7 @@ def read_options(device: torch.device | str | None, backend: str | None, **durat
     return Options(
         env.parse("RANKWISE_DEVICE", _device) if device is None else _device(device),
         (backend or env.text("RANKWISE_BACKEND") or "").lower() or None,
+        bool(env.parse(SHARE_GPU, _switch)),
         **{name: _duration(name, durations.get(name), env) for name in _DEFAULTS},
     )
 
@@ -39,6 +43,12 @@ def _device(device: torch.device | str) -> torch.device:
         return torch.device(device)
     except (RuntimeError, TypeError):
         raise ValueError(f"device must be such as 'cpu', 'cuda' or 'cuda:1', not {device!r}.") from None
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _SWITCH:
+        raise ValueError("it must be 1 or 0")
+    return _SWITCH[text.lower()]
 
 
 def _duration(name: str, given: Duration | None, env: Variables) -> float:

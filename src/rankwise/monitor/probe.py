@@ -58,7 +58,7 @@ class Probe:
         described = threads.describe_threads(self._samples, with_exceptions=thorough)
         working = next((thread.id for thread in described if not thread.is_joining), None)
         for thread in self._samples.keys() - {operation.thread for operation in operations}:
-            operations += self._unrecorded_operations(thread, groups, is_working=thread == working)
+            operations += self._unrecorded_operations(thread, groups, thread == working, 0 if thorough else patience)
         operations = [operation for operation in operations if thorough or operation.seconds]
         wanted = {working, *(operation.thread for operation in operations)}
         shown = [
@@ -83,14 +83,15 @@ class Probe:
         self._recorder.read_progress()
         self._recorder.read_entries()
         recorded = self._recorder.last
-        group = None
+        candidates = []
         if arguments and arguments.group:
-            group = self._groups.facts_of(arguments.group)
+            candidates = self._groups.facts_of(arguments.group)
         elif name and not arguments:  # As in backward: the stack does not tell the group, but its call was the last.
-            group = next((g for g in self._groups.all() if [g.torch_name] == list(recorded)[-1:]), None)
+            candidates = [each for each in self._groups.all() if [each.torch_name] == list(recorded)[-1:]]
+        group = next((each for each in candidates if each.is_gloo == torch_internals.is_from_gloo(error)), None)
         operation = self._torch_operation(name or _SOME_CALL, group, arguments.peers if arguments else None)
         if group and not (arguments and arguments.peers is not None):
-            call = recorded.get(group.torch_name)
+            call = recorded.get(group.torch_name) if group.is_gloo else None
             operation = _numbered(operation, call) if call else _counted(operation, group)
         return replace(
             operation,
@@ -135,7 +136,7 @@ class Probe:
 
     def _recorded_operations(self, groups: Sequence[GroupFacts], since: dict[int, float]) -> Iterator[Operation]:
         """gloo's unfinished collectives, whoever has started them: the user, DDP or a library."""
-        by_name = {group.torch_name: group for group in groups}
+        by_name = {group.torch_name: group for group in groups if group.is_gloo}
         for call in self._recorder.unfinished():
             # The thread that started it may have ended, or may be autograd's, which shows no Python.
             thread = call.thread if call.thread in self._samples else threading.main_thread().ident or 0
@@ -145,34 +146,54 @@ class Probe:
                 operation = replace(_numbered(operation, call), is_asynchronous=not name)
                 yield self._placed(operation, thread, max(since[call.backend_id], self._still_since[thread]))
 
-    def _unrecorded_operations(self, thread: int, groups: Sequence[GroupFacts], *, is_working: bool) -> list[Operation]:
-        """What the stack alone tells: of sends and receives, of new groups, and where there is no flight recorder."""
+    def _unrecorded_operations(
+        self, thread: int, groups: Sequence[GroupFacts], is_working: bool, patience: float
+    ) -> Iterator[Operation]:
+        """What gloo's flight recorder does not show: sends and receives, new groups, and calls on other backends."""
         frames, _, arguments = self._samples[thread]
         name = torch_internals.waiting_call(frames)
         unrecorded = [group for group in groups if not (group.is_gloo and self._recorder.progress)]
-        found: list[tuple[Operation, Hashable]] = []
+
+        def since(group: GroupFacts | None) -> float:
+            mark = (group.name, group.started) if group else ("groups", len(groups))
+            return max(self._still_since[thread], self._stopwatch.since(*mark))
+
         if name and arguments and arguments.group is None:
-            found.append((self._torch_operation(name, None, arguments.peers), len(groups)))
-        elif name and arguments and arguments.group:
-            group = self._groups.facts_of(arguments.group)
-            if group and arguments.peers is not None:
-                if is_working:  # Another thread may listen for messages for as long as the job runs.
-                    found.append((self._torch_operation(name, group, arguments.peers), group.started))
-            elif group and group.name in (each.name for each in unrecorded):
-                found.append((_counted(self._torch_operation(name, group), group), group.started))
-        else:
-            # gloo blocks only inside torch. nccl's calls return at once, so the wait for them can be on any line.
-            for group in unrecorded:
-                if group.started and (name or (is_working and not group.is_gloo)):
-                    operation = self._torch_operation(name or _SOME_CALL, group)
-                    guess = replace(operation, number=group.started, is_certain=False, can_be_interrupted=False)
-                    found.append((guess, group.started))
-        return [
-            self._placed(
-                operation, thread, max(self._still_since[thread], self._stopwatch.since(operation.group, mark))
-            )
-            for operation, mark in found
-        ]
+            yield self._placed(self._torch_operation(name, None, arguments.peers), thread, since(None))
+            return
+        if name and arguments and arguments.group:
+            passed = self._groups.facts_of(arguments.group)
+            if arguments.peers is not None:
+                if passed and is_working:  # Another thread may listen for messages for as long as the job runs.
+                    yield self._placed(
+                        self._torch_operation(name, passed[0], arguments.peers), thread, since(passed[0])
+                    )
+                return
+            unrecorded = [group for group in passed if group.name in (each.name for each in unrecorded)]
+            if len(passed) == len(unrecorded) == 1:
+                yield self._placed(
+                    _counted(self._torch_operation(name, passed[0]), passed[0]), thread, since(passed[0])
+                )
+                return
+        # gloo blocks only inside torch. nccl's calls return at once, so the wait for them can be on any line.
+        for group in unrecorded:
+            if group.started and (name or (is_working and not group.is_gloo)):
+                is_overdue = self._stopwatch.now - since(group) >= patience
+                if operation := self._last_collective(name, group, is_overdue):
+                    yield self._placed(operation, thread, since(group))
+
+    def _last_collective(self, name: str | None, group: GroupFacts, is_overdue: bool) -> Operation | None:
+        """Unless it is known to be done. Looking can cost some milliseconds, so only an overdue one is looked at."""
+        is_unfinished = self._groups.is_in_a_collective(group) if is_overdue else None
+        if is_unfinished is False:
+            return None
+        return replace(
+            self._torch_operation(name or _SOME_CALL, group),
+            number=group.started or 0,
+            is_certain=bool(is_unfinished),
+            is_asynchronous=not name,
+            can_be_interrupted=False,
+        )
 
     def _torch_operation(self, name: str, group: GroupFacts | None, peers: Sequence[int] | None = None) -> Operation:
         members = group.members if group else None
@@ -182,6 +203,7 @@ class Probe:
             group=group.name if group else "",
             members=members if peers is None else sorted({self.identity.rank, *peers}),
             can_be_interrupted=bool(group and group.is_gloo and not torch_internals.torchs_gloo_is_lazy()),
+            is_nccl=bool(group and torch_internals.is_nccl(group.backend)),
         )
 
     def _placed(self, operation: Operation, thread: int, since: float) -> Operation:
@@ -199,7 +221,8 @@ class Probe:
 
     def _torch_callers(self, groups: Sequence[GroupFacts]) -> dict[str, int]:
         recorded = self._recorder.last
-        return {group.name: recorded[group.torch_name].thread for group in groups if group.torch_name in recorded}
+        known = (group for group in groups if group.is_gloo and group.torch_name in recorded)
+        return {group.name: recorded[group.torch_name].thread for group in known}
 
     def _slow_exit(self) -> Ending | None:
         error = threads.uncaught_exception()

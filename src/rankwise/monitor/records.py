@@ -40,6 +40,7 @@ class Operation:
     is_patient: bool = False
     """Whether it waits on purpose, for `main_first` or `run_on_main`."""
     can_be_interrupted: bool = True
+    is_nccl: bool = False
     needs_every_member: bool = False
     """Whether no member can finish it before all have started it. A broadcast's source, for one, can."""
     elements: int = 0

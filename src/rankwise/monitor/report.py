@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rankwise.messages import name_ranks, ranks_by
+from rankwise.messages import NCCL_ADVICE, name_ranks, ranks_by
 from rankwise.monitor import diagnosis
 from rankwise.monitor.diagnosis import Obstacle, Stall
 from rankwise.monitor.records import Cause, Operation, RankState, Snapshot
@@ -58,7 +58,10 @@ def describe_obstacle(obstacle: Obstacle) -> Cause:
 
 def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:
     verb = "cannot finish" if is_sure else "may not be able to finish"
-    return f"{operation.name} at {operation.site} {verb}: {cause.text}"
+    text = f"{operation.name} at {operation.site} {verb}: {cause.text}"
+    if is_sure and operation.is_nccl:
+        text += "\nA call on nccl cannot be interrupted safely. End the job, or this rank waits until the timeout."
+    return text
 
 
 def _lead(stall: Stall) -> str:
@@ -73,6 +76,8 @@ def _without_a_late_rank(stall: Stall, snapshot: Snapshot) -> str:
         return "It receives from any rank, so rankwise cannot tell which one is late."
     if diagnosis.threads_on_one_group(stall, snapshot):
         return "No rank is late."
+    if stall.operation.is_nccl:
+        return f"No rank is late, but the GPUs do not finish the call.\n{NCCL_ADVICE}"
     return "No rank is late, and rankwise cannot tell why the call does not finish."
 
 

@@ -60,6 +60,8 @@ class Monitor:
         self._serials = itertools.count(-1, -1)  # The probe's are positive.
         self._interruptions: dict[Wait, tuple[float, Decision]] = {}  # with the time that each is due
         self._told: set[str] = set()
+        self.obstacle: Cause | None = None
+        """Why a wait in torch may never end, once the user has been told. Our own waits for torch then give up."""
         self._farewell: tuple[Ending, float] | None = None
 
     # Before the thread starts
@@ -241,6 +243,7 @@ class Monitor:
     def _announce(self, operation: Operation, cause: Cause, *, is_sure: bool) -> None:
         if self.is_news(cause):
             notify(report.describe_wait(operation, cause, is_sure=is_sure))
+        self.obstacle = cause
 
     def _leave(self, ending: Ending, linger: float) -> None:
         farewell = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)

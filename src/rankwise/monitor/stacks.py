@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import sys
 import traceback
 from collections.abc import Sequence
 from types import FrameType
@@ -81,10 +80,6 @@ def site(frames: Sequence[Frame]) -> str:
         if _library(file) not in ("rankwise", "torch", "python"):
             return f"{_short(file)}:{line}"
     return "an unknown line"
-
-
-def call_site() -> str:
-    return site(frames_in(chain_of(sys._getframe())))
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -57,10 +57,20 @@ def describe_threads(samples: dict[int, ThreadSample], *, with_exceptions: bool)
 
 
 def whole_stack(samples: dict[int, ThreadSample], thread: int) -> list[stacks.Frame]:
+    return _continued(samples[thread].frames, samples.values())
+
+
+def call_site() -> str:
+    """The line that has called into rankwise, as in "train.py:88"."""
+    frames = stacks.frames_in(stacks.chain_of(sys._getframe()))
+    others = sample_threads(None).values() if torch_internals.is_autograd_thread(frames) else ()
+    return stacks.site(_continued(frames, others))
+
+
+def _continued(frames: list[stacks.Frame], others: Iterable[ThreadSample]) -> list[stacks.Frame]:
     """On a GPU, backward runs on a thread of its own, whose stack continues that of the thread that called it."""
-    frames = samples[thread].frames
     if torch_internals.is_autograd_thread(frames):
-        for other in samples.values():
+        for other in others:
             if torch_internals.waiting_call(other.frames) == "backward" and other.frames is not frames:
                 return other.frames + frames
     return frames

@@ -16,14 +16,20 @@ Marks = tuple[int, int]
 
 
 class GroupFacts(NamedTuple):
+    """Of one backend of a group. The two of "cpu:gloo,cuda:nccl" count their calls apart."""
+
     name: str
     """The same on all members, and on no other rank's group."""
     torch_name: str
     members: Sequence[int] | None
     """None for the whole job."""
-    is_gloo: bool
+    backend: str
     started: int | None = None
     """How many collectives this rank has started. With gloo it may be too high."""
+
+    @property
+    def is_gloo(self) -> bool:
+        return self.backend == "gloo"
 
 
 def name_of(group: dist.ProcessGroup, members: Sequence[int]) -> str:
@@ -38,33 +44,51 @@ class TorchGroups:
         self._facts: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupFacts] = weakref.WeakKeyDictionary()
 
     def all(self) -> list[GroupFacts]:
-        return [facts for group in torch_internals.all_groups() if (facts := self.facts_of(group))]
+        return [facts for group in torch_internals.all_groups() for facts in self.facts_of(group)]
 
-    def facts_of(self, group: dist.ProcessGroup) -> GroupFacts | None:
-        """None for a group of one, and for one that is half made, destroyed, or part of another job."""
+    def facts_of(self, group: dist.ProcessGroup) -> list[GroupFacts]:
+        """gloo's come first. Empty for a group of one, and for one that is half made, destroyed, or of another job."""
         default = dist.group.WORLD
         if default is None or (default.rank(), default.size()) != (self._rank, self._size) or group.size() == 1:
-            return None
-        gloo = torch_internals.gloo_backend(group)
+            return []
         if group not in self._facts:
             try:
                 members = dist.get_process_group_ranks(group)
             except (KeyError, ValueError):
-                return None
+                return []
             some = None if len(members) == self._size else sorted(members)
-            self._facts[group] = GroupFacts(name_of(group, members), group.group_name, some, gloo is not None)
-        return self._facts[group]._replace(started=torch_internals.sequence_number(gloo or group))
+            self._facts[group] = GroupFacts(name_of(group, members), group.group_name, some, "")
+        common, backends = self._facts[group], torch_internals.backends_of(group) or {"unknown": group}
+        facts = [
+            common._replace(
+                name=f"{common.name}/{name}", backend=name, started=torch_internals.sequence_number(backend)
+            )
+            for name, backend in backends.items()
+        ]
+        return sorted(facts, key=lambda each: not each.is_gloo)
+
+    def is_in_a_collective(self, facts: GroupFacts) -> bool | None:
+        """Whether the GPU has yet to finish one. None if that cannot be told."""
+        group = self._find(facts.name) if torch_internals.is_nccl(facts.backend) else None
+        if group is None:
+            return None
+        return torch_internals.nccl_is_in_a_collective(
+            torch_internals.backends_of(group)[facts.backend], facts.torch_name
+        )
 
     def interrupt(self, name: str, peers: Collection[int] | None) -> bool:
         """Make the calls on one gloo group raise. With `peers`, only if a connection to one of them is still open."""
-        for group in torch_internals.all_groups():
-            facts = self.facts_of(group)
-            if facts and facts.name == name and facts.is_gloo:
-                members = dist.get_process_group_ranks(group)
-                others = [index for index, rank in enumerate(members) if rank != self._rank]
-                chosen = [index for index in others if peers is None or members[index] in peers]
-                return torch_internals.break_gloo(torch_internals.gloo_backend(group), chosen)
-        return False
+        group = self._find(name)
+        if group is None:
+            return False
+        members = dist.get_process_group_ranks(group)
+        others = [index for index, rank in enumerate(members) if rank != self._rank]
+        chosen = [index for index in others if peers is None or members[index] in peers]
+        return torch_internals.break_gloo(torch_internals.backends_of(group)["gloo"], chosen)
+
+    def _find(self, name: str) -> dist.ProcessGroup | None:
+        known = ((group, self._facts.get(group)) for group in torch_internals.all_groups())
+        return next((group for group, facts in known if facts and facts.name == name.rpartition("/")[0]), None)
 
 
 class Recorder:

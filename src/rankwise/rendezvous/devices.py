@@ -1,5 +1,7 @@
-"""Which device and backend each rank gets. The choices are pure; only `survey` and `select` touch hardware."""
+"""Which device and backend each rank gets. The choices are pure; the functions from `survey` on look at hardware."""
 
+import contextlib
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,18 +9,23 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from rankwise import torch_internals
 from rankwise.errors import LaunchError
-from rankwise.messages import name_ranks, table
+from rankwise.messages import name_ranks, summarize, table
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl", "mps": "gloo", "cpu": "gloo"}  # ROCm calls itself cuda.
+UNNUMBERED = ("cpu", "mps")
+_NO_UUID = ("", "5858")  # Without the zeros. An AMD card with no unique id gives "XX" in hex.
 
 
 class Hardware(NamedTuple):
     """What one process can see."""
 
     devices: Mapping[str, int]
-    """How many devices of each kind."""
+    """How many devices of each kind, the preferred kind first."""
     backends: Sequence[str]
+    default_backends: Mapping[str, str] = _BACKENDS
+    """For each kind of device that torch knows."""
 
 
 @dataclass(frozen=True)
@@ -30,24 +37,29 @@ class DeviceRequest:
     index: int | None = None
     visible: Sequence[str] = ()
     """The UUIDs of its accelerators, by index. Indices say nothing: each task may see its own as 0."""
+    may_share: bool = False
 
 
 def choose_kind(device: torch.device | None, backend: str | None, hardware: Hardware) -> tuple[str, str]:
     """The kind of device and the backend, from what the user asked for and what is there."""
-    present = [kind for kind in ("cuda", "xpu") if hardware.devices.get(kind)]
+    present = [kind for kind, count in hardware.devices.items() if count and kind not in UNNUMBERED]
+    defaults = hardware.default_backends
     kind = device.type if device is not None else next(iter(present), "cpu")
-    if kind not in _BACKENDS:
-        raise LaunchError(f"device={kind!r} is not supported. Choose one of {', '.join(_BACKENDS)}.")
+    if kind not in defaults:
+        raise LaunchError(
+            f"device={kind!r} is not supported. Choose one of {', '.join(defaults)}, or first import the package "
+            "that makes it torch's accelerator."
+        )
     count = hardware.devices.get(kind, 0)
     if kind != "cpu" and count <= (device.index or 0 if device is not None else 0):
         raise LaunchError(f"device={str(device)!r} was asked for, but this process sees {count} of that kind.")
     if backend is None:
-        return kind, _BACKENDS[kind] if _BACKENDS[kind] in hardware.backends else "gloo"
+        return kind, defaults[kind] if defaults[kind] in hardware.backends else "gloo"
     for name in (part.rpartition(":")[2] for part in backend.split(",")):  # nccl, or cpu:gloo,cuda:nccl
         if name not in hardware.backends:
             have = ", ".join(hardware.backends) or "none"
             raise LaunchError(f"backend={backend!r} is not in this build of torch, which has: {have}.")
-    if backend in ("nccl", "xccl") and backend != _BACKENDS[kind]:
+    if backend in ("nccl", "xccl") and backend != defaults[kind]:
         raise LaunchError(f"backend={backend!r} cannot work with the device {kind!r}. Use backend='gloo'.")
     return kind, backend
 
@@ -63,12 +75,14 @@ def assign(host: str, requests: Mapping[int, DeviceRequest]) -> dict[int, int | 
             None if not request.visible else turn % len(request.visible) if request.index is None else request.index
         )
     taken = _taken(requests, indices)
-    if len(set(taken.values())) < len(taken) and any(request.backend != "gloo" for request in requests.values()):
+    can_share = all(each.backend == "gloo" or (each.may_share and "nccl" in each.backend) for each in requests.values())
+    if len(set(taken.values())) < len(taken) and not can_share:
         rows = [(f"rank {rank}", f"{requests[rank].kind}:{indices[rank]}", uuid) for rank, uuid in taken.items()]
         raise LaunchError(
             f"Several ranks on {host} would use the same GPU.\n{table(rows, most=16)}\n"
             "Start one rank per GPU; if you make the group yourself, call torch.cuda.set_device first. "
-            "To share GPUs on purpose, pass backend='gloo'."
+            "To share a GPU for debugging, use `rankwise run --share-gpu`, set RANKWISE_SHARE_GPU=1, or pass "
+            "backend='gloo'."
         )
     return indices
 
@@ -82,7 +96,7 @@ def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[i
             f"{idle} of the {len(seen)} GPUs on {host} are idle. To use them, start one rank per GPU, "
             "as `rankwise run` does."
         )
-    if len(seen) > 1 and all(len(request.visible) == 1 and request.backend == "nccl" for request in requests.values()):
+    if len(seen) > 1 and all(len(each.visible) == 1 and each.backend == "nccl" for each in requests.values()):
         found["isolated"] = (
             f"{name_ranks(requests)} on {host} each see one GPU only. If nccl fails with 'invalid device "
             "ordinal', ask for GPUs per node instead of per task, or add --gpu-bind=none."
@@ -96,31 +110,79 @@ def _taken(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | No
 
 def survey(device: torch.device | None = None) -> Hardware:
     """Count the devices, but only of the kind asked for: a CPU job must not wake CUDA."""
-    kinds = ("cuda", "xpu") if device is None else {device.type} & {"cuda", "xpu", "mps"}
+    asked = None if device is None else device.type
+    known = [] if asked == "cpu" else [torch_internals.accelerator_kind(), "cuda", "xpu", "mps"]
+    kinds = [kind for kind in known if kind and (kind == asked if asked else kind != "mps")]
     backends = dist.Backend.backend_list if dist.is_available() else []
     return Hardware(
         {kind: torch.get_device_module(kind).device_count() for kind in kinds},
         [name for name in backends if name not in ("undefined", "fake") and dist.is_backend_available(name)],
+        {kind: _torchs_backend(kind) for kind in kinds} | _BACKENDS,
     )
 
 
-def make_request(device: torch.device | None, backend: str | None) -> DeviceRequest:
+def _torchs_backend(kind: str) -> str:
+    with contextlib.suppress(AttributeError, ValueError):  # No torch.distributed, or no backend for that kind.
+        return dist.get_default_backend_for_device(kind)
+    return "gloo"
+
+
+def make_request(device: torch.device | None, backend: str | None, *, may_share: bool = False) -> DeviceRequest:
     hardware = survey(device)
     kind, backend = choose_kind(device, backend, hardware)
-    if kind not in ("cuda", "xpu"):
+    if kind in UNNUMBERED:
         return DeviceRequest(kind, backend)
-    module = torch.get_device_module(kind)
-    visible = [_identity(module.get_device_properties(index), index) for index in range(hardware.devices[kind])]
-    return DeviceRequest(kind, backend, device.index if device is not None else None, visible)
+    visible = identities(_properties(kind, hardware.devices[kind]))
+    choose_kind(device, backend, hardware._replace(devices={kind: len(visible)}))  # There may be fewer than counted.
+    return DeviceRequest(kind, backend, device.index if device is not None else None, visible, may_share)
 
 
-def _identity(properties: object, index: int) -> str:
-    uuid = str(getattr(properties, "uuid", ""))
-    if uuid.strip("0-"):
-        return uuid
-    # Some ROCm and XPU builds tell no UUID.
-    bus = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
-    return f"device {index}" if None in bus else "pci " + ":".join(map(str, bus))
+def _properties(kind: str, count: int) -> list[object]:
+    """Of the devices that really work. The count comes from the driver's tools, which need not agree."""
+    module, found = torch.get_device_module(kind), []
+    for index in range(count):
+        try:
+            found.append(module.get_device_properties(index) if hasattr(module, "get_device_properties") else None)
+        except Exception as error:
+            if found:  # Under MIG, NVML counts the host's cards, but CUDA shows one instance.
+                break
+            raise LaunchError(
+                f"torch counts {count} {kind} device(s) on {socket.gethostname()}, but cannot start them: "
+                f"{summarize(error)}\nCheck the driver on that host. To run on the CPU, set RANKWISE_DEVICE=cpu."
+            ) from None
+    return found
+
+
+def identities(devices: Sequence[object]) -> list[str]:
+    """What tells each device from the host's others, from their properties."""
+    uuids = [str(getattr(properties, "uuid", "")) for properties in devices]
+    found = []
+    for index, (uuid, properties) in enumerate(zip(uuids, devices, strict=True)):
+        address = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+        if uuid.strip("0-") not in _NO_UUID and uuids.count(uuid) == 1:
+            found.append(uuid)
+        else:
+            found.append(f"device {index}" if None in address else "pci " + ":".join(map(str, address)))
+    return found
+
+
+def name_of(device: torch.device) -> str | None:
+    """Such as "NVIDIA H100 80GB HBM3"."""
+    if device.index is None:
+        return None
+    return getattr(_properties(device.type, device.index + 1)[-1], "name", None)
+
+
+def sharing_variables(rank: int, node_count: int, env: Mapping[str, str]) -> dict[str, str]:
+    """What lets nccl run several ranks on one GPU. It refuses that only on one host, so each rank claims to be its own.
+
+    The ranks then talk over sockets. What the user has set is kept, but for the host's id.
+    """
+    settings = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+    settings |= dict.fromkeys(["NCCL_MNNVL_ENABLE", "NCCL_NVLS_ENABLE", "NCCL_CUMEM_HOST_ENABLE"], "0")
+    if node_count == 1:
+        settings["NCCL_SOCKET_IFNAME"] = "lo"
+    return {name: value for name, value in settings.items() if name not in env} | {"NCCL_HOSTID": f"rank-{rank}"}
 
 
 def select(device: torch.device) -> None:

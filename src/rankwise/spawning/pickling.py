@@ -10,9 +10,12 @@ import marshal
 import pickle
 import sys
 from types import CodeType, FunctionType
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
+
+if TYPE_CHECKING:
+    import torch
 
 
 def send(value: Any, file: IO[bytes]) -> None:
@@ -31,8 +34,22 @@ def send(value: Any, file: IO[bytes]) -> None:
     pickler.dump(dict(copied))  # The same pickler, so these are the very objects that `value` holds.
 
 
-def receive(file: IO[bytes]) -> Any:
-    unpickler = pickle.Unpickler(file)
+def receive(file: IO[bytes], device: "torch.device") -> Any:
+    """A tensor from the caller's GPU lands on `device`, if that is one of its kind."""
+    import torch
+
+    from rankwise.torch_internals import STORAGE_LOADER
+
+    moves = {f"{device.type}:{index}": str(device) for index in range(torch.get_device_module(device).device_count())}
+
+    def load_storage(saved: bytes) -> Any:
+        return torch.load(io.BytesIO(saved), map_location=moves, weights_only=False)
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return load_storage if (module, name) == STORAGE_LOADER else super().find_class(module, name)
+
+    unpickler = Unpickler(file)
     value = unpickler.load()
     vars(sys.modules["__main__"]).update(unpickler.load())
     return value

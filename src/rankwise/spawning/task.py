@@ -40,7 +40,7 @@ def main() -> None:
             import torch
 
             rankwise.configure_threads()
-            fn, args = pickling.receive(file)
+            fn, args = pickling.receive(file, rankwise.device())
             module = SimpleNamespace(__name__="cloudpickle", Pickler=pickling.ReplyPickler)
             torch.save(fn(*args), result_file, pickle_module=module)
 

@@ -18,6 +18,7 @@ import torch
 
 import rankwise
 from rankwise import torch_internals
+from rankwise.lifecycle.options import SHARE_GPU
 from rankwise.spawning import supervisor
 from rankwise.spawning.rank import flush_output
 from rankwise.spawning.supervisor import Job
@@ -80,7 +81,7 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
         os._exit(code)
 
 
-def rerun(job: Job, rank: int, size: int, item: pytest.Function) -> subprocess.Popen[bytes]:
+def rerun(job: Job, rank: int, size: int, item: pytest.Function, shares_gpu: bool) -> subprocess.Popen[bytes]:
     """The same pytest command again, which the task narrows down to this test."""
     config = item.config
     options = [*itertools.takewhile("--".__ne__, config.invocation_params.args)]
@@ -95,7 +96,11 @@ def rerun(job: Job, rank: int, size: int, item: pytest.Function) -> subprocess.P
     }
     return subprocess.Popen(
         [sys.executable, "-m", "pytest", *map(str, options)],
-        env={**supervisor.environment(rank, size), RANK_TASK: json.dumps(task)},
+        env={
+            **supervisor.environment(rank, size),
+            RANK_TASK: json.dumps(task),
+            **({SHARE_GPU: "1"} if shares_gpu else {}),
+        },
         cwd=config.invocation_params.dir,
         stdin=subprocess.DEVNULL,
         start_new_session=True,

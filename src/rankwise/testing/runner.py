@@ -27,13 +27,17 @@ is_rank = False
 
 def run(item: pytest.Function, size: int, device: str, timeout: float, report: pytest.StashKey[str]) -> None:
     __tracebackhide__ = True
-    if device != "cpu" and (count := torch.get_device_module(torch.device(device)).device_count()) < size:
+    count = size if device == "cpu" else torch.get_device_module(torch.device(device)).device_count()
+    shares_gpu = count < size
+    if shares_gpu and not (count and torch.device(device).type == "cuda"):
         pytest.skip(f"needs {size} {device} devices, but there are {count}")
     forks = processes.can_fork(device)
     with new_job() as job:
         body = functools.partial(_be_rank, item, job.folder, device)
         for rank in range(size):
-            job.add(processes.fork(job, rank, size, body) if forks else processes.rerun(job, rank, size, item))
+            job.add(
+                processes.fork(job, rank, size, body) if forks else processes.rerun(job, rank, size, item, shares_gpu)
+            )
         failure = job.wait(_alarm(job, timeout))
         verdicts = [json.loads(file.read_text()) for file in sorted(job.folder.glob("result-*"))]
     if failure is None or failure.is_echo:  # A rank that skips leaves the others waiting in vain.

@@ -1,0 +1,119 @@
+"""Stalls and deaths on nccl, where a rank waits at whichever line first needs a result."""
+
+import signal
+
+import pytest
+from monitor.matrix import at, blamed, last_words, script
+
+pytestmark = pytest.mark.slow
+QUICK = {"RANKWISE_STALL_WARNING": 4, "TORCH_FR_BUFFER_SIZE": 2000}
+CALLS = {
+    "raw": "dist.all_reduce(x); x.sum().item()",
+    "ddp": "model(x).sum().backward(); model.module.bias.grad.item()",
+    "ours": "rw.all_reduce(x).sum().item()",
+}
+
+
+def program(call, fault, backend="nccl"):
+    """Rank 1 has the fault before the fourth step."""
+    return script(f"""
+        rw.init(backend={backend!r})
+        model, x = rw.ddp(torch.nn.Linear(2, 1)), torch.zeros(1, 2, device="cuda")
+        for step in range(5):
+            if step == 3 and rw.rank() == 1:
+                {fault}
+            {CALLS[call]}
+    """)
+
+
+def start(gpu, source, size):
+    return gpu.start_ranks(source, size, env=QUICK | {"TORCH_FR_BUFFER_SIZE": None} if gpu.is_simulated else QUICK)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_late_rank_is_named_and_the_job_goes_on(gpu, call):
+    source = program(call, 'until("go")')
+    ranks = start(gpu, source, 3)
+    ranks[0].wait_for(f"{at(source, 'until(')} in <module>")
+    (gpu.folder / "go").touch()
+    assert [rank.wait().returncode for rank in ranks] == [0, 0, 0], ranks
+    assert blamed(ranks[0].stderr) == {1}, ranks
+    assert f"at {at(source, CALLS[call])} for rank 1 (" in ranks[0].stderr, ranks
+
+
+def test_a_collective_that_all_have_started_and_that_does_not_end_is_reported(gpu):
+    source = script("""
+        rw.init()
+        x = torch.ones(1, device="cuda")
+        torch.cuda._sleep(60 * 10**9)
+        dist.all_reduce(x)
+        x.item()
+    """)
+    first, _ = start(gpu, source, 2)
+    first.wait_for("NCCL_P2P_DISABLE=1")
+    assert f"at {at(source, 'x.item()')}. No rank is late, but the GPUs do not finish the call." in first.stderr, first
+
+
+def test_ranks_that_work_for_long_after_a_collective_are_not_reported(gpu):
+    source = script("""
+        rw.init(stall_warning=2)
+        x = torch.ones(1, device="cuda")
+        dist.all_reduce(x)
+        time.sleep(5)
+        torch.cuda._sleep(5 * 10**9)
+        print(x.item())
+    """)
+    assert gpu.output_of(source, 2) == ["2.0\n"] * 2
+
+
+ENDS = {
+    "raises": ("raise ValueError('bad batch')", 1, "raised ValueError: bad batch"),
+    "exits": ("sys.exit(7)", 7, "has left the job"),
+    "is killed": ("os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL, "was killed or crashed"),
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_our_call_raises_when_a_rank_ends(gpu, end):
+    fault, code, words = ENDS[end]
+    first, second = gpu.run_ranks(program("ours", fault), 2)
+    assert (first.returncode, second.returncode) == (1, code), (first, second)
+    assert (blamed(last_words(first)), words in last_words(first)) == ({1}, True), first
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_a_rank_that_waits_on_nccl_says_who_has_ended(gpu, end):
+    fault, code, words = ENDS[end]
+    first, second = gpu.start_ranks(program("ddp", fault), 2)
+    first.wait_for(words)
+    assert (second.wait().returncode, blamed(first.stderr)) == (code, {1}), (first, second)
+
+
+def test_with_a_mixed_backend_a_rank_that_has_left_is_named(gpu):
+    first, second = gpu.start_ranks(program("raw", "sys.exit()", "cpu:gloo,cuda:nccl"), 2)
+    first.wait_for("has left the job")
+    assert (second.wait().returncode, blamed(first.stderr)) == (0, {1}), (first, second)
+
+
+def test_a_rank_that_exits_with_a_collective_that_nobody_joins_keeps_its_exit_code(gpu):
+    source = script("""
+        rw.init()
+        if rw.is_main():
+            dist.all_reduce(torch.ones(1, device="cuda"))
+            sys.exit(7)
+    """)
+    first, second = gpu.run_ranks(source, 2)
+    assert (first.returncode, second.returncode) == (7, 0), (first, second)
+    assert "has left the job" in first.stderr, first
+
+
+def test_a_rank_that_fails_with_an_unfinished_collective_exits_while_the_others_live(gpu):
+    source = script("""
+        rw.init()
+        if rw.rank() == 1:
+            dist.all_reduce(torch.ones(1, device="cuda"))
+            sys.exit(7) if sys.argv[1] == "exit" else 1 / 0
+        until("go")
+    """)
+    jobs = [gpu.start_ranks(source, 2, how) for how in ("exit", "raise")]
+    assert [ranks[1].wait().returncode for ranks in jobs] == [7, 1], jobs

@@ -1,0 +1,89 @@
+"""Training, evaluating and resuming on the GPU; the drop-ins; and the examples."""
+
+import copy
+import re
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from support.gpus import on_gpus
+from torch import nn
+
+import rankwise as rw
+from rankwise import compat
+from rankwise.compat import detr
+
+pytestmark = pytest.mark.slow
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@on_gpus(1, 2, 3)
+def test_ddp_with_a_gathered_loss_has_the_gradient_of_one_process():
+    rw.seed(0, per_rank=False)
+    alone, x = nn.Linear(4, 3).double(), torch.randn(7, 4).double()
+    model = rw.ddp(copy.deepcopy(alone))
+    for _ in range(3):
+        alone(x).logsumexp(0).sum().backward()
+        rw.all_gather(model(rw.shard(x).to(rw.device()))).logsumexp(0).sum().backward()
+    torch.testing.assert_close(model.module.weight.grad.cpu(), alone.weight.grad)
+
+
+@on_gpus(1, 2, 3)
+def test_evaluating_borrows_the_main_ranks_buffers():
+    rw.seed(0)
+    model = rw.ddp(nn.BatchNorm1d(2))
+    model(torch.randn(8, 2, device=rw.device())).sum().backward()
+    own = model.module.running_mean.clone()
+    with rw.evaluating(model) as net:
+        rw.assert_same(net)
+        scores = [net(torch.ones(1, 2, device=rw.device())) for _ in range(rw.rank())]
+    assert torch.equal(model.module.running_mean, own)
+    assert len(rw.all_gather(rw.concat_batches(scores)) if rw.world_size() > 1 else ()) == sum(range(rw.world_size()))
+
+
+@on_gpus(1, 2)
+def test_a_checkpoint_resumes_each_devices_random_state():
+    rw.seed(0)
+    weight = torch.rand(3, device=rw.device())
+    assert len(set(rw.all_gather(weight).tolist())) == 3 * rw.world_size()
+    rw.save_checkpoint({"weight": weight}, "last.pt")
+    following = torch.rand(3, device=rw.device())
+    loaded = rw.load_checkpoint("last.pt")["weight"]
+    assert (loaded.device.type, loaded.tolist()) == ("cpu", rw.broadcast(weight).tolist())
+    assert torch.equal(torch.rand(3, device=rw.device()), following)
+
+
+@on_gpus(1, 2)
+def test_the_drop_ins():
+    args = types.SimpleNamespace(device="cuda")
+    compat.init_distributed_mode(args)
+    rank, size = compat.get_dist_info()
+    assert (args.gpu, args.device, args.dist_backend) == (rw.device().index, str(rw.device()), "nccl")
+    own = torch.full((rank + 1,), float(rank), device=args.device)
+    assert compat.sync_tensor_across_gpus(own).tolist() == [0, 1, 1][: 2 * size - 1]
+    assert detr.reduce_dict({"loss": own[0]})["loss"].item() == (size - 1) / 2
+    assert {each.device for each in detr.all_gather(own)} == {rw.device()}
+    meter = detr.SmoothedValue()
+    meter.update(own[0].item())
+    meter.synchronize_between_processes()
+    assert meter.global_avg == (size - 1) / 2
+
+
+def test_the_digits_example(gpu):
+    pytest.importorskip("sklearn")
+    output, _ = gpu.output_of(EXAMPLES / "train_digits.py", 2, "--epochs", 3)
+    assert int(re.search(r"\((\d+) of 359\) after 3 epochs on 2 rank", output)[1]) > 0.85 * 359
+
+
+def test_the_contrastive_example_gives_the_same_losses_at_any_size(gpu):
+    outputs = [gpu.output_of(EXAMPLES / "contrastive.py", size)[0] for size in (1, 3)]
+    alone, together = ([*map(float, re.findall(r"loss (\S+)", output))] for output in outputs)
+    assert alone[-1] < 0.8 * alone[0]
+    assert together == pytest.approx(alone, abs=1e-3)
+
+
+def test_the_research_style_example(gpu):
+    output, _ = gpu.output_of(EXAMPLES / "research_style.py", 2)
+    assert "Averaged loss of epoch 2 on 2 rank(s): 0.000" in output
+    assert "max mem" in output
