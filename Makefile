@@ -5,7 +5,7 @@ BIN := .venv/bin
 WORKERS := -n 3
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables
 
-.PHONY: demo test quick lint bench versions cluster-packages
+.PHONY: demo test test-gpu quick lint bench versions cluster-packages
 
 demo: .venv/.dev
 	$(BIN)/python -c 'import torch; exit(torch.accelerator.device_count() < 2)' || export RANKWISE_DEVICE=cpu; \
@@ -13,6 +13,10 @@ demo: .venv/.dev
 
 test: .venv/.dev cluster-packages
 	$(BIN)/pytest $(WORKERS)
+
+# It installs nothing: PYTHON must have torch, pytest and our dependencies.
+test-gpu:
+	PYTHONPATH=src:tests $(PYTHON) -m support.gpu_proof $(OPTIONS)
 
 quick: .venv/.dev
 	$(BIN)/pytest $(WORKERS) -m 'not cluster and not slow'
@@ -26,16 +30,17 @@ lint: .venv/.dev
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python -m benchmarks
 
-# The suite on the oldest and the newest Python and torch that we declare. It needs micromamba.
+# The suite on the oldest Python and torch that we declare, and on the newest, as the CUDA build that pip gives users.
+# It needs micromamba.
 versions: .venv-oldest/.test .venv-newest/.test cluster-packages
 	.venv-oldest/bin/pytest $(WORKERS)
 	.venv-newest/bin/pytest $(WORKERS)
 
 .venv-oldest/.test: VERSIONS := python=3.10 pytorch-cpu=2.6
-.venv-newest/.test: VERSIONS := python=3.14 pytorch-cpu
+.venv-newest/.test: VERSIONS := python=3.14
 .venv-oldest/.test .venv-newest/.test: pyproject.toml
-	test -x $(@D)/bin/pip || micromamba create --yes --quiet --prefix ./$(@D) --channel conda-forge $(VERSIONS) pip
-	$(@D)/bin/pip install --quiet -e '.[test]'
+	test -x $(@D)/bin/pip || micromamba create --yes --quiet --prefix ./$(@D) --channel conda-forge $(VERSIONS) pip uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python -e '.[test]'
 	touch $@
 
 # torch comes first and alone, or the package's range would select the newest release.

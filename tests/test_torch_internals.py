@@ -124,6 +124,22 @@ def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
     assert not internals.is_connection_error(RuntimeError("out of memory"))
 
 
+@pytest.mark.parametrize(
+    ("text", "is_anothers"),
+    [
+        ("NCCL error: remote process exited or there was a network error, NCCL version 2.27.5\nncclRemoteError", True),
+        (
+            "NCCL error in: NCCLUtils.cpp:77, unhandled system error\nLast error:\nsocketProgress: Connection closed by remote peer n2",
+            True,
+        ),
+        ("NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'", False),
+        ("NCCL error in: NCCLUtils.cpp:94, invalid usage\nLast error:\nDuplicate GPU detected", False),
+    ],
+)
+def test_only_a_lost_connection_is_another_ranks_nccl_error(text, is_anothers):
+    assert internals.is_connection_error(RuntimeError(text)) == is_anothers
+
+
 @pytest.mark.ranks(2)
 def test_a_timeout_tells_its_length():
     group = dist.new_group()

@@ -16,6 +16,7 @@ import os
 import re
 import struct
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -82,10 +83,15 @@ def accelerator_kind() -> str | None:
 def should_bind_nccl() -> bool:
     """Whether to pass `device_id` for nccl.
 
-    Up to 2.13, the ranks outside a new group then split nccl's communicator even if that group is for gloo, and hang;
+    Up to 2.14, the ranks outside a new group then split nccl's communicator even if that group is for gloo, and hang;
     2.7.0 also hangs at random. Later versions look at the backend, and their new nccl guesses a device if none is bound.
     """
     return "requested_backend" in inspect.signature(dist.distributed_c10d._get_split_source).parameters
+
+
+def mute_advice_to_bind() -> None:
+    """Without `device_id`, torch's barrier warns that it takes the current device. `init` has selected that one."""
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context|No device id is provided")
 
 
 def all_gather_single(output: torch.Tensor, own: torch.Tensor, group: dist.ProcessGroup | None) -> None:

@@ -13,6 +13,7 @@ from support.gpus import nccl_calls, never_waiting, on_gpus
 import rankwise as rw
 from rankwise.collectives import accelerator
 
+pytestmark = pytest.mark.slow
 LENGTHS = [(2, 2, 2), (3, 1, 2), (0, 2, 0), (9_000, 9_000, 9_000), (20_000, 1, 0)]
 
 

@@ -109,11 +109,14 @@ def test_a_rank_that_exits_with_a_collective_that_nobody_joins_keeps_its_exit_co
 
 def test_a_rank_that_fails_with_an_unfinished_collective_exits_while_the_others_live(gpu):
     source = script("""
-        rw.init()
+        world = rw.init(timeout=30 if sys.argv[1] == "exit" else None)
         if rw.rank() == 1:
             dist.all_reduce(torch.ones(1, device="cuda"))
+            if sys.argv[1] == "exit in a block":
+                with world:
+                    sys.exit(7)
             sys.exit(7) if sys.argv[1] == "exit" else 1 / 0
         until("go")
     """)
-    jobs = [gpu.start_ranks(source, 2, how) for how in ("exit", "raise")]
-    assert [ranks[1].wait().returncode for ranks in jobs] == [7, 1], jobs
+    jobs = [gpu.start_ranks(source, 2, how) for how in ("exit", "exit in a block", "raise")]
+    assert [ranks[1].wait(90).returncode for ranks in jobs] == [7, 7, 1], jobs

@@ -1,22 +1,33 @@
 """The choice of device, on described machines."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from rankwise import LaunchError
-from rankwise.rendezvous.devices import DeviceRequest, Hardware, assign, choose_kind, remarks
+from rankwise.rendezvous.devices import (
+    DeviceRequest,
+    Hardware,
+    assign,
+    choose_kind,
+    identities,
+    remarks,
+    sharing_variables,
+)
 
 LAPTOP = Hardware({"cuda": 0, "xpu": 0}, ["gloo"])
 NVIDIA = Hardware({"cuda": 2}, ["gloo", "nccl"])
 WINDOWS = Hardware({"cuda": 1}, ["gloo"])
 INTEL = Hardware({"xpu": 2}, ["gloo", "xccl"])
 MAC = Hardware({"mps": 1}, ["gloo"])
+ASCEND = Hardware({"npu": 8, "cuda": 0}, ["gloo", "hccl"], {"npu": "hccl", "cpu": "gloo"})
 
 
-def requests(*visible, backend="nccl", index=None):
+def requests(*visible, backend="nccl", index=None, may_share=False):
     """One string per rank, with a letter for each GPU that it sees."""
     return {
-        rank: DeviceRequest("cuda", backend, index, [f"GPU-{letter}" for letter in letters])
+        rank: DeviceRequest("cuda", backend, index, [f"GPU-{letter}" for letter in letters], may_share)
         for rank, letters in enumerate(visible)
     }
 
@@ -31,6 +42,8 @@ def requests(*visible, backend="nccl", index=None):
         (NVIDIA, None, "cpu:gloo,cuda:nccl", ("cuda", "cpu:gloo,cuda:nccl")),
         (WINDOWS, None, None, ("cuda", "gloo")),
         (INTEL, None, None, ("xpu", "xccl")),
+        (ASCEND, None, None, ("npu", "hccl")),
+        (ASCEND, "npu:7", "gloo", ("npu", "gloo")),
         (MAC, None, None, ("cpu", "gloo")),
         (MAC, "mps", None, ("mps", "gloo")),
     ],
@@ -62,6 +75,7 @@ def test_an_impossible_choice_is_explained(hardware, device, backend, message):
         pytest.param(requests("ab", "cd"), [0, 0], ["idle"], id="two per task"),
         pytest.param(requests("ab", "ab", "cd", "cd"), [0, 1, 0, 1], [], id="two per socket"),
         pytest.param(requests(*["ab"] * 3, backend="gloo"), [0, 1, 0], [], id="shared over gloo"),
+        pytest.param(requests(*["ab"] * 3, may_share=True), [0, 1, 0], [], id="shared over nccl"),
         pytest.param(requests("ab", index=1), [1], ["idle"], id="the user's index"),
         pytest.param(requests("a"), [0], [], id="one GPU"),
         pytest.param({0: DeviceRequest("cpu", "gloo"), 1: DeviceRequest("cpu", "gloo")}, [None, None], [], id="no GPU"),
@@ -83,3 +97,26 @@ def test_ranks_on_one_gpu_get_a_table(host):
 def test_the_notices_give_the_count_and_the_fix():
     assert "3 of the 4 GPUs on n1 are idle" in remarks("n1", requests("abcd"), {0: 0})["idle"]
     assert "--gpu-bind=none" in remarks("n1", requests("a", "b"), {0: 0, 1: 0})["isolated"]
+
+
+@pytest.mark.parametrize(
+    ("uuids", "expected"),
+    [
+        (["a1", "b2"], ["a1", "b2"]),
+        (["a1", "a1"], ["pci 0:0:0", "pci 0:1:0"]),
+        (["58580000-0000-0000-0000-000000000000"], ["pci 0:0:0"]),  # Each task may see one such card only.
+        (["00000000-0000-0000-0000-000000000000"], ["pci 0:0:0"]),
+    ],
+)
+def test_a_uuid_that_is_not_unique_is_no_identity(uuids, expected):
+    cards = [
+        SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=bus, pci_device_id=0) for bus, uuid in enumerate(uuids)
+    ]
+    assert identities(cards) == expected
+
+
+def test_sharing_keeps_the_users_settings_and_leaves_the_interface_alone_across_hosts():
+    own = {"NCCL_HOSTID": "node", "NCCL_NET": "IB"}
+    alone, across = sharing_variables(1, 1, own), sharing_variables(1, 2, {})
+    assert (alone["NCCL_HOSTID"], alone["NCCL_SOCKET_IFNAME"], "NCCL_NET" in alone) == ("rank-1", "lo", False)
+    assert "NCCL_SOCKET_IFNAME" not in across

@@ -157,11 +157,11 @@ def test_a_hang_fails_with_every_ranks_stack_and_leaves_no_grandchild(run, pytes
     )
 
 
-def test_too_few_gpus_skip(run):
-    count = torch.cuda.device_count()
-    result = run(f"@pytest.mark.ranks({count + 1}, device='cuda')\ndef test_it(): pass")
+def test_too_few_devices_skip(run):
+    count = torch.xpu.device_count()
+    result = run(f"@pytest.mark.ranks({count + 1}, device='xpu')\ndef test_it(): pass")
     result.assert_outcomes(skipped=1)
-    result.stdout.fnmatch_lines([f"*needs {count + 1} cuda devices, but there are {count}"])
+    result.stdout.fnmatch_lines([f"*needs {count + 1} xpu devices, but there are {count}"])
 
 
 @pytest.mark.parametrize("arguments", ["", "0", "[1, 2]", "2, devices='cpu'"])

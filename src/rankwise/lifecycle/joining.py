@@ -104,13 +104,16 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
 
 def _make_default_group(world: World, store: dist.Store, timeout: float) -> None:
     store.set_timeout(timedelta(seconds=timeout))  # nccl waits in it for a group's first rank, as does gloo.
+    binds = "nccl" in world.backend and torch_internals.should_bind_nccl()
+    if world.device.index is not None and not binds:
+        torch_internals.mute_advice_to_bind()
     dist.init_process_group(
         world.backend,
         store=dist.PrefixStore("default", store),
         rank=world.rank,
         world_size=world.size,
         timeout=timedelta(seconds=timeout),
-        device_id=world.device if "nccl" in world.backend and torch_internals.should_bind_nccl() else None,
+        device_id=world.device if binds else None,
     )
 
 

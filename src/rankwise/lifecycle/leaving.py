@@ -8,7 +8,7 @@ from types import TracebackType
 import torch.distributed as dist
 
 from rankwise import runtime, torch_internals
-from rankwise.errors import PeerError
+from rankwise.errors import LaunchError, PeerError
 from rankwise.lifecycle import accelerators, exits
 from rankwise.log import notify
 from rankwise.messages import summarize
@@ -28,6 +28,7 @@ def leave(
 ) -> None:
     """An exit callback. `error` may be on its way out of the program, or may only be in an `except` block."""
     assert old.world is not None
+    has_error_code = isinstance(error, SystemExit) and bool(error.code)
     error = _failure_behind(error)
     cause = _cause_elsewhere(old, error)
     in_trouble = old.world.size > 1 and (error is not None or old.failure is not None)
@@ -35,9 +36,11 @@ def leave(
     has_devices = accelerators.are_in_use(old.world)
 
     # Others may still need this rank's last collectives. The monitor is on meanwhile, and says if one cannot finish.
+    # Python does not tell an exit hook the code of `sys.exit`, so outside a `with` block any code waits here.
     is_stuck = False
-    if ends_groups and has_devices and not in_trouble:
-        is_stuck = in_trouble = not accelerators.finish_work(old, old.communicators.timeout)
+    if ends_groups and has_devices and not (error is not None or cause or has_error_code):
+        limit = 0.9 * old.communicators.timeout  # At the timeout, nccl ends the process.
+        is_stuck = in_trouble = not accelerators.finish_work(old, limit)
         cause = old.monitor.obstacle if is_stuck and old.monitor else cause
 
     if old.monitor:
@@ -46,7 +49,8 @@ def leave(
     old.communicators.close()
 
     if ends_groups and has_devices:
-        _end_device_groups(old, is_hopeless=is_stuck or (in_trouble and (cause is not None or old.is_exiting)))
+        is_fatal = isinstance(error, LaunchError) or (error is not None and old.is_exiting)
+        _end_device_groups(old, is_hopeless=is_stuck or is_fatal or cause is not None)
     elif ends_groups and in_trouble:
         _tear_down_with_a_limit(dist.destroy_process_group)
     elif ends_groups:

@@ -105,6 +105,7 @@ vars(torch.cuda).update(
     _maybe_exchange_device=exchange_device,
     synchronize=native.synchronize,
     set_sync_debug_mode=lambda mode: native.forbid_waits(mode == "error"),
+    max_memory_allocated=lambda device=None: 0,
     _sleep=native.sleep,
     current_stream=torch.accelerator.current_stream,
     Event=torch.Event,
