@@ -16,7 +16,7 @@ test: .venv/.dev cluster-packages
 
 # It installs nothing: PYTHON must have torch, pytest and our dependencies.
 test-gpu:
-	PYTHONPATH=src:tests $(PYTHON) -m support.gpu_proof $(OPTIONS)
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests" $(PYTHON) -m support.gpu_proof $(OPTIONS)
 
 quick: .venv/.dev
 	$(BIN)/pytest $(WORKERS) -m 'not cluster and not slow'

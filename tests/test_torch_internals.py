@@ -129,7 +129,7 @@ def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
     [
         ("NCCL error: remote process exited or there was a network error, NCCL version 2.27.5\nncclRemoteError", True),
         (
-            "NCCL error in: NCCLUtils.cpp:77, unhandled system error\nLast error:\nsocketProgress: Connection closed by remote peer n2",
+            "NCCL error: unhandled system error\nLast error:\nsocketProgress: Connection closed by remote peer n2",
             True,
         ),
         ("NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'", False),

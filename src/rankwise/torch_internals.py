@@ -84,7 +84,7 @@ def should_bind_nccl() -> bool:
     """Whether to pass `device_id` for nccl.
 
     Up to 2.14, the ranks outside a new group then split nccl's communicator even if that group is for gloo, and hang;
-    2.7.0 also hangs at random. Later versions look at the backend, and their new nccl guesses a device if none is bound.
+    2.7.0 also hangs at random. Later versions look at the backend, and their new nccl guesses an unbound device.
     """
     return "requested_backend" in inspect.signature(dist.distributed_c10d._get_split_source).parameters
 

@@ -6,7 +6,7 @@ import pytest
 from monitor.matrix import at, blamed, last_words, script
 
 pytestmark = pytest.mark.slow
-QUICK = {"RANKWISE_STALL_WARNING": 4, "TORCH_FR_BUFFER_SIZE": 2000}
+QUICK = {"RANKWISE_STALL_WARNING": 4, "TORCH_FR_BUFFER_SIZE": 2000}  # The recorder is off by default before 2.11.
 CALLS = {
     "raw": "dist.all_reduce(x); x.sum().item()",
     "ddp": "model(x).sum().backward(); model.module.bias.grad.item()",
@@ -26,14 +26,10 @@ def program(call, fault, backend="nccl"):
     """)
 
 
-def start(gpu, source, size):
-    return gpu.start_ranks(source, size, env=QUICK | {"TORCH_FR_BUFFER_SIZE": None} if gpu.is_simulated else QUICK)
-
-
 @pytest.mark.parametrize("call", CALLS)
 def test_a_late_rank_is_named_and_the_job_goes_on(gpu, call):
     source = program(call, 'until("go")')
-    ranks = start(gpu, source, 3)
+    ranks = gpu.start_ranks(source, 3, env=QUICK)
     ranks[0].wait_for(f"{at(source, 'until(')} in <module>")
     (gpu.folder / "go").touch()
     assert [rank.wait().returncode for rank in ranks] == [0, 0, 0], ranks
@@ -49,7 +45,7 @@ def test_a_collective_that_all_have_started_and_that_does_not_end_is_reported(gp
         dist.all_reduce(x)
         x.item()
     """)
-    first, _ = start(gpu, source, 2)
+    first, _ = gpu.start_ranks(source, 2, env=QUICK)
     first.wait_for("NCCL_P2P_DISABLE=1")
     assert f"at {at(source, 'x.item()')}. No rank is late, but the GPUs do not finish the call." in first.stderr, first
 

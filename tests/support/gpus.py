@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import rankwise as rw
 from support.processes import Jobs
 
-ONE_CARD = "REHEARSE_ONE_CARD"  # If set, the simulation has one device, which the ranks share.
+_KEPT = ("NCCL_", "TORCH_", "CUDA_", "PYTHONPATH", "SIMULATED_GPU_")  # The last is for a rehearsal.
 _RUN_TEST = """
     import runpy, sys, warnings, rankwise as rw
     tests, file, name = sys.argv[1:]
@@ -47,11 +46,9 @@ class Gpus(Jobs):
 class RealGpus(Gpus):
     """They start cold, as CUDA does not survive a fork."""
 
-    is_simulated = False
-
     def __init__(self, folder):
-        kept = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "TORCH_", "CUDA_"))}
-        super().__init__(folder, None, kept | {"PYTHONPATH": Path(rw.__file__).parents[1]})
+        kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT)}
+        super().__init__(folder, None, kept)
         self.use(1)
 
     def _limit_devices(self, most):
@@ -61,14 +58,12 @@ class RealGpus(Gpus):
 
 
 class SimulatedGpus(Gpus):
-    is_simulated = True
-
     def __init__(self, folder, zygote, env):
         super().__init__(folder, lambda: zygote, dict(env))
 
     def _limit_devices(self, most):
-        count = self.env["SIMULATED_GPU_COUNT"] = 1 if ONE_CARD in os.environ else most
-        return count
+        self.env["SIMULATED_GPU_COUNT"] = most
+        return most
 
 
 def on_gpus(*sizes, only_simulated=False, **env):

@@ -13,7 +13,7 @@ import tempfile
 import types
 from multiprocessing.connection import Connection
 
-WARM = ("numpy", "torch", "torch._dynamo", "cloudpickle", "psutil", "threadpoolctl", "tqdm")
+WARM = ("numpy", "torch", "cloudpickle", "psutil", "threadpoolctl", "tqdm")
 
 
 def serve(connection):
@@ -57,6 +57,9 @@ if __name__ == "__main__":
     for name in WARM:
         importlib.import_module(name)
     gc.freeze()  # Or each child's last collection copies every page.
+    importlib.import_module("torch._dynamo")
+    if "triton" not in sys.modules:  # It reports its frozen objects as leaks, at each exit.
+        gc.freeze()
     main = serve(Connection(int(sys.argv[1])))
     # At the top level, so that the interpreter itself handles the exception, atexit and the exit code.
     try:

@@ -3,7 +3,8 @@
 Where the group's backend is gloo, they take the way over the host instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,7 +34,7 @@ def stage(call: Call, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def require_same_order(call: Call) -> None:
-    """Before a transfer. A rank that is ahead on nccl would have its earlier collective paired with the others' next."""
+    """Before a transfer. nccl would pair an earlier collective of a rank that is ahead with the others' next."""
     counts = call.differing_notes.get(headers.NCCL_CALLS)
     if counts is None or None in counts:
         return
@@ -86,6 +87,7 @@ def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: i
     if not call.nccl_calls:  # A group's first call takes all members, and here some may have nothing to send.
         dist.all_reduce(torch.zeros(1, device=own_device(kind)), group=call.group)
     members = call.communicator.members
+    wanted: list[tuple[Callable[..., Any], torch.Tensor, int]]
     if call.rank == destination:
         arriving = ((members[source], owned) for source, owned in enumerate(blocks) if source != destination)
         wanted = [(dist.irecv, block, peer) for peer, owned in arriving for block in owned]

@@ -81,7 +81,7 @@ def _exchange(call: Call, value: Any, op: str, rows_needed: Sequence[Sequence[in
 
 
 def _operand(flat: torch.Tensor, op: str, *, is_gradient: bool) -> torch.Tensor:
-    """On an accelerator a gather's gradient is summed in its own dtype, as DDP's are. float32 would double the bytes."""
+    """On an accelerator a gather's gradient is summed in its own dtype, as DDP's are. float32 doubles the bytes."""
     if is_gradient and not flat.is_cpu and flat.dtype in (torch.float16, torch.bfloat16):
         return flat
     return operands.widen(flat, op)

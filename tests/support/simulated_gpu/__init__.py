@@ -1,7 +1,7 @@
 """A simulated GPU: it fills the empty `cuda` slot of a CPU build of torch, and adds a backend called nccl.
 
-Tensors are really on `cuda:N`, mixing devices raises, backward runs on a thread of its own, and calls return before they
-are done. All streams are one. Nothing that runs here has run on a GPU.
+Tensors are really on `cuda:N`, mixing devices raises, backward runs on a thread of its own, and calls return before
+they are done. All streams are one. Nothing that runs here has run on a GPU.
 
     SIMULATED_GPU_COUNT   how many devices there are (1)
     SIMULATED_GPU_FAULT   link      collectives that are launched while it is set never end
