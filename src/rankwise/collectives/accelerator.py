@@ -3,8 +3,7 @@
 Where the group's backend is gloo, they take the way over the host instead.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -87,13 +86,13 @@ def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: i
     if not call.nccl_calls:  # A group's first call takes all members, and here some may have nothing to send.
         dist.all_reduce(torch.zeros(1, device=own_device(kind)), group=call.group)
     members = call.communicator.members
-    wanted: list[tuple[Callable[..., Any], torch.Tensor, int]]
     if call.rank == destination:
         arriving = ((members[source], owned) for source, owned in enumerate(blocks) if source != destination)
-        wanted = [(dist.irecv, block, peer) for peer, owned in arriving for block in owned]
+        wanted = [(block, peer) for peer, owned in arriving for block in owned]
     else:
-        wanted = [(dist.isend, block, members[destination]) for block in blocks[call.rank]]
-    batch = [dist.P2POp(how, as_bytes(block), peer, call.group) for how, block, peer in wanted if block.numel()]
+        wanted = [(block, members[destination]) for block in blocks[call.rank]]
+    how = dist.irecv if call.rank == destination else dist.isend
+    batch = [dist.P2POp(how, as_bytes(block), peer, call.group) for block, peer in wanted if block.numel()]
     for work in dist.batch_isend_irecv(batch) if batch else ():
         work.wait()  # This holds up the stream, not the host.
 
