@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = [
+    "Checkpoints",
     "LaunchError",
     "MismatchError",
     "PeerError",
@@ -12,6 +13,7 @@ __all__ = [
     "RankwiseError",
     "ShardSampler",
     "StopSignal",
+    "TrainLoader",
     "World",
     "all_gather",
     "all_gather_object",
@@ -55,6 +57,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from rankwise import launchers
+    from rankwise.checkpoints.manager import Checkpoints
+    from rankwise.checkpoints.single_file import load_checkpoint, save_checkpoint
     from rankwise.collectives.agreement import all_ranks, any_rank, assert_same, barrier
     from rankwise.collectives.gather import all_gather
     from rankwise.collectives.groups import node_group
@@ -63,6 +67,8 @@ if TYPE_CHECKING:
     from rankwise.collectives.reduce import all_reduce
     from rankwise.coordination.main_rank import main_first, run_on_main
     from rankwise.coordination.stop import StopSignal
+    from rankwise.data.loader import TrainLoader
+    from rankwise.data.shards import ShardSampler, concat_batches, shard
     from rankwise.errors import LaunchError, MismatchError, PeerError, RankwiseError
     from rankwise.launchers import Placement
     from rankwise.lifecycle import init, shutdown
@@ -70,10 +76,8 @@ if TYPE_CHECKING:
     from rankwise.process.output import print, progress
     from rankwise.process.threads import configure_threads
     from rankwise.spawning import spawn
-    from rankwise.training.checkpoints import load_checkpoint, save_checkpoint
     from rankwise.training.models import ddp, evaluating, unwrap
     from rankwise.training.seeds import seed
-    from rankwise.training.shards import ShardSampler, concat_batches, shard
     from rankwise.world import (
         World,
         device,
@@ -88,6 +92,8 @@ if TYPE_CHECKING:
     )
 else:
     _HOMES = {
+        "checkpoints.manager": "Checkpoints",
+        "checkpoints.single_file": "load_checkpoint save_checkpoint",
         "collectives.agreement": "all_ranks any_rank assert_same barrier",
         "collectives.gather": "all_gather",
         "collectives.groups": "node_group",
@@ -96,6 +102,8 @@ else:
         "collectives.reduce": "all_reduce",
         "coordination.main_rank": "main_first run_on_main",
         "coordination.stop": "StopSignal",
+        "data.loader": "TrainLoader",
+        "data.shards": "ShardSampler concat_batches shard",
         "errors": "LaunchError MismatchError PeerError RankwiseError",
         "launchers": "Placement",
         "lifecycle": "init shutdown",
@@ -103,10 +111,8 @@ else:
         "process.output": "print progress",
         "process.threads": "configure_threads",
         "spawning": "spawn",
-        "training.checkpoints": "load_checkpoint save_checkpoint",
         "training.models": "ddp evaluating unwrap",
         "training.seeds": "seed",
-        "training.shards": "ShardSampler concat_batches shard",
         "world": "World device is_local_main is_main local_rank local_size node_count node_rank rank world_size",
     }
 

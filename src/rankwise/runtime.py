@@ -14,6 +14,7 @@ from rankwise.monitor.activity import Activity
 
 if TYPE_CHECKING:
     import weakref
+    from concurrent.futures import Future
 
     from torch.distributed import ProcessGroup, Store
 
@@ -44,6 +45,8 @@ class Runtime:
         self.store: Store | None = None
         self.node_group: ProcessGroup | None = None
         self.turn: Turn | None = None
+        self.write: Future[None] | None = None
+        """Of the last checkpoint. One runs at a time."""
         self.cleanup: contextlib.ExitStack | None = None
         """What undoes `init`. Only the process that has joined has it."""
         self.is_exiting = False
@@ -66,8 +69,13 @@ class Runtime:
         """Why the job has failed: the cause for which this rank first gave up a group."""
         return next(iter(self.activity.failures.copy().values()), None)
 
+    def finish_writing(self) -> bool:
+        """Wait for the last checkpoint's write. False if it has failed."""
+        return self.write is None or self.write.exception() is None
+
     def close(self, error: BaseException | None) -> None:
         """Leave the job. `error` is the exception that is under way."""
+        self.finish_writing()
         cleanup, self.cleanup = self.cleanup, None
         if cleanup:
             cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]

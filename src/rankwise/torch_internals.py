@@ -431,6 +431,94 @@ def _as_ranks(ranks: object) -> list[int] | None:
     return sorted(map(int, ranks)) if isinstance(ranks, list | tuple | range) else None
 
 
+# DDP's buckets
+
+
+def _has_plain_buckets(wrapper: Any) -> bool:
+    """With unused parameters they never change. A static graph, or a hook with a state, would notice an extra pass."""
+    others = wrapper.find_unused_parameters, wrapper.static_graph, wrapper._comm_hooks, wrapper.mixed_precision
+    return not any(others) and not wrapper._delay_all_reduce_params and not wrapper._use_python_reducer
+
+
+@_optional("resuming with DDP's buckets", lambda wrapper: None)
+def ddp_bucket_order(wrapper: Any) -> list[int] | None:
+    if not _has_plain_buckets(wrapper):
+        return None
+    if not wrapper._get_ddp_logging_data().get("has_rebuilt_buckets"):
+        # The next forward passes would do both.
+        wrapper._has_rebuilt_buckets |= wrapper.reducer._rebuild_buckets()
+        if wrapper._has_rebuilt_buckets:
+            wrapper.logger.set_runtime_stats_and_log()
+    listed = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+    return [int(index) for index in re.findall(r"\d+", listed)] or None
+
+
+@_optional("resuming with DDP's buckets", lambda wrapper, order: None)
+def set_ddp_bucket_order(wrapper: Any, order: Sequence[int]) -> None:
+    """DDP takes the order from its first backward pass. So it is shown one, of zeros, in which no model code runs."""
+    parameters, are_sparse = wrapper._build_parameters_for_reducer()
+    if not _has_plain_buckets(wrapper) or sorted(order) != [*range(len(parameters))] or any(are_sparse):
+        return
+    reducer, gradients = wrapper.reducer, [parameter.grad for parameter in parameters]
+
+    def mark_ready(gradient: torch.Tensor) -> None:
+        for index in order:
+            reducer._autograd_hook(index)
+
+    with torch.inference_mode(False), torch.enable_grad():
+        trigger = torch.zeros((), device=parameters[0].device, requires_grad=True)
+        trigger.register_hook(mark_ready)
+        for parameter in parameters:
+            parameter.grad = None
+        reducer.prepare_for_forward()
+        reducer.prepare_for_backward([])
+        trigger.clone().backward()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+# Checkpoints
+
+IN_CHECKPOINT_METADATA = {
+    "torch": ["Size"],
+    "torch.serialization": ["_get_layout"],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.distributed.checkpoint.metadata": [
+        *("Metadata", "MetadataIndex", "BytesStorageMetadata", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    ],
+}
+"""By module, all that the pickle `.metadata` needs, but for the dtypes."""
+
+
+def dtensor_chunks(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
+    """Each block that this rank holds, with its offsets in the whole, as torch.distributed.checkpoint asks for them."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    chunks = enumerate(tensor.__create_chunk_list__())
+    return [
+        (tuple(each.offsets), tensor.__get_tensor_shard__(MetadataIndex("", each.offsets, at))) for at, each in chunks
+    ]
+
+
+# Loader workers
+
+LOADER_WORKER_NAME = "pt_data_worker"
+
+
+@_optional("shielding the workers of torch's DataLoader", lambda call: None)
+def when_loader_worker_starts(call: Callable[[], None]) -> None:
+    """In a forked child. If it becomes a DataLoader's worker, `call` runs once torch has set its signal handlers."""
+    handling: Any = torch.utils.data._utils.signal_handling
+    set_handlers = handling._set_worker_signal_handlers
+
+    def set_handlers_and_call() -> None:
+        set_handlers()
+        call()
+
+    handling._set_worker_signal_handlers = set_handlers_and_call
+
+
 # The rest
 
 STORE_PING_REPLY = b"\r\n\r\n"  # It makes a line-based server reply too.

@@ -1,8 +1,11 @@
 """Collectives of any picklable value."""
 
 import operator
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from rankwise.collectives import payloads
 from rankwise.collectives.groups import Group, run, uncompiled
@@ -75,6 +78,23 @@ def send_from(call: Call, source: int, value: Any, *, subject: str | None = None
     labels = call.agree(detail=own and own.label, subject=subject).details
     arrived = payloads.deliver(call, own, labels)[source]
     return None if arrived is own else arrived
+
+
+def scatter_from(call: Call, source: int, values: Sequence[Any]) -> Any:
+    """Rank r gets the source's `values[r]`, or None if there are too few. For small values of our own."""
+    pickles = [pickle.dumps(value) for value in values[: call.size]] if call.rank == source else []
+    lengths = call.agree(detail=(len(pickles), max(map(len, pickles), default=0))).details
+    count, longest = lengths[source]
+    if call.rank == source:
+        peers = [rank for rank in range(count) if rank != source]
+        messages = {rank: torch.frombuffer(bytearray(pickles[rank]), dtype=torch.uint8) for rank in peers}
+        call.peers.wait([work for rank in peers for work in call.peers.post([messages[rank]], rank, (), rank)])
+        return values[source] if source < count else None
+    if call.rank >= count:
+        return None
+    room = bytearray(longest)
+    call.peers.wait(call.peers.post((), source, [torch.frombuffer(room, dtype=torch.uint8)], source))
+    return pickle.loads(room)
 
 
 def _unpack_all(arrivals: _Arrivals, value: Any) -> list[Any]:

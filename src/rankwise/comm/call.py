@@ -36,6 +36,8 @@ class Call:
     """Which of the group's calls this is, from when its first header leaves."""
     timeout: float | None = None
     """For the whole call, in place of the group's timeout for each message."""
+    quiet_for = 0.0
+    """The seconds that it may well take, on top of those after which any wait is reported."""
     notes: headers.Notes = ()
     nccl_calls: int | None = None
     """How many collectives this rank had started on the group's nccl before this call."""
@@ -121,6 +123,7 @@ class Call:
             members=None if isinstance(members, range) else sorted(members),
             number=self.number,
             is_patient=self.is_patient,
+            quiet_for=self.quiet_for,
             needs_every_member=True,
         )
 

@@ -38,7 +38,8 @@ class Communicators:
         self._activity = activity
         self._monitor: Monitor | None = None
         self._by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator] = weakref.WeakKeyDictionary()
-        self._separate: list[Communicator] = []
+        self._separate: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, Communicator]]
+        self._separate = weakref.WeakKeyDictionary()
         self._times_named: collections.Counter[str] = collections.Counter()
         self._directory: Backend | None = None
         self._watchdog: Watchdog | None = None
@@ -84,8 +85,10 @@ class Communicators:
     def separate(self, group: dist.ProcessGroup, purpose: str) -> Communicator:
         """One more for the group's members, for a background thread and for values on the host."""
         with self._lock:
-            self._separate.append(self._for_group(group, purpose))
-            return self._separate[-1]
+            by_purpose = self._separate.setdefault(group, {})
+            if purpose not in by_purpose:
+                by_purpose[purpose] = self._for_group(group, purpose)
+            return by_purpose[purpose]
 
     def close(self) -> None:
         if self._watchdog:
@@ -98,7 +101,7 @@ class Communicators:
     def leave_to_parent(self) -> None:
         """In a forked child."""
         if dist.is_available():
-            torch_internals.never_destroy((self, list(self._by_group.values())))
+            torch_internals.never_destroy((self, [*self._by_group.values(), *self._separate.values()]))
 
     def _end_meetings(self) -> None:
         """Of first calls that were given up. A thread that wakes inside torch while Python exits aborts the process."""

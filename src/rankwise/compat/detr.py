@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 import rankwise as rw
+from rankwise.checkpoints.atomic import replacing
 from rankwise.compat import (
     barrier,
     get_dist_info,
@@ -30,7 +31,6 @@ from rankwise.compat import (
     sync_tensor_across_gpus,
 )
 from rankwise.compat.meters import MetricLogger, SmoothedValue
-from rankwise.training.atomic import replacing
 
 __all__ = [
     "MetricLogger",

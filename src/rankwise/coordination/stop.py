@@ -1,7 +1,6 @@
-"""Stopping all ranks at the same step when any of them is told to."""
+"""Stopping all ranks at the same step when any of them is told to, and coming back afterwards."""
 
 import functools
-import multiprocessing
 import multiprocessing.util
 import operator
 import os
@@ -11,8 +10,13 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from rankwise import runtime, torch_internals, world
+from rankwise.collectives import payloads
 from rankwise.collectives.groups import run
+from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
+from rankwise.coordination import slurm_job, workers
+from rankwise.log import notify
 
 _USUAL = ("SIGTERM", "SIGUSR1")  # Windows lacks the second.
 
@@ -20,46 +24,55 @@ _USUAL = ("SIGTERM", "SIGUSR1")  # Windows lacks the second.
 class StopSignal:
     """Turns SIGTERM and SIGUSR1, or the `signals` given, into a decision that all ranks take together.
 
+    With `requeue`, a block that has seen the request and ends without an exception puts its Slurm job back in the
+    queue, unless the job was cancelled. Every rank must then leave the block.
+
     Leaving the block restores the earlier handlers, and calls those whose signal came. So a handler that
     requeues the job, such as submitit's, runs after the checkpoint is safe.
 
-    >>> with StopSignal() as stop:
-    ...     for batch in DataLoader(data, num_workers=4, worker_init_fn=stop.worker_init_fn):
+    >>> with StopSignal(requeue=True) as stop:
+    ...     for batch in loader:
     ...         train(batch)
     ...         if stop.requested():
     ...             save_checkpoint(state, "last.pt")
     ...             break
     """
 
-    def __init__(self, *signals: int) -> None:
+    def __init__(self, *signals: int, requeue: bool = False) -> None:
         usual = [getattr(signal, name) for name in _USUAL if hasattr(signal, name)]
         self._signals = [*dict.fromkeys(map(signal.Signals, signals or usual))]
         if refused := [each.name for each in self._signals if each.name in ("SIGKILL", "SIGSTOP")]:
             raise ValueError(f"{refused[0]} cannot be caught.")
+        self._requeues = requeue
         self._earlier: dict[signal.Signals, Any] = {}
         self._received: set[int] = set()
+        self._reason: slurm_job.Reason | None = None
+        self._was_seen = False  # A loop that ends without having seen the request has finished its work.
         self._pid: int | None = None  # of the process that entered it
+        multiprocessing.util.register_after_fork(self, StopSignal._in_forked_child)
 
     def __enter__(self) -> "StopSignal":
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("StopSignal must be entered in the main thread, where Python handles signals.")
         if self._earlier:
             raise RuntimeError("This StopSignal is already in use.")
-        self._pid, self._received = os.getpid(), set()
+        self._pid, self._received, self._reason, self._was_seen = os.getpid(), set(), None, False
+        workers.end_at_exit(self._pid)
         self._earlier = {each: signal.signal(each, self._note) for each in self._signals}
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        earlier, self._earlier = self._earlier, {}
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
+        is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
+        try:
+            if self._requeues and is_clean and self._pid == os.getpid():
+                self._requeue_if_stopped()
+        finally:
+            earlier, self._earlier = self._earlier, {}
+            for each, handler in earlier.items():
+                signal.signal(each, signal.SIG_DFL if handler is None else handler)
         for each, handler in earlier.items():
-            signal.signal(each, signal.SIG_DFL if handler is None else handler)
-        for each, handler in earlier.items():
-            if (
-                kind is None
-                and each in self._received
-                and callable(handler)
-                and handler is not signal.default_int_handler
-            ):
+            is_users = callable(handler) and handler is not signal.default_int_handler
+            if kind is None and each in self._received and is_users:
                 handler(each, None)
 
     def requested(self) -> bool:
@@ -70,13 +83,29 @@ class StopSignal:
                 raise RuntimeError("No signal can arrive outside the block. Use `with StopSignal() as stop:`.")
             return call.combine(bool(self._received), operator.or_)
 
-        return run("StopSignal.requested", None, vote)
+        is_requested = run("StopSignal.requested", None, vote)
+        if is_requested and self._reason is None:
+            self._was_seen = True
+            self._reason = _from_main("StopSignal.requested", slurm_job.ask_reason)
+        return is_requested
+
+    @property
+    def reason(self) -> slurm_job.Reason | None:
+        """ "preempted", "time limit", "cancelled" or "signal", the same on all ranks. None until `requested()` is true."""
+        return self._reason
+
+    @property
+    def signalled(self) -> bool:
+        """Whether this rank has got a signal. It communicates nothing, so the ranks may get different answers."""
+        is_signalled = bool(self._received)
+        self._was_seen |= is_signalled
+        return is_signalled
 
     @property
     def worker_init_fn(self) -> Callable[[int], None]:
-        """For a DataLoader, so that its workers outlive a signal that is sent to every process."""
-        _kill_daemons_at_exit(os.getpid())
-        return functools.partial(_shield, self._signals)
+        """For torch's DataLoader, if its workers are spawned, start before the block, or run other programs."""
+        workers.end_at_exit(os.getpid())
+        return functools.partial(workers.ignore, self._signals)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() == self._pid:
@@ -85,24 +114,39 @@ class StopSignal:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
+    def _in_forked_child(self) -> None:
+        if self._earlier:
+            torch_internals.when_loader_worker_starts(functools.partial(workers.shield, self._signals))
 
-def _shield(signals: Sequence[int], worker_id: int) -> None:
-    for each in signals:
-        signal.signal(each, signal.SIG_IGN)
+    def _requeue_if_stopped(self) -> None:
+        name, is_joined = "the end of StopSignal(requeue=True)", runtime.default_group() is not None
+        is_saved = runtime.current().finish_writing()
+        was_seen = self._was_seen
+        if is_joined:  # Slurm ends all ranks when it requeues, so all must have come this far.
+            was_seen = run(name, None, lambda call: call.combine(self._was_seen, operator.or_), patient=True)
+        if not was_seen:
+            return
+        if slurm_job.job_id(os.environ):
+            self._outlive_sigterm()
+        if is_joined:
+            run(name, None, Call.meet)
+        if world.is_main():
+            notify(slurm_job.requeue() if is_saved else "the job is not requeued, as its last checkpoint has failed.")
+
+    def _outlive_sigterm(self) -> None:
+        """Slurm sends it when it requeues. The program's own clean-up then has until SIGKILL follows."""
+        if self._earlier.get(signal.SIGTERM, signal.getsignal(signal.SIGTERM)) == signal.SIG_DFL:
+            self._earlier[signal.SIGTERM] = workers.do_nothing
+            signal.signal(signal.SIGTERM, workers.do_nothing)
 
 
-@functools.cache
-def _kill_daemons_at_exit(pid: int) -> None:
-    """multiprocessing ends its daemons with SIGTERM and then waits, which a shielded worker would make forever."""
+def caught_signals() -> Sequence[int]:
+    """Those for which a StopSignal is in use."""
+    owners = ((each, getattr(signal.getsignal(each), "__self__", None)) for each in signal.Signals)
+    return tuple(each for each, owner in owners if isinstance(owner, StopSignal))
 
-    def end_daemons() -> None:
-        daemons = [child for child in multiprocessing.active_children() if child.daemon]
-        if hasattr(signal, "SIGCHLD"):  # torch's handler would report each as a crash.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for child in daemons:
-            child.terminate()
-        for child in daemons:
-            child.join(1 / len(daemons))
-            child.kill()
 
-    multiprocessing.util.Finalize(None, end_daemons, exitpriority=0)
+def _from_main(name: str, ask: Callable[[], Any]) -> Any:
+    answer = ask() if world.is_main() else None
+    payload = run(name, None, lambda call: send_from(call, 0, answer), patient=True)
+    return answer if payload is None else payloads.unpack(payload)

@@ -112,7 +112,7 @@ class Coordinator:
         self._needs_poll |= any(policy.concerns(each, self._troubles) for each in longest.values())
 
     def _needs_a_look(self, rank: int, operation: Operation) -> bool:
-        if operation.seconds >= self._threshold and self._loop.now >= self._history.quiet_until:
+        if operation.is_overdue(self._threshold) and self._loop.now >= self._history.quiet_until:
             return True
         if not policy.concerns(operation, self._troubles):
             return False

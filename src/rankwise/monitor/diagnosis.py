@@ -101,7 +101,7 @@ def find_stalls(snapshot: Snapshot, threshold: float) -> list[Stall]:
     stalls = []
     for indices in places.values():
         longest = max((found[index][1] for index in indices), key=lambda operation: operation.seconds)
-        if longest.seconds >= threshold and (longest.is_certain or blame.late_for(longest)):
+        if longest.is_overdue(threshold) and (longest.is_certain or blame.late_for(longest)):
             stalls.append(blame.stall(sorted({found[index][0] for index in indices}), longest))
     # A rank that others surely wait for is more likely slow than waiting itself.
     awaited = {rank for stall in stalls if stall.operation.surely_waits for rank in stall.late}

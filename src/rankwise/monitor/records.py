@@ -39,6 +39,8 @@ class Operation:
     """Whether the call has returned. Its thread stands still, but may be busy with something else."""
     is_patient: bool = False
     """Whether it waits on purpose, for `main_first` or `run_on_main`."""
+    quiet_for: float = 0
+    """The seconds that do not count towards a report, as with a checkpoint's disk."""
     can_be_interrupted: bool = True
     is_nccl: bool = False
     needs_every_member: bool = False
@@ -50,6 +52,9 @@ class Operation:
     @property
     def surely_waits(self) -> bool:
         return self.is_certain and not self.is_asynchronous
+
+    def is_overdue(self, threshold: float) -> bool:
+        return self.seconds >= threshold + self.quiet_for
 
     @property
     def identity(self) -> tuple[int, str, int]:

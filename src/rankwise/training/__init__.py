@@ -1,1 +1,1 @@
-"""What every training script needs: shards, model wrappers, seeds and checkpoints."""
+"""What every training script needs: model wrappers and seeds."""

@@ -63,6 +63,28 @@ def evaluating(model: Module) -> Iterator[Module]:
                 module.train(training)
 
 
+def bucket_order(model: object) -> list[int] | None:
+    """The order of the parameters in DDP's buckets, once its first backward pass has set it. It may communicate.
+
+    From three ranks on, it decides the order in which a gradient is summed, and so its last bits.
+    """
+    wrapper = _wrapper_with_buckets(model)
+    return None if wrapper is None else torch_internals.ddp_bucket_order(wrapper)
+
+
+def restore_bucket_order(model: object, order: list[int]) -> None:
+    """Give a DDP model that has made no backward pass the buckets of an earlier run. It communicates."""
+    wrapper = _wrapper_with_buckets(model)
+    if wrapper is not None and not torch_internals.ddp_bucket_order(wrapper):
+        torch_internals.set_ddp_bucket_order(wrapper, order)
+
+
+def _wrapper_with_buckets(model: object) -> DistributedDataParallel | None:
+    layers = _layers(model) if isinstance(model, Module) else ()
+    wrappers = (layer for layer in layers if isinstance(layer, DistributedDataParallel))
+    return next((wrapper for wrapper in wrappers if wrapper.process_group.size() > 2), None)
+
+
 def _layers(model: Module) -> list[Module]:
     """The model, and then what each wrapper holds."""
     if not isinstance(model, Module):

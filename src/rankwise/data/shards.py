@@ -33,7 +33,7 @@ def shard(sequence: Items) -> Items:
 class ShardSampler(Sampler[int]):
     """The indices of `shard(dataset)`, for evaluation.
 
-    Ranks may get different numbers of batches, so train with torch's DistributedSampler instead.
+    Ranks may get different numbers of batches, so train with TrainLoader instead.
     """
 
     def __init__(self, dataset: Sized) -> None:
@@ -75,8 +75,12 @@ def concat_batches(batches: Iterable[Any]) -> Any:
     return structure.rebuild(tree, results, batches[0])
 
 
-def _own_indices(length: int) -> range:
-    rank = world.rank()
-    each, extra = divmod(length, world.world_size())
+def part_of(length: int, rank: int, size: int) -> range:
+    """The rank's contiguous part. The first ranks get one more, if the size does not divide the length."""
+    each, extra = divmod(length, size)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
+
+
+def _own_indices(length: int) -> range:
+    return part_of(length, world.rank(), world.world_size())

@@ -1,4 +1,4 @@
-"""Checkpoints that are whole, that can be read, and that resume every rank's random streams.
+"""A checkpoint in one file, which is whole, can be read, and resumes every rank's random streams.
 
 The file is one `torch.save` of a dict:
 
@@ -7,30 +7,28 @@ The file is one `torch.save` of a dict:
     random                each rank's random state, by rank
 """
 
-import io
 import os
 import pickle
-import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import zipfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import IO, Any
 
 import torch
 
 from rankwise import runtime, torch_internals, world
+from rankwise.checkpoints import atomic, pickles, storages
+from rankwise.checkpoints.atomic import local_path
 from rankwise.collectives import payloads
 from rankwise.collectives.groups import run
-from rankwise.collectives.structure import name_path
+from rankwise.collectives.objects import scatter_from
 from rankwise.comm.call import Call
 from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import summarize
-from rankwise.training import seeds, storages
-from rankwise.training.atomic import replacing
+from rankwise.training import seeds
 
 _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
@@ -51,10 +49,10 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
     def write(random_states: list[Any]) -> None:
         nonlocal has_tried
         has_tried = True
-        _write_file(_local(path), state, random_states, weights_only)
+        _write_file(local_path(path), state, random_states, weights_only)
 
     try:
-        names, arrived = run("save_checkpoint", None, lambda call: _collect_random_states(call, _local(path)))
+        names, arrived = run("save_checkpoint", None, lambda call: _collect_random_states(call, local_path(path)))
         _on_main("save_checkpoint", lambda: write([payloads.unpack(payload) for payload in arrived if payload]))
     except (PeerError, MismatchError) as error:
         # An exception can leave the ranks in different calls. Otherwise a mismatch is a mistake in the program.
@@ -81,24 +79,28 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     """The state that was saved, on every rank, with its tensors on the CPU. Every rank must call this.
 
     Only the main rank reads the file. With `weights_only`, no code in it is run. A plain `torch.save`
-    file loads as it is.
+    file loads as it is. So does one step's folder of `Checkpoints`, as whole state dicts by name; it leaves the random
+    states alone.
     """
-    content = None
+    size = world.world_size()
+    state: Any = None
+    streams: list[Any] | None = None
 
-    def read() -> storages.Packed | None:
-        nonlocal content
-        content = _read(_local(path), weights_only)
-        return storages.take_apart(content) if world.world_size() > 1 else None
+    def read() -> tuple[storages.Packed | None, int | None]:
+        nonlocal state, streams
+        state, streams = _read(local_path(path), weights_only)
+        return storages.take_apart(state) if size > 1 else None, None if streams is None else len(streams)
 
-    packed = _on_main("load_checkpoint", read)
-    state, streams = content or storages.put_together(packed)
-    rank, size = world.rank(), world.world_size()
-    if restore_random and streams is not None:
-        if rank < len(streams):
-            seeds.restore(streams[rank])
-        if len(streams) != size:
+    packed, count = _on_main("load_checkpoint", read)
+    if not world.is_main():
+        state = storages.put_together(packed)
+    if count is not None:
+        own = run("load_checkpoint", None, lambda call: scatter_from(call, 0, streams or ()))
+        if restore_random and own is not None:
+            seeds.restore(own)
+        if restore_random and count != size:
             warnings.warn(
-                f"{path} was saved at world size {len(streams)}{' or after a failure' if len(streams) == 1 else ''}, "
+                f"{path} was saved at world size {count}{' or after a failure' if count == 1 else ''}, "
                 f"and is loaded at world size {size}, so the run will not repeat exactly. "
                 "Ranks that it has no random state for keep their own.",
                 stacklevel=2,
@@ -115,21 +117,26 @@ def _collect_random_states(call: Call, target: Path) -> tuple[tuple[bytes, ...],
 
 def _write_file(target: Path, state: Any, random_states: list[Any], weights_only: bool) -> None:
     content = {_FORMAT: _VERSION, "state": state, "random": random_states}
-    with replacing(target) as draft, _naming_the_culprit(state, weights_only):
-        with draft.open("wb") as file:
-            _write(content, file)
-        if weights_only:
-            _try_loading(draft)
+    advice = "pass weights_only=False to both save and load."
+    with atomic.replacing(target) as draft:
+        try:
+            with draft.open("wb") as file:
+                pickles.write(content, file)
+            if weights_only:
+                _try_loading(draft)
+        except (OSError, MemoryError):
+            raise
+        except pickle.UnpicklingError as error:  # The job may be about to end, and this is all that is left of it.
+            kept = target.with_name(f"{target.name}.refused")
+            atomic.move(draft, kept)
+            advice += f" What was written is kept as {kept}, which loads with weights_only=False."
+            raise pickles.explain(error, state, (), "state", must_load=True, advice=advice) from error.__context__
+        except Exception as error:
+            raise pickles.explain(error, state, (), "state", must_load=weights_only, advice=advice) from error
 
 
 def _warn_after_failure(what: str, error: RankwiseError) -> None:
     warnings.warn(f"The job has failed, so {what}. {error}", stacklevel=3)
-
-
-def _local(path: str | os.PathLike[str]) -> Path:
-    if re.match(r"\w\w+://", os.fspath(path)):
-        raise ValueError(f"{path} is a URL, but checkpoints are files. Save to a mounted folder, and copy from there.")
-    return Path(path).expanduser()
 
 
 def _on_main(name: str, work: Callable[[], Any]) -> Any:
@@ -147,27 +154,6 @@ def _on_main(name: str, work: Callable[[], Any]) -> Any:
     return outcome
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and type(value).__name__ in ("DTensor", "ShardedTensor"):
-            raise TypeError(
-                f"it is a {type(value).__name__}, of which the main rank holds only its own part. "
-                "Sharded state belongs to torch.distributed.checkpoint"
-            )
-        return NotImplemented
-
-
-def _write(content: Any, file: IO[bytes]) -> None:
-    handled = sys.exc_info()[1]
-    try:
-        torch.save(content, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
-    except RuntimeError as error:  # torch hides a full disk behind a failed check of its own.
-        hidden = error.__context__
-        if isinstance(hidden, OSError) and hidden is not handled:
-            raise hidden from handled
-        raise
-
-
 def _try_loading(draft: Path) -> None:
     """Only loading proves that it loads. From a mapped file, no tensor is read."""
     try:
@@ -176,31 +162,14 @@ def _try_loading(draft: Path) -> None:
         torch.load(draft, map_location="cpu", weights_only=True)
 
 
-@contextmanager
-def _naming_the_culprit(state: Any, weights_only: bool) -> Iterator[None]:
-    def attempt(part: Any) -> None:
-        file = io.BytesIO()
-        _write(part, file)
-        if weights_only:
-            torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
-
-    try:
-        yield
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:
-        where = name_path(payloads.culprit(state, attempt), "state")
-        if isinstance(error, pickle.UnpicklingError):
-            raise TypeError(
-                f"{where} holds {_refused(error)}, which torch.load(weights_only=True) refuses. Store tensors, "
-                "numbers, strings, lists and dicts, or pass weights_only=False to both save and load."
-            ) from error.__context__
-        raise TypeError(f"{where} cannot be saved ({summarize(error)}).") from error
-
-
 def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
+    if path.is_dir():
+        from rankwise.checkpoints.restoring import read_plain  # It takes a second to import what that needs.
+
+        return read_plain(path), None
     with path.open("rb") as file:
         try:
+            _verify_checksums(file)
             content = torch.load(file, map_location="cpu", weights_only=weights_only)
         except MemoryError:
             raise
@@ -209,10 +178,13 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
         except Exception as error:
             if isinstance(error, pickle.UnpicklingError) and torch_internals.refused_global(error):
                 raise RankwiseError(
-                    f"{path} holds {_refused(error)}, and loading that could run code. If you trust the file, "
+                    f"{path} holds {pickles.refused_in(error)}, and loading that could run code. If you trust the file, "
                     "pass weights_only=False."
                 ) from error.__context__
-            raise RankwiseError(f"{path} is truncated, damaged or not a checkpoint ({summarize(error)})") from error
+            drafts = "".join(f" A save has left {draft}, which may be whole." for draft in atomic.drafts_of(path))
+            raise RankwiseError(
+                f"{path} is truncated, damaged or not a checkpoint ({summarize(error)}).{drafts}"
+            ) from error
     if not isinstance(content, Mapping) or _FORMAT not in content:
         return content, None
     if content[_FORMAT] != _VERSION:
@@ -223,5 +195,12 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
     return content["state"], content["random"]
 
 
-def _refused(error: pickle.UnpicklingError) -> str:
-    return torch_internals.refused_global(error) or "a value"
+def _verify_checksums(file: IO[bytes]) -> None:
+    """torch writes a zip, but does not check its CRC-32s. They are 0 if the program has switched them off."""
+    if file.seekable() and file.read(4) == b"PK\x03\x04":
+        with zipfile.ZipFile(file) as archive:
+            for member in (member for member in archive.infolist() if member.CRC):
+                with archive.open(member) as data:
+                    while data.read(1 << 20):
+                        pass
+    file.seek(0)

@@ -1,0 +1,103 @@
+"""Asking Slurm why it has signalled this job, and putting the job back in the queue."""
+
+import os
+import re
+import subprocess
+import time
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from rankwise.errors import RankwiseError
+from rankwise.messages import summarize
+
+Reason = Literal["preempted", "time limit", "cancelled", "signal"]
+
+_SECONDS_OF_WARNING = 15 * 60  # Slurm does not show what --signal asked for.
+_SECONDS_FOR_A_REASON = 3.0  # The checkpoint waits meanwhile.
+_SECONDS_TO_REQUEUE = 60.0
+
+
+class JobStatus(NamedTuple):
+    state: str
+    reason: str
+    end_time: int | None
+    """When it has ended, or will at the latest."""
+    preempt_time: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "JobStatus":
+        """From `scontrol show job`. Only its indented lines count, since the first holds the job's name."""
+
+        def field(name: str) -> str:
+            found = re.search(rf"^ +(?:\w+=\S* )*{name}=(\S+)", text, re.MULTILINE)
+            return found[1] if found else ""
+
+        end, preempt = (int(value) if value.isdecimal() else None for value in map(field, ("EndTime", "PreemptTime")))
+        return cls(field("JobState"), field("Reason"), end, preempt)
+
+
+def reason_in(status: JobStatus, now: float) -> Reason:
+    """Pure. While its processes run, a job that Slurm has ended shows as COMPLETING, whatever has ended it."""
+    if status.state == "RUNNING":
+        if status.preempt_time:
+            return "preempted"
+        return "time limit" if status.end_time and status.end_time - now <= _SECONDS_OF_WARNING else "signal"
+    if status.reason == "TimeLimit":
+        return "time limit"
+    has_had_no_grace = status.preempt_time is not None and status.preempt_time == status.end_time
+    return "preempted" if has_had_no_grace or status.reason == "BeginTime" else "cancelled"
+
+
+def job_id(env: Mapping[str, str]) -> str | None:
+    """One task of an array has the array's own id, which would stand for all its tasks."""
+    array, task = env.get("SLURM_ARRAY_JOB_ID"), env.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array and task else env.get("SLURM_JOB_ID") or None
+
+
+def ask_reason() -> Reason:
+    try:
+        return reason_in(_status(_own_job(), _SECONDS_FOR_A_REASON), time.time())
+    except RankwiseError:
+        return "signal"
+
+
+def requeue() -> str:
+    """Returns what to tell the user. It asks again first, as the job may have been cancelled since the signal."""
+    try:
+        job = _own_job()
+        status = _status(job, _SECONDS_TO_REQUEUE)
+        if status.reason == "BeginTime":
+            return f"Slurm has requeued job {job} itself."
+        if reason_in(status, time.time()) == "cancelled":
+            return f"job {job} was cancelled, so it is not requeued."
+        _scontrol("requeue", job, limit=_SECONDS_TO_REQUEUE)
+    except RankwiseError as error:
+        return f"the job is not requeued, as {error}. Start it again to go on."
+    return f"job {job} is requeued."
+
+
+def _own_job() -> str:
+    if job := job_id(os.environ):
+        return job
+    raise RankwiseError("it does not run under Slurm")
+
+
+def _status(job: str, limit: float) -> JobStatus:
+    return JobStatus.parse(_scontrol("show", "job", job, limit=limit))
+
+
+def _scontrol(*arguments: str, limit: float) -> str:
+    try:
+        done = subprocess.run(
+            ["scontrol", "--", *arguments],
+            env={**os.environ, "SLURM_TIME_FORMAT": "%s"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=limit,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RankwiseError(f"scontrol cannot be run ({summarize(error)})") from None
+    if done.returncode:
+        raise RankwiseError(f"`scontrol {' '.join(arguments)}` has failed ({done.stderr.strip()})")
+    return done.stdout

@@ -1,0 +1,1 @@
+"""Which samples each rank gets: the training loader, and shards for evaluation."""
