@@ -99,7 +99,11 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
 
 def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], None] | None = None) -> Result:
     """For a call into torch that may never return, as with a frozen host. After `seconds`, a TimeoutError."""
-    future, deadline, is_done = in_background(call), Deadline(seconds), threading.Event()
+    try:
+        future = in_background(call)
+    except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
+        return call()
+    deadline, is_done = Deadline(seconds), threading.Event()
     future.add_done_callback(lambda _: is_done.set())
     while not is_done.wait(max(0, min(0.25, deadline.left))):  # In `futures.wait`, the monitor would pass us over.
         if deadline.left <= 0:

@@ -221,7 +221,7 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 @_optional("ending nccl's unfinished work", lambda: dist.destroy_process_group())
 def abort_groups() -> None:
     """Destroy all groups without waiting for their work."""
-    dist.distributed_c10d._abort_process_group()
+    dist.distributed_c10d._abort_process_group(dist.group.WORLD)
 
 
 def never_destroy(more: object) -> None:
@@ -285,7 +285,7 @@ _NEEDS_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all
 
 
 class RecordedCall(NamedTuple):
-    """A gloo collective that this rank has started. Sends and receives are not recorded."""
+    """A gloo collective that this rank has started."""
 
     backend_id: int
     group_name: str
@@ -299,7 +299,7 @@ class RecordedCall(NamedTuple):
     @property
     def needs_every_member(self) -> bool:
         """Whether no member can finish it before all have started it."""
-        return self.name in _NEEDS_EVERY_MEMBER
+        return self.name.startswith(_NEEDS_EVERY_MEMBER)
 
 
 @_optional("naming the gloo collective that a rank waits in", dict)
@@ -320,13 +320,14 @@ def recorded_gloo_calls() -> list[RecordedCall]:
         RecordedCall(
             backend_id=entry["pg_id"],
             group_name=entry["process_group"][0],
-            name=entry["profiling_name"].removeprefix("gloo:"),
+            name=entry["profiling_name"].removeprefix("gloo:").lstrip("_"),
             number=entry["collective_seq_id"],
             thread=int(entry["thread_id"]) if entry["thread_id"].isdigit() else 0,
             is_done=entry["retired"],
             elements=0 if entry["retired"] else sum(map(prod, entry["input_sizes"] + entry["output_sizes"])),
         )
         for entry in entries
+        if not entry["is_p2p"]  # Recorded from torch 2.15, under the number of the last collective.
     ]
 
 

@@ -57,7 +57,7 @@ def test_random_values_equal_concatenation_in_one_process():
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.filterwarnings("ignore:ComplexHalf support")
+@pytest.mark.filterwarnings("ignore:(ComplexHalf|BComplex32) support")
 def test_every_dtype_keeps_every_bit():
     quantized = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
     dtypes = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)} - quantized

@@ -200,13 +200,12 @@ def test_sends_and_overlapping_calls_are_not_taken_for_being_ahead():
 
 
 @on_gpus(2)
-def test_ranks_that_capture_a_graph_at_different_times_are_not_taken_for_being_ahead():
+def test_replaying_a_graph_is_not_taken_for_being_ahead():
     x, graph = torch.ones(1, device=rw.device()), torch.cuda.CUDAGraph()
-    if rw.is_main():
-        with torch.cuda.graph(graph):
-            dist.all_reduce(x)
+    with torch.cuda.graph(graph):
+        dist.all_reduce(x)
     for _ in range(3):
-        graph.replay() if rw.is_main() else dist.all_reduce(x)
+        graph.replay()
     assert rw.all_reduce(x).item() == 16
 
 

@@ -59,7 +59,8 @@ def test_ranks_that_work_for_long_after_a_collective_are_not_reported(gpu):
         torch.cuda._sleep(5 * 10**9)
         print(x.item())
     """)
-    assert gpu.output_of(source, 2) == ["2.0\n"] * 2
+    for rank in gpu.run_ranks(source, 2):  # With so short a warning, a slow `init` may be reported.
+        assert (rank.returncode, rank.stdout, "train.py" in rank.stderr) == (0, "2.0\n", False), rank
 
 
 ENDS = {
@@ -100,7 +101,20 @@ def test_a_rank_that_exits_with_a_collective_that_nobody_joins_keeps_its_exit_co
     """)
     first, second = gpu.run_ranks(source, 2)
     assert (first.returncode, second.returncode) == (7, 0), (first, second)
-    assert "has left the job" in first.stderr, first
+    assert "was aborted, so its last results are wrong: rank 1 (" in first.stderr, first
+
+
+def test_a_program_does_not_go_on_with_the_garbage_of_an_aborted_call(gpu):
+    source = script("""
+        with rw.init():
+            x = torch.ones(1, device="cuda")
+            if rw.is_main():
+                dist.all_reduce(x)
+        print(x.item())
+    """)
+    first, second = gpu.run_ranks(source, 2)
+    assert (first.returncode, first.stdout, second.returncode, second.stdout) == (1, "", 0, "1.0\n"), (first, second)
+    assert last_words(first).startswith("PeerError: this rank's queued work on the GPU was aborted"), first
 
 
 def test_a_rank_that_fails_with_an_unfinished_collective_exits_while_the_others_live(gpu):

@@ -82,7 +82,13 @@ def test_a_job_that_still_holds_a_graph_with_a_collective_exits(gpu):
 def test_a_teardown_that_hangs_is_given_up_and_the_exit_code_stays(simulated, code):
     source = script("rw.init()\nsys.exit(int(sys.argv[1]))")
     for rank in simulated.run_ranks(source, 2, code, env={"SIMULATED_GPU_FAULT": "destroy"}):
-        assert (rank.returncode, "has not closed its groups within 10 s" in rank.stderr) == (code, True), rank
+        assert (rank.returncode, rank.stderr) == (code, ""), rank
+
+
+@pytest.mark.parametrize("then", ["pass", "rw.shutdown(); print(rw.init().size)"], ids=["exit", "join again"])
+def test_a_rank_may_be_done_long_before_the_others(gpu, then):
+    source = script(f"rw.init()\ntime.sleep(16 if rw.is_main() else 0)\n{then}")
+    assert gpu.output_of(source, 2) == ["" if then == "pass" else "2\n"] * 2
 
 
 def test_a_rank_that_is_done_lets_its_last_collective_finish(gpu):

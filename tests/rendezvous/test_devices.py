@@ -43,7 +43,7 @@ def requests(*visible, backend="nccl", index=None, may_share=False):
         (WINDOWS, None, None, ("cuda", "gloo")),
         (INTEL, None, None, ("xpu", "xccl")),
         (ASCEND, None, None, ("npu", "hccl")),
-        (ASCEND, "npu:7", "gloo", ("npu", "gloo")),
+        (ASCEND, None, "gloo", ("npu", "gloo")),
         (MAC, None, None, ("cpu", "gloo")),
         (MAC, "mps", None, ("mps", "gloo")),
     ],

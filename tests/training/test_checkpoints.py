@@ -96,13 +96,14 @@ def test_saving_accepts_what_a_plain_load_does(tmp_path):
         "coo": torch.eye(3).to_sparse(),
         "csr": torch.eye(3).to_sparse_csr(),
         "quantized": torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8),
-        "nested": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
         "conjugate": torch.tensor([1j]).conj(),
         "leaf": torch.ones(2, requires_grad=True),
         "meta": torch.ones(2, device="meta"),
         "float8": torch.ones(2).to(torch.float8_e4m3fn),
         "plain": [{1}, b"x", 1j, 2**100, None, torch.float16, torch.Size([2])],
     }
+    if torch.__version__ < "2.15":  # Later versions refuse to load one.
+        state["nested"] = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
     rw.save_checkpoint(state, tmp_path / "last.pt")
     assert repr(rw.load_checkpoint(tmp_path / "last.pt")) == repr(state)
 

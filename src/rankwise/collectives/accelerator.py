@@ -37,12 +37,8 @@ def require_same_order(call: Call) -> None:
     counts = call.differing_notes.get(headers.NCCL_CALLS)
     if counts is None or None in counts:
         return
-    replies = call.agree(b"%d" % counts[call.rank], bool(torch_internals.cuda_graphs()))
-    if any(replies.details):  # Replaying a graph counts nothing, and the ranks may capture theirs at different times.
-        call.communicator.count_nccl_calls, call.differing_notes = None, {}
-        return
     passed = {}
-    for variant, count in enumerate(map(int, replies.forms)):
+    for variant, count in enumerate(map(int, call.agree(b"%d" % counts[call.rank]).forms)):
         lead = count - min(counts)
         passed[variant] = f"{count} started" + (f", which is {lead} ahead" if lead else "")
     raise DisagreementError(

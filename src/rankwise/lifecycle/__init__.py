@@ -54,7 +54,8 @@ def init(
 def shutdown() -> None:
     """Leave the job. It also runs when the process exits, and `init` works again afterwards.
 
-    A group that `init` adopted is left to its maker.
+    A group that `init` adopted is left to its maker. If work that is queued on the GPU cannot finish, it is aborted,
+    and this raises a RankwiseError: a PeerError, if another rank is the cause.
     """
     runtime.current().close(sys.exc_info()[1])
 

@@ -3,8 +3,8 @@
 Nothing can interrupt such a wait. So another thread does it, and this one keeps the time.
 """
 
-import contextlib
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,7 +13,8 @@ import torch.distributed as dist
 from rankwise.errors import LaunchError, PeerError
 from rankwise.lifecycle.options import Options
 from rankwise.log import notify
-from rankwise.messages import NCCL_ADVICE
+from rankwise.messages import NCCL_ADVICE, summarize
+from rankwise.monitor.records import Cause
 from rankwise.rendezvous import devices
 from rankwise.runtime import Runtime
 from rankwise.timeouts import NOTICE_AFTER, Deadline, Result, within
@@ -54,6 +55,8 @@ def wait_for(joined: Runtime, what: str, call: Callable[[], Result], limit: floa
     assert world is not None
     subject = f"the {world.device.type} devices {what} over {world.backend}"
     has_spoken = world.rank != 0
+    if joined.monitor:
+        joined.monitor.obstacle = None  # That of an earlier wait. If it holds for this one, it is announced again.
 
     def look() -> None:
         nonlocal has_spoken
@@ -69,16 +72,17 @@ def wait_for(joined: Runtime, what: str, call: Callable[[], Result], limit: floa
         raise LaunchError(f"Waited {limit:g} s for {subject}. {_advice(world)}") from None
 
 
-def finish_work(joined: Runtime, limit: float) -> bool:
-    """Wait until this rank's device is idle, for as long as that can happen. Whether it is."""
+def finish_work(joined: Runtime, limit: float) -> Cause | None:
+    """Wait until this rank's device is idle, for as long as that can happen. Returns why it is not."""
     assert joined.world is not None
-    device = joined.world.device
-    with contextlib.suppress(RuntimeError):  # Ours, or CUDA's after a fault.
-        wait_for(
-            joined, "to finish", functools.partial(torch.get_device_module(device).synchronize, device), limit, limit
-        )
-        return True
-    return False
+    synchronize = functools.partial(torch.get_device_module(joined.world.device).synchronize, joined.world.device)
+    try:
+        wait_for(joined, "to finish", synchronize, limit, math.inf)
+    except LaunchError:
+        return Cause(f"it has not finished within {limit:g} s.")
+    except RuntimeError as error:  # Ours, or CUDA's after a fault.
+        return (joined.monitor and joined.monitor.obstacle) or Cause(summarize(error))
+    return None
 
 
 def on_device(world: World, call: Callable[[], Result]) -> Callable[[], Result]:

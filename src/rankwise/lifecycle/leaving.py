@@ -8,7 +8,7 @@ from types import TracebackType
 import torch.distributed as dist
 
 from rankwise import runtime, torch_internals
-from rankwise.errors import LaunchError, PeerError
+from rankwise.errors import PeerError, RankwiseError
 from rankwise.lifecycle import accelerators, exits
 from rankwise.log import notify
 from rankwise.messages import summarize
@@ -21,6 +21,7 @@ from rankwise.timeouts import within
 # So a rank that is done stays this long for the others.
 _LINGER = 3.0
 _SECONDS_TO_TEAR_DOWN = 10.0
+_SECONDS_AFTER_A_FAILURE = 1.0
 
 
 def leave(
@@ -31,32 +32,45 @@ def leave(
     has_error_code = isinstance(error, SystemExit) and bool(error.code)
     error = _failure_behind(error)
     cause = _cause_elsewhere(old, error)
-    in_trouble = old.world.size > 1 and (error is not None or old.failure is not None)
+    ends_well = error is None and cause is None and not has_error_code
     ends_groups = owns_groups and runtime.default_group() is not None  # The user may have destroyed it.
-    has_devices = accelerators.are_in_use(old.world)
+    has_devices = ends_groups and accelerators.are_in_use(old.world)
 
     # Others may still need this rank's last collectives. The monitor is on meanwhile, and says if one cannot finish.
-    # Python does not tell an exit hook the code of `sys.exit`, so outside a `with` block any code waits here.
-    is_stuck = False
-    if ends_groups and has_devices and not (error is not None or cause or has_error_code):
-        limit = 0.9 * old.communicators.timeout  # At the timeout, nccl ends the process.
-        is_stuck = in_trouble = not accelerators.finish_work(old, limit)
-        cause = old.monitor.obstacle if is_stuck and old.monitor else cause
+    stuck = accelerators.finish_work(old, _patience(old, ends_well)) if has_devices else None
+    if error is None and stuck and stuck.ranks:
+        cause = cause or stuck
+    in_trouble = old.world.size > 1 and (error is not None or old.failure is not None or stuck is not None)
 
     if old.monitor:
         has_left: HasLeft = "everything" if owns_groups or old.is_exiting else "rankwise"
         old.monitor.stop(_ending(error, cause, has_left), linger=0 if in_trouble else _LINGER)
     old.communicators.close()
 
-    if ends_groups and has_devices:
-        is_fatal = isinstance(error, LaunchError) or (error is not None and old.is_exiting)
-        _end_device_groups(old, is_hopeless=is_stuck or is_fatal or cause is not None)
+    if has_devices:
+        _end_device_groups(old, aborts=bool(stuck or cause or error), ends_well=ends_well)
     elif ends_groups and in_trouble:
-        _tear_down_with_a_limit(dist.destroy_process_group)
+        _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
         dist.destroy_process_group()
     if in_trouble and (cause or (error and torch_internals.is_connection_error(error))):
         exits.let_culprit_exit_first(now=old.is_exiting)
+    if stuck and error is None:
+        _tell_of_aborted_work(stuck, can_raise=not old.is_exiting and not has_error_code)
+
+
+def _patience(old: Runtime, ends_well: bool) -> float:
+    """Python does not tell an exit hook the code of `sys.exit`, so outside a `with` block any code ends well."""
+    return 0.9 * old.communicators.timeout if ends_well else _SECONDS_AFTER_A_FAILURE  # At the timeout, nccl ends us.
+
+
+def _tell_of_aborted_work(why: Cause, *, can_raise: bool) -> None:
+    """An aborted call leaves garbage in its output, with no error."""
+    text = f"this rank's queued work on the GPU was aborted, so its last results are wrong: {why.text}"
+    if not can_raise:
+        notify(text)
+        return
+    raise PeerError(text, why.ranks) if why.ranks else RankwiseError(text)
 
 
 def _failure_behind(error: BaseException | None) -> BaseException | None:
@@ -86,24 +100,27 @@ def _ending(error: BaseException | None, cause: Cause | None, has_left: HasLeft)
     return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
 
 
-def _end_device_groups(old: Runtime, *, is_hopeless: bool) -> None:
-    """Destroying waits for unfinished work, so work that cannot finish is aborted. Both wait for CUDA graphs to die."""
+def _end_device_groups(old: Runtime, *, aborts: bool, ends_well: bool) -> None:
+    """Unlike aborting, destroying waits for the host's other ranks. Both wait for CUDA graphs to die."""
     assert old.world is not None
-    aborts = is_hopeless or not accelerators.finish_work(old, _SECONDS_TO_TEAR_DOWN)
-    graphs = torch_internals.cuda_graphs() if old.is_exiting else []
+    graphs = torch_internals.cuda_graphs()
 
-    def tear_down() -> None:
-        for graph in graphs:
+    def end_groups() -> None:
+        for graph in graphs if old.is_exiting else ():
             graph.reset()
         torch_internals.abort_groups() if aborts else dist.destroy_process_group()
 
-    _tear_down_with_a_limit(accelerators.on_device(old.world, tear_down))
+    # A program that goes on may join again, so it waits for the others. At exit, that they still work is no news.
+    is_patient = ends_well and not (aborts or graphs or old.is_exiting)
+    limit = old.communicators.timeout if is_patient else _SECONDS_TO_TEAR_DOWN
+    _tear_down(accelerators.on_device(old.world, end_groups), limit, is_quiet=old.is_exiting and not aborts)
 
 
-def _tear_down_with_a_limit(tear_down: Callable[[], None]) -> None:
+def _tear_down(end_groups: Callable[[], None], limit: float, *, is_quiet: bool = False) -> None:
     try:
-        within(_SECONDS_TO_TEAR_DOWN, tear_down)
+        within(limit, end_groups)
     except TimeoutError:
-        notify(f"torch has not closed its groups within {_SECONDS_TO_TEAR_DOWN:g} s, so they are left open.")
+        if not is_quiet:
+            notify(f"torch has not closed its groups within {limit:g} s, so they are left open.")
     except RuntimeError as error:  # It must not take the place of the user's exception.
         notify(f"torch's groups cannot be closed, and are left open ({summarize(error)}).")

@@ -60,7 +60,7 @@ def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:
     verb = "cannot finish" if is_sure else "may not be able to finish"
     text = f"{operation.name} at {operation.site} {verb}: {cause.text}"
     if is_sure and operation.is_nccl:
-        text += "\nA call on nccl cannot be interrupted safely. End the job, or this rank waits until the timeout."
+        text += "\nA call on nccl cannot be interrupted safely. Whatever needs its result waits until the timeout."
     return text
 
 

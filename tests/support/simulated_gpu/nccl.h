@@ -147,9 +147,13 @@ class Nccl : public c10d::Backend {
     if (!device_) return;
     stream.wait_for(last_position_);
     while (live_graphs || has_fault("destroy")) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (variable("NCCL_HOSTID").empty()) link_->share("destroy", "");  // nccl has a barrier of the host's ranks.
   }
 
-  void abort() override { link_->is_aborted = true; }
+  void abort() override {
+    link_->is_aborted = true;
+    for (int peer = 0; device_ && peer < size_; ++peer) link_->put("destroy", peer, "");  // Its sockets close.
+  }
 
   // Collectives
 
