@@ -3,8 +3,12 @@ import signal
 from pathlib import Path
 
 import torch
+from support.processes import eventually
+
+import rankwise as rw
 
 DIGITS = Path(__file__).parents[2] / "examples" / "train_digits.py"
+RUN = Path(__file__).parents[1] / "checkpoints" / "run.py"
 
 
 def test_a_run_that_is_stopped_and_resumed_ends_with_the_same_bits(cluster, jobs):
@@ -25,3 +29,65 @@ def test_a_run_that_is_stopped_and_resumed_ends_with_the_same_bits(cluster, jobs
     first, second = (torch.load(jobs.folder / name, weights_only=True)["state"] for name in ("resumed.pt", "whole.pt"))
     torch.testing.assert_close(first["net"], second["net"], rtol=0, atol=0)
     assert cluster.run("squeue -h").stdout == ""
+
+
+class Batch:
+    """tests/checkpoints/run.py as a batch job on three nodes."""
+
+    def __init__(self, cluster, jobs, *options):
+        self.cluster, self.log = cluster, jobs.folder / "log"
+        self.log.touch()
+        command = f"sbatch --parsable -N3 -o log --open-mode=append {' '.join(options)} --wrap 'srun python {RUN} run'"
+        self.id = cluster.run(command).stdout.strip()
+        self.wait_for("waiting")
+
+    def wait_for(self, text):
+        assert eventually(lambda: text in self.log.read_text(), 180), self.log.read_text()
+
+    def state_after_its_run(self):
+        self.cluster.run(f"while [[ $(squeue -h -j {self.id} -t RUNNING,COMPLETING) ]]; do sleep 0.2; done")
+        return self.cluster.run(f"squeue -h -j {self.id} -t all -o %T").stdout.strip()
+
+    def finish(self):
+        """Slurm holds a requeued job for as long as its old credentials last, which the cluster keeps short."""
+        self.wait_for("done")
+        assert self.state_after_its_run() == "COMPLETED"
+        return re.findall(r"^(?:from step|stopped:|rankwise:).*", self.log.read_text(), re.MULTILINE)
+
+
+def assert_same_weights_as_an_unbroken_run(jobs):
+    (jobs.folder / "go").touch()
+    assert [rank.returncode for rank in jobs.run_ranks(RUN, 3, "unbroken", timeout=120)] == [0] * 3
+    resumed, unbroken = (rw.load_checkpoint(jobs.folder / name / "step-00000012") for name in ("run", "unbroken"))
+    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+
+
+PREEMPT = "sbatch -p urgent -N3 --exclusive -o /dev/null --wrap true"
+
+
+def test_a_preempted_job_comes_back_by_itself(cluster, jobs):
+    job = Batch(cluster, jobs, "-p preemptible")
+    cluster.run(PREEMPT)
+    assert job.finish() == ["from step 0", "stopped: preempted", f"rankwise: job {job.id} is requeued.", "from step 7"]
+    assert_same_weights_as_an_unbroken_run(jobs)
+
+
+def test_a_job_that_meets_its_time_limit_comes_back_by_itself(cluster, jobs):
+    job = Batch(cluster, jobs, "--time=60", "--signal=USR1@120", "--array=0")
+    cluster.run(f"scontrol update job {job.id} TimeLimit=2")
+    job.wait_for("is requeued")
+    cluster.run(f"scontrol update job {job.id} TimeLimit=60")
+    assert job.finish() == [
+        "from step 0",
+        "stopped: time limit",
+        f"rankwise: job {job.id}_0 is requeued.",
+        "from step 7",
+    ]
+    assert_same_weights_as_an_unbroken_run(jobs)
+
+
+def test_a_cancelled_job_stays_gone(cluster, jobs):
+    job = Batch(cluster, jobs, "-p preemptible")
+    cluster.run(f"scancel {job.id}")
+    assert job.state_after_its_run() == "CANCELLED"
+    assert f"stopped: cancelled\nrankwise: job {job.id} was cancelled" in job.log.read_text(), job.log.read_text()

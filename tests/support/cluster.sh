@@ -73,12 +73,17 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 ReturnToService=2
-KillWait=2
+KillWait=10
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+AuthInfo=cred_expire=10
 GresTypes=gpu
 $(for host in "${NODES[@]}"; do
     echo "NodeName=$host NodeAddr=${ADDR[$host]} Sockets=1 CoresPerSocket=4 ThreadsPerCore=1 RealMemory=4000 Gres=gpu:4"
 done)
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PartitionName=preemptible Nodes=ALL MaxTime=INFINITE PriorityTier=1 GraceTime=40
+PartitionName=urgent Nodes=ALL MaxTime=INFINITE PriorityTier=2
 CONF
     printf '#!/bin/sh\nCLUSTER_DIR=%q exec %q _rsh "$@"\n' "$DIR" "$SELF" >"$DIR/rsh"
     chmod +x "$DIR/rsh"
@@ -109,7 +114,7 @@ _host() {
     exec sleep infinity
 }
 
-all_idle() { [[ $( (on login sinfo -h -N -t idle -o %T) 2>/dev/null | grep -cx idle) == "${#NODES[@]}" ]]; }
+all_idle() { [[ $( (on login sinfo -h -N -p main -t idle -o %T) 2>/dev/null | grep -cx idle) == "${#NODES[@]}" ]]; }
 
 # Process 1 of the cluster.
 _init() {

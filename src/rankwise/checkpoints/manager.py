@@ -227,7 +227,8 @@ def _in_a_thread(write: Callable[[], None]) -> Future[None]:
 
     def run_write() -> None:
         try:
-            future.set_result(write())
+            write()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 

@@ -46,7 +46,7 @@ def digests_of(captured: Capture, size: int) -> Digests:
     everywhere: dict[str, str] = {}
     shards: dict[str, str] = {}
     of_buffers: dict[str, str] = {}
-    pending: list[tuple[dict[str, str], str, Sequence[Item]]] = []
+    pending: list[tuple[dict[str, str], str, list[Item]]] = []
     for key, leaf in captured.shared.items() if size > 1 else ():
         name, items = name_path(leaf.path, "state"), captured.items[key]
         everywhere[name] = "a buffer" if key in captured.buffers else _describe(leaf)
@@ -108,7 +108,7 @@ def _dealt(items: Sequence[Item], ranks: Iterable[int], rank: int) -> list[Item]
 
 
 def _name_the_difference(call: Call, own: Digests) -> None:
-    forms = call.agree(marshal.dumps((own.everywhere, own.shards), 2)).forms
+    forms = call.agree(marshal.dumps((dict(own.everywhere), dict(own.shards)), 2)).forms
     everywhere, shards = zip(*map(marshal.loads, forms), strict=True)
     for versions, must_have in (everywhere, True), (shards, False):
         for name in dict.fromkeys(name for version in versions for name in version):

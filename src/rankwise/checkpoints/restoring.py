@@ -127,7 +127,7 @@ class Restoration:
         leaves = list(trees.leaves_of(saved.node, ()))
         self._values |= self._reader.values(key for _, (kind, key, _) in leaves if kind == "value")
         outline = trees.rebuild(saved.node, self._values.get)
-        parameters = {}
+        parameters: Mapping[Any, torch.Tensor] = {}
         if isinstance(saved.owner, Module):
             self._check_module(saved, own, outline, leaves)
         elif isinstance(saved.owner, Optimizer):
@@ -136,7 +136,7 @@ class Restoration:
         for path, node in leaves:
             kind, key, _ = node
             if kind != "value":
-                parameter = parameters.get(path[1]) if path[2:] and path[0] == "state" else None  # type: ignore[arg-type]
+                parameter = parameters.get(path[1]) if path[2:] and path[0] == "state" else None
                 source = self._source_of(key)
                 self._targets[key] = source, self._target(saved, path, node, source, current.get(path), parameter)
 
@@ -174,7 +174,7 @@ class Restoration:
         if kind in ("array", "scalar"):
             return _empty(entry, buffers.CPU)
         if current is not None and _fits(current, entry):
-            return current if self._may_overwrite(saved.owner, current) else torch.empty_like(current)  # type: ignore[no-any-return]
+            return current if self._may_overwrite(saved.owner, current) else torch.empty_like(current)
         if parameter is not None and parameter.shape == entry.size and path[-1] != "step":
             return torch.empty_like(parameter, dtype=entry.properties.dtype)
         whole = _empty(entry, buffers.own_device(device_kind))

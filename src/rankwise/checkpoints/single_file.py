@@ -178,8 +178,8 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
         except Exception as error:
             if isinstance(error, pickle.UnpicklingError) and torch_internals.refused_global(error):
                 raise RankwiseError(
-                    f"{path} holds {pickles.refused_in(error)}, and loading that could run code. If you trust the file, "
-                    "pass weights_only=False."
+                    f"{path} holds {pickles.refused_in(error)}, and loading that could run code. If you trust the "
+                    "file, pass weights_only=False."
                 ) from error.__context__
             drafts = "".join(f" A save has left {draft}, which may be whole." for draft in atomic.drafts_of(path))
             raise RankwiseError(

@@ -91,7 +91,7 @@ class StopSignal:
 
     @property
     def reason(self) -> slurm_job.Reason | None:
-        """ "preempted", "time limit", "cancelled" or "signal", the same on all ranks. None until `requested()` is true."""
+        """None until `requested()` is true. Then "preempted", "time limit", "cancelled" or "signal", on all ranks."""
         return self._reason
 
     @property

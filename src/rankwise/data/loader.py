@@ -153,7 +153,7 @@ class TrainLoader:
 
     def _new_loader(self) -> DataLoader[Any]:
         # Without a generator, torch would draw the workers' seed from the training loop's stream.
-        options = {"generator": torch.Generator().manual_seed(self._seed % 2**63)} | self._options
+        options: dict[str, Any] = {"generator": torch.Generator().manual_seed(self._seed % 2**63)} | self._options
         if self._shielded_from:
             users_own = options.get("worker_init_fn")
             options["worker_init_fn"] = functools.partial(workers.shield_and_call, self._shielded_from, users_own)

@@ -46,6 +46,6 @@ def keeping_streams() -> Iterator[None]:
     finally:
         random.setstate(of_python)
         if "key" in of_numpy["state"]:  # NumPy reads a list ten times as fast as its own array.
-            of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()  # type: ignore[typeddict-item]
+            of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
         np.random.set_state(of_numpy)
         torch.set_rng_state(of_torch)

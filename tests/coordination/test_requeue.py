@@ -1,0 +1,87 @@
+"""Why Slurm has signalled, and what is done about it. tests/cluster/test_resume.py has the real thing."""
+
+import pytest
+from monitor.matrix import script
+
+from rankwise.coordination.slurm_job import JobStatus, job_id, reason_in
+
+NOW = 1_000_000
+
+
+def shown(state, reason="None", end=NOW + 7200, preempt="None"):
+    return (
+        "JobId=7 JobName=a JobState=PENDING Reason=TimeLimit\n"
+        f"   JobState={state} Reason={reason} Dependency=(null)\n"
+        f"   StartTime=5 EndTime={end} Deadline=N/A\n"
+        f"   PreemptEligibleTime=5 PreemptTime={preempt}\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (shown("RUNNING"), "signal"),
+        (shown("RUNNING", end="Unknown"), "signal"),
+        (shown("RUNNING", end=NOW + 170), "time limit"),
+        (shown("RUNNING", end=NOW + 40, preempt=NOW), "preempted"),
+        (shown("COMPLETING", "TimeLimit", end=NOW), "time limit"),
+        (shown("COMPLETING", end=NOW, preempt=NOW), "preempted"),
+        (shown("COMPLETING", "BeginTime", end=NOW), "preempted"),
+        (shown("COMPLETING", end=NOW), "cancelled"),
+        (shown("COMPLETING", end=NOW, preempt=NOW - 9), "cancelled"),
+    ],
+    ids=range(9),
+)
+def test_the_reason(text, reason):
+    assert reason_in(JobStatus.parse(text), NOW) == reason
+
+
+def test_only_this_task_of_an_array_is_meant():
+    assert job_id({"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}) == "7_0"
+
+
+ENDS = {
+    "stops": ("stop.requested()", "job 7 is requeued"),
+    "stops by its own flag": ("stop.signalled", "job 7 is requeued"),
+    "exits with 0": ("stop.requested() and sys.exit()", "job 7 is requeued"),
+    "has finished anyway": ("pass", None),
+    "raises": ("stop.requested() and 1 / 0", None),
+    "cannot write": (
+        "rw.checkpoints.folders.begin = None; stop.requested() and checkpoints.save(1)",
+        "not requeued, as its last checkpoint has failed",
+    ),
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_only_a_block_that_was_stopped_and_ends_well_is_requeued(jobs, end):
+    body, notice = ENDS[end]
+    scontrol = jobs.folder / "scontrol"
+    scontrol.write_text(f"#!/bin/sh\necho \"$*\" >>asked\necho '{shown('RUNNING')}'\n")
+    scontrol.chmod(0o755)
+    source = script(f"""
+        rw.init()
+        os.environ.update(SLURM_JOB_ID="7", PATH=".")
+        checkpoints = rw.Checkpoints("run", {{}})
+        with rw.StopSignal(requeue=True) as stop:
+            rw.rank() and signal.raise_signal(signal.SIGTERM)
+            {body.replace("rw.checkpoints.folders", "sys.modules['rankwise.checkpoints.folders']")}
+    """)
+    first, second = jobs.run_ranks(source, 2)
+    asked = (jobs.folder / "asked").read_text() if (jobs.folder / "asked").exists() else ""
+    assert asked.count("requeue 7") == (notice == "job 7 is requeued"), (first, second)
+    assert (notice in first.stderr) if notice else ("requeued" not in first.stderr), first
+
+
+@pytest.mark.parametrize(("job", "why"), [("", "it does not run under Slurm"), ("7", "scontrol cannot be run")])
+def test_without_slurm_it_says_so_and_returns(jobs, job, why):
+    source = script(f"""
+        rw.init()
+        os.environ.update(SLURM_JOB_ID={job!r}, PATH=".")
+        with rw.StopSignal(requeue=True) as stop:
+            rw.rank() and signal.raise_signal(signal.SIGUSR1)
+            print(stop.reason, stop.signalled, stop.requested(), stop.reason)
+    """)
+    first, second = jobs.run_ranks(source, 2)
+    assert [rank.stdout for rank in (first, second)] == [f"None {own} True signal\n" for own in (False, True)]
+    assert (first.returncode, f"the job is not requeued, as {why}" in first.stderr, second.stderr) == (0, True, "")
