@@ -2,11 +2,12 @@
 
 import argparse
 import math
+import tempfile
 
 import rankwise as rw
-from benchmarks import collectives, memory, monitor, scale, startup
+from benchmarks import collectives, memory, monitor, resuming, scale, startup
 
-PARTS = ("collectives", "scheduling", "memory", "startup", "monitor", "scale")
+PARTS = ("collectives", "scheduling", "memory", "startup", "monitor", "resuming", "scale")
 
 
 def main():
@@ -63,6 +64,28 @@ def report_monitor(options):
     step, ratio, share = on_ranks(2, monitor.measure)
     print(f"A DDP step of {ms(step)} ms takes {ratio:.3f} times as long with the monitor on.")
     print(f"The monitor's thread uses {share:.3%} of a core on rank 0.")
+
+
+def report_resuming(options):
+    lines = []
+    for is_sharded, megabytes in [(True, 100), (True, 1000), (False, 100), (False, 1000)]:
+        with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory.
+            found = on_ranks(2, resuming.measure_checkpoints, megabytes, is_sharded, folder)
+        lines.append(
+            [
+                f"{megabytes:,} MB, {'sharded' if is_sharded else 'replicated'}",
+                ms(found["copy"]),
+                *(f"{found[name] / found['copy']:.2f}" for name in ("pause", "async_save", "torch.save")),
+                *(ms(found[name]) for name in ("whole save", "restore")),
+                f"{found['save memory']:.2f}; {found['restore memory']:.2f}",
+            ]
+        )
+    pauses = ["Pause of `save`", "Of `dcp.async_save`", "Of `torch.save`"]
+    print_table(["State", "One copy, ms", *pauses, "Whole save, ms", "Restore, ms", "Extra memory"], lines)
+    extra, seconds = resuming.measure_loader()
+    for batch_size, each in extra.items():
+        print(f"TrainLoader adds {each * 1e6:.0f} µs to a sample, in batches of {batch_size}.")
+    print(f"The first batch deep in an epoch of ten million samples takes {ms(seconds)} ms.")
 
 
 def report_scale(options):

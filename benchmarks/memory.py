@@ -20,8 +20,7 @@ def _gather(megabytes):
     x = torch.ones(int((megabytes << 18) * (0.4, 0.6)[rw.rank()]))
     peaks, times = [], []
     for _ in range(5):
-        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
-        before = _status("VmRSS")
+        before = _reset_peak()
         rw.barrier()
         start = time.perf_counter()
         output = rw.all_gather(x)
@@ -29,6 +28,18 @@ def _gather(megabytes):
         peaks.append((_status("VmHWM") - before) / output.nbytes)
         del output
     return rw.all_reduce([max(peaks), statistics.median(times)], "max")
+
+
+def peak_while(call):
+    """The most bytes that the process has held during the call, beyond those that it held before."""
+    before = _reset_peak()
+    call()
+    return _status("VmHWM") - before
+
+
+def _reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status("VmRSS")
 
 
 def _status(field):
