@@ -221,7 +221,9 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 @_optional("ending nccl's unfinished work", lambda: dist.destroy_process_group())
 def abort_groups() -> None:
     """Destroy all groups without waiting for their work."""
-    dist.distributed_c10d._abort_process_group(dist.group.WORLD)
+    default: Any = dist.group.WORLD
+    can_abort = torch.__version__ >= "2.7" or any(map(is_nccl, backends_of(default)))
+    dist.distributed_c10d._abort_process_group(default) if can_abort else dist.destroy_process_group()
 
 
 def never_destroy(more: object) -> None:

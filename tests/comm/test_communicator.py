@@ -25,7 +25,7 @@ def until_an_alarm(seconds, kind, loop):
 
     signal.signal(signal.SIGALRM, ring)
     try:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # Python drops an exception that is raised in a finalizer.
         loop()
     except kind:
         return

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 IS_PLAIN, PROGRAM = sys.argv[1] == "torch", json.loads(sys.argv[2])
 RANK = int(os.environ["RANK"])
+kept = []  # On torch 2.6, destroying a group deadlocks while gloo's thread frees a tensor.
 if not IS_PLAIN:
     import rankwise as rw
     from rankwise import runtime
@@ -23,6 +24,7 @@ if not IS_PLAIN:
 
 def collective(step, number):
     own = torch.full((step["length"],), 100 * number + RANK)
+    kept.append(own)
     arguments = step["do"], own, groups[step["group"]], step["root"]
     if step["style"] == "checked" and not IS_PLAIN:
         result = checked(*arguments)

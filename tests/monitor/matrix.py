@@ -5,8 +5,10 @@ import re
 import textwrap
 
 import pytest
+import torch
 from support.processes import Jobs
 
+RECORDS_GLOO = torch.__version__ >= "2.11"  # Otherwise a wait in backward is only suspected.
 _PREAMBLE = """\
 import os, signal, sys, time
 import torch, torch.distributed as dist

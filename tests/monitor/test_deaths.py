@@ -4,7 +4,7 @@ import signal
 import socket
 
 import pytest
-from monitor.matrix import at, last_words, script, side_by_side
+from monitor.matrix import RECORDS_GLOO, at, last_words, script, side_by_side
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +42,8 @@ RAISED = 1, f"raised ValueError: bad batch at\n  {at(SOURCE, 'load(step)')} in <
 ENDINGS = {"raise": RAISED, "exit": (0, "has left the job"), "kill": KILLED, "kill+child": KILLED}
 CASES = [(fault, culprit, call) for fault in ENDINGS for culprit in (0, 1) for call in ("ours", "ddp")]
 CASES += [("kill", 2, "raw"), ("exit", 1, "raw"), ("kill+child", 1, "raw"), ("raise", 1, "subgroup")]
+if not RECORDS_GLOO:  # Such a wait is then never interrupted.
+    CASES = [case for case in CASES if case[::2] != ("kill+child", "ddp")]
 
 started, job = side_by_side(lambda jobs, fault, culprit, call: jobs.start_ranks(SOURCE, 3, fault, culprit, call))
 

@@ -17,8 +17,11 @@ EITHER_WAY = """
         else:
             rw.init(backend=backend, **options)
 
+    kept = []  # On torch 2.6, destroying a group deadlocks while gloo's thread frees a tensor.
+
     def raw_total(group=None):
-        dist.all_reduce(value := torch.tensor(rank + 1), group=group)
+        kept.append(value := torch.tensor(rank + 1))
+        dist.all_reduce(value, group=group)
         return int(value)
 
     barrier = dist.barrier if plain else rw.barrier
@@ -121,7 +124,7 @@ PROGRAMS = {
             start()
             time.sleep(7 * (rank == 2))
             parts = [torch.tensor(0) for _ in range(3)]
-            dist.gather(torch.tensor(rank), parts if rank == 0 else None)
+            dist.gather(own := torch.tensor(rank), parts if rank == 0 else None)
             if rank == 1:
                 keep_sockets_open()
                 {ending}

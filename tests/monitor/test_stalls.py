@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from monitor.matrix import at, last_words, script, side_by_side
+from monitor.matrix import RECORDS_GLOO, at, last_words, script, side_by_side
 from support.processes import eventually
 
 pytestmark = pytest.mark.slow
@@ -69,6 +69,8 @@ started, job = side_by_side(start)
 
 def facts(job, fault, culprit, call):
     waiters = "rank 0 has" if call == "subgroup" else f"ranks {['1-2', '0, 2', '0-1'][culprit]} have"
+    if call == "ddp" and not RECORDS_GLOO:
+        waiters = waiters.replace("have", "may have")
     late = f"rank {culprit} ({socket.gethostname()}, pid {job[culprit].pid})"
     return f"{waiters} waited N s in {CALLS[call]} for {late}, {FAULTS[fault]}"
 

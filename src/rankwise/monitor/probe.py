@@ -88,6 +88,11 @@ class Probe:
             candidates = self._groups.facts_of(arguments.group)
         elif name and not arguments:  # As in backward: the stack does not tell the group, but its call was the last.
             candidates = [each for each in self._groups.all() if [each.torch_name] == list(recorded)[-1:]]
+            in_use = [each for each in self._groups.all() if each.started]
+            if not recorded and seconds is not None and len(in_use) == 1:  # With no flight recorder, by elimination.
+                last = self._last_collective(name, in_use[0], is_overdue=False)
+                assert last is not None
+                return replace(last, site=stacks.site(frames), seconds=seconds, error="timeout")
         group = next((each for each in candidates if each.is_gloo == torch_internals.is_from_gloo(error)), None)
         operation = self._torch_operation(name or _SOME_CALL, group, arguments.peers if arguments else None)
         if group and not (arguments and arguments.peers is not None):
