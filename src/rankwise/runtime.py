@@ -72,6 +72,10 @@ class Runtime:
         if cleanup:
             cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
+    def before_fork(self) -> None:
+        for communicators in self._communicators.values():
+            communicators.before_fork()
+
     def for_forked_child(self) -> Runtime:
         """The child knows its parent's place. It has copies of the sockets, but none of the threads."""
         if self.monitor:
@@ -99,4 +103,6 @@ def default_group() -> ProcessGroup | None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: install(_current.for_forked_child()))
+    os.register_at_fork(
+        before=lambda: _current.before_fork(), after_in_child=lambda: install(_current.for_forked_child())
+    )

@@ -228,7 +228,11 @@ def abort_groups() -> None:
 
 def never_destroy(more: object) -> None:
     """In a forked child. gloo's destructors would wait for the parent's threads, and unhook its sockets."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((more, all_groups())))
+    keep_forever((more, all_groups()))
+
+
+def keep_forever(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 # gloo

@@ -130,3 +130,13 @@ def test_with_the_monitor_off_a_death_is_still_an_error(jobs):
     survivor, _ = jobs.run_ranks(source, 2)
     assert survivor.returncode == 1
     assert last_words(survivor).endswith("cannot finish: rank 1 closed its connection."), survivor
+
+
+def test_an_error_that_c_code_has_printed_in_the_main_module_is_not_the_ranks_end(jobs):
+    source = script("""
+        import ctypes
+        rw.init()
+        rw.barrier() if rw.is_main() else ctypes.pythonapi.PyRun_SimpleString(b"import absent_module")
+    """)
+    first, _ = jobs.run_ranks(source, 2)
+    assert first.stderr.endswith("has left the job\n"), first

@@ -287,6 +287,23 @@ PROGRAMS = {
         """,
         [""] * 2,
     ),
+    **{
+        f"{size} ranks leave together, while their children have their sockets": Program(
+            """
+            start()
+            for _ in range(4):
+                group = dist.new_group([0, 1, 2])
+                rank < 3 and total(group)
+                keep_sockets_open()
+                barrier()
+                if not plain:
+                    rw.shutdown()
+                    start()
+            """,
+            [""] * size,
+        )
+        for size in (3, 9)
+    },
     "the program joins every thread": Program(
         """
         start()

@@ -44,6 +44,7 @@ class Communicators:
         self._watchdog: Watchdog | None = None
         self._meetings: dict[Peers, threading.Event] = {}  # Those over the directory, each with its end.
         self._closed = threading.Event()
+        self._has_forked = False
         self._lock = threading.RLock()
 
     def connect_job(self, store: dist.Store, rank: int, size: int, timeout: float, patience: float) -> None:
@@ -91,9 +92,24 @@ class Communicators:
         if self._watchdog:
             self._watchdog.stop()
         self._end_meetings()
+        if self._has_forked and self.job and self.job.transport and transport.is_lazy(self.job.peers.size):
+            self.job.transport.close()  # It is not destroyed, and ranks that wait for this one should know.
         self.job = self._directory = self._watchdog = None
         self._by_group.clear()
         self._separate.clear()
+
+    def before_fork(self) -> None:
+        """Keep the backends that connect on demand for good.
+
+        While gloo destroys one, it closes a socket without taking it out of epoll. If a child still has that socket,
+        and the peer closes its end in that moment, the process aborts.
+        """
+        with self._lock:
+            self._has_forked = True
+            torch_internals.keep_forever(self._directory)
+            for each in filter(None, [self.job, *self._by_group.values(), *self._separate]):
+                if each.transport and transport.is_lazy(each.peers.size):
+                    torch_internals.keep_forever(each.transport.backend)
 
     def leave_to_parent(self) -> None:
         """In a forked child."""

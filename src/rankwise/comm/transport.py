@@ -48,6 +48,11 @@ class Transport(NamedTuple):
         return torch_internals.break_gloo(self.backend, self.connected if peers is None else peers)
 
 
+def is_lazy(size: int) -> bool:
+    """Whether a transport for this many ranks connects on demand."""
+    return torch_internals.GLOO_CONNECTS_LAZILY and size > _MOST_CONNECTED_EAGERLY
+
+
 def steps(size: int) -> list[tuple[int, int]]:
     """Bruck's schedule. In each step a rank passes `count` ranks' data to the rank `distance` below it."""
     distances = (1 << power for power in range((size - 1).bit_length()))
@@ -59,7 +64,7 @@ def connect_through_store(store: dist.Store, rank: int, size: int, patience: flo
 
     def connect() -> Transport:
         _let_new_threads_yield()
-        make = torch_internals.prepare_gloo(store, rank, size, lazy=size > _MOST_CONNECTED_EAGERLY)
+        make = torch_internals.prepare_gloo(store, rank, size, lazy=is_lazy(size))
         return _greet_neighbours(make(), rank, size)
 
     try:
@@ -71,7 +76,7 @@ def connect_through_store(store: dist.Store, rank: int, size: int, patience: flo
 def connect_without_store(all_gather: AllGather, rank: int, size: int) -> Transport:
     """On a thread of its own. The store lives in one rank, which need not be a member and may have finished."""
     _let_new_threads_yield()
-    backend = exchange_addresses(all_gather, rank, size, lazy=size > _MOST_CONNECTED_EAGERLY)
+    backend = exchange_addresses(all_gather, rank, size, lazy=is_lazy(size))
     try:
         return _greet_neighbours(backend, rank, size)
     except RuntimeError as error:

@@ -88,7 +88,7 @@ def uncaught_exception() -> BaseException | None:
         return None
     outermost = error.__traceback__.tb_frame
     place = outermost.f_globals.get("__name__"), outermost.f_code.co_name
-    is_at_top = place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
+    is_at_top = outermost.f_back is None and place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
     return error if is_at_top and not threading.main_thread().is_alive() else None
 
 
