@@ -43,7 +43,7 @@ def test_a_healthy_program_ends_as_under_plain_torch(job, seed, kind):
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo has no flight recorder")
 @pytest.mark.parametrize("kind", ["faulty"])
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 181}))  # That one has a rank that finishes early, and a `work.wait()`.
 def test_only_the_culprit_is_named(job, seed, kind):
     (folder, ranks), (program, culprit, fault) = job, programs.with_a_culprit(seed)
     spoiled = next(after for step, after in itertools.pairwise(program["steps"]) if step["do"] == "fault")
@@ -55,6 +55,7 @@ def test_only_the_culprit_is_named(job, seed, kind):
 
     eventually(named, 60 if must_be_named else 10)
     (folder / "go").touch()
-    codes = [rank.wait().returncode for rank in ranks]
+    is_passing = fault in ("sleep", "stop", "hold the GIL")
+    codes = [rank.wait().returncode for rank in ranks] if must_be_named or is_passing else None
     assert named() == {culprit} or not (named() or must_be_named), ranks
-    assert fault not in ("sleep", "stop", "hold the GIL") or codes == [0] * len(ranks), ranks
+    assert not is_passing or codes == [0] * len(ranks), ranks

@@ -366,4 +366,4 @@ def test_it_finishes(job, name, library):
     outcomes = [(rank.wait().returncode, rank.stdout.strip()) for rank in job]
     assert outcomes == list(zip(program.codes, program.output, strict=True)), job
     if not any(program.codes) and "timeout" not in name:  # There the wait is long enough for a report.
-        assert not any("rankwise:" in rank.stderr for rank in job), job
+        assert not any("rankwise:" in rank.stderr for rank in job), "".join(rank.stderr for rank in job)

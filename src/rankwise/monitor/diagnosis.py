@@ -86,6 +86,8 @@ def find_obstacle(operation: Operation, snapshot: Snapshot) -> Obstacle | None:
         return Obstacle(Evidence.PROOF, ended)  # Nobody can have finished it.
     if missing:
         return Obstacle(Evidence.PROOF, missing)
+    if not operation.group:  # As after `work.wait()`. Of all that have ended, some may only have finished early.
+        unaccounted = _behind(unaccounted, snapshot) or unaccounted
     if unaccounted:
         return Obstacle(Evidence.ONLY_EXPLANATION if all(living) else Evidence.POSSIBLE, unaccounted)
     if leaving := [state for state in ending if not _has_left(state, operation) and not has_made(state, operation)]:
@@ -179,6 +181,12 @@ def threads_on_one_group(stall: Stall, snapshot: Snapshot) -> dict[int, list[Ope
 
 def _has_left(state: RankState, operation: Operation) -> bool:
     return state.ending is not None and state.ending.has_left in ("everything", operation.owner)
+
+
+def _behind(states: Sequence[RankState], snapshot: Snapshot) -> list[RankState]:
+    """Those in one of whose groups another rank has started more collectives."""
+    most = dict(sorted(count for state in snapshot.states.values() for count in state.started.items()))
+    return [state for state in states if any(own < most[group] for group, own in state.started.items())]
 
 
 def _may_be_missing(state: RankState, operation: Operation) -> bool:
