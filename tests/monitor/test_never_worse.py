@@ -287,6 +287,23 @@ PROGRAMS = {
         """,
         [""] * 2,
     ),
+    **{
+        f"{size} ranks leave together, while their children have their sockets": Program(
+            """
+            start()
+            for _ in range(4):
+                group = dist.new_group([0, 1, 2])
+                rank < 3 and total(group)
+                keep_sockets_open()
+                barrier()
+                if not plain:
+                    rw.shutdown()
+                    start()
+            """,
+            [""] * size,
+        )
+        for size in (3, 9)
+    },
     "the program joins every thread": Program(
         """
         start()
@@ -349,4 +366,4 @@ def test_it_finishes(job, name, library):
     outcomes = [(rank.wait().returncode, rank.stdout.strip()) for rank in job]
     assert outcomes == list(zip(program.codes, program.output, strict=True)), job
     if not any(program.codes) and "timeout" not in name:  # There the wait is long enough for a report.
-        assert not any("rankwise:" in rank.stderr for rank in job), job
+        assert not any("rankwise:" in rank.stderr for rank in job), "".join(rank.stderr for rank in job)
