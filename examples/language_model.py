@@ -1,10 +1,10 @@
-"""Train a small language model with FSDP2, on a cluster that may preempt it. It resumes exactly, on any number of ranks.
+"""Train a small language model with FSDP2, on a cluster that may preempt it. It resumes on any number of ranks.
 
     rankwise run -n 2 examples/language_model.py
     sbatch examples/language_model.sbatch
 
-The text is sums such as "12+7=19;", whose lengths differ. So the loss is a mean over all tokens of the global batch, and
-not a mean of the ranks' or the micro-batches' means.
+The text is sums such as "12+7=19;", whose lengths differ. So the loss is a mean over all tokens of the global batch,
+and not a mean of the ranks' or the micro-batches' means.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 import collections
 import errno
 import os
+import pickle
+import random
 import resource
 import signal
 import subprocess
@@ -15,6 +17,9 @@ import torch
 from support.processes import eventually
 
 import rankwise as rw
+from rankwise.comm.peers import Peers
+from rankwise.compat import detr
+from rankwise.training import seeds
 
 
 @pytest.fixture
@@ -48,7 +53,67 @@ def test_what_could_not_be_loaded_is_refused_by_path(path):
     ]:
         with pytest.raises(TypeError if rw.is_main() else rw.PeerError, match=rf'state\["extra"\]\[1\] {message}'):
             rw.save_checkpoint({"step": 1, "extra": [0, value]}, path)
+        if message.startswith("holds"):
+            kept = path.with_name("last.pt.refused")
+            assert rw.load_checkpoint(kept, weights_only=False) == {"step": 1, "extra": [0, value]}
+            rw.run_on_main(kept.unlink)
         assert_nothing_is_lost(path)
+
+
+@pytest.mark.ranks(1)
+def test_a_file_without_checksums_loads(path):
+    torch.serialization.set_crc32_options(False)
+    torch.save(torch.ones(3), path)
+    assert rw.load_checkpoint(path).tolist() == [1, 1, 1]
+
+
+def test_no_flipped_bit_gives_other_values(path):
+    weights, chance = torch.arange(5000.0), random.Random(0)
+    rw.save_checkpoint(weights, path)
+    whole, refused = path.read_bytes(), 0
+    for _ in range(300):
+        data = bytearray(whole)
+        data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+        path.write_bytes(data)
+        try:
+            assert torch.equal(rw.load_checkpoint(path, restore_random=False), weights)
+        except rw.RankwiseError:
+            refused += 1
+    assert refused > 250
+
+
+@pytest.mark.ranks(1)
+def test_a_mount_that_cannot_rename(path, monkeypatch):
+    def refuse(*paths, code=errno.ENOSYS):
+        raise OSError(code, os.strerror(code))
+
+    def copy_half(draft, target):
+        target.write_bytes(draft.read_bytes()[:500])
+        refuse(code=errno.ENOSPC)
+
+    monkeypatch.setattr(type(path), "replace", refuse)
+    for save in (rw.save_checkpoint, detr.save_on_master):
+        path.write_text("something")
+        save("earlier", path)
+        assert_nothing_is_lost(path)
+    monkeypatch.setattr("shutil.copyfile", copy_half)
+    with pytest.raises(OSError, match=r"No space.*The new file is whole, as"):
+        rw.save_checkpoint("later", path)
+    with pytest.raises(rw.RankwiseError, match="A save has left") as caught:
+        rw.load_checkpoint(path)
+    assert rw.load_checkpoint(str(caught.value).partition("has left ")[2].partition(",")[0]) == "later"
+
+
+@pytest.mark.ranks(3)
+def test_loading_sends_each_rank_only_its_own_random_state(path, monkeypatch):
+    rw.seed(0)
+    rw.save_checkpoint({}, path)
+    upcoming, tensors, post = torch.rand(1), [], Peers.post
+    monkeypatch.setattr(Peers, "post", lambda self, *message: tensors.extend(message[0]) or post(self, *message))
+    rw.load_checkpoint(path)
+    assert torch.rand(1) == upcoming
+    states = sum(tensor.nbytes for tensor in tensors) / len(pickle.dumps(seeds.capture()))
+    assert round(states) == (2 if rw.is_main() else 0)
 
 
 @pytest.mark.ranks(1, 2)

@@ -47,7 +47,7 @@ def test_the_last_steps_are_kept_and_any_can_be_restored(tmp_path, background):
     assert (checkpoints.restore(5), values["x"][0], checkpoints.restore(), values["y"][0]) == (5, 5, 100, 100)
     with pytest.raises(FileNotFoundError, match="no checkpoint of step 0"):
         checkpoints.restore(0)
-    with pytest.raises(IsADirectoryError, match="such as .*step-00000100"):
+    with pytest.raises(IsADirectoryError, match=r"such as .*step-00000100"):
         rw.load_checkpoint(tmp_path)
     assert filled(tmp_path / "all", *range(5), keep=None)[0].steps == [0, 1, 2, 3, 4]
 

@@ -56,8 +56,8 @@ def test_a_signal_at_any_moment_never_gives_a_wrong_sum():
         until_an_alarm(draw.uniform(1e-4, 2e-3), KeyboardInterrupt, add_up)
         rw.barrier(group=group)
 
-    for _ in range(40):
-        group = communicators.separate(dist.group.WORLD, "trial")
+    for trial in range(40):
+        group = communicators.separate(dist.group.WORLD, f"trial {trial}")
         rw.barrier(group=group)
         with pytest.raises((rw.PeerError, rw.MismatchError)):  # Never a refusal, as if a call still ran.
             add_up_until_an_alarm() if rw.is_main() else add_up()

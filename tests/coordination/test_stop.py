@@ -70,14 +70,29 @@ def test_misuse_is_named():
         stop.__enter__()
 
 
+def test_at_exit_the_programs_own_daemons_get_the_time_that_they_need(jobs):
+    source = script("""
+        import multiprocessing
+        def serve():
+            signal.signal(signal.SIGTERM, lambda *_: (time.sleep(2), print("flushed", flush=True), os._exit(0)))
+            touch("serving")
+            until("never")
+        with rw.StopSignal():
+            multiprocessing.get_context("fork").Process(target=serve, daemon=True).start()
+            until("serving")
+    """)
+    assert jobs.start(source).wait().stdout == "flushed\n"
+
+
+@pytest.mark.parametrize("set_up", ["None", "stop.worker_init_fn"])
 @pytest.mark.parametrize("persistent", [False, True])
-def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exit(jobs, persistent):
+def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exit(jobs, persistent, set_up):
     source = script(f"""
         import warnings
         warnings.filterwarnings("ignore", "This DataLoader will create")
         rw.init()
         with rw.StopSignal() as stop:
-            options = dict(num_workers=2, worker_init_fn=stop.worker_init_fn, persistent_workers={persistent})
+            options = dict(num_workers=2, worker_init_fn={set_up}, persistent_workers={persistent})
             batches = iter(torch.utils.data.DataLoader(range(100), multiprocessing_context="fork", **options))
             next(batches), next(batches)
             print("training", flush=True)

@@ -184,7 +184,8 @@ def test_workers_outlive_signals_from_their_start_and_do_not_hold_up_the_exit(jo
                 os.killpg(0, signal.SIGTERM)
 
         if __name__ == "__main__":
-            loader = rw.TrainLoader(range(20), 1, num_workers=1, persistent_workers=True, multiprocessing_context={method!r})
+            options = dict(num_workers=1, persistent_workers=True, multiprocessing_context={method!r})
+            loader = rw.TrainLoader(range(20), 1, **options)
             is_done = threading.Event()
             with rw.StopSignal():
                 (signaller := threading.Thread(target=keep_signalling)).start()

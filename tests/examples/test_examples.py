@@ -1,7 +1,10 @@
+import math
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+from support.processes import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -41,3 +44,26 @@ def test_the_batch_script_trains_on_two_nodes(cluster, jobs):
     job = cluster.run(f"id=$(sbatch --parsable examples/job.sbatch --epochs 1) || exit; {wait}; cat slurm-$id.out")
     assert job.stdout.endswith("of 359) after 1 epochs on 4 rank(s)\n"), job
     assert (jobs.folder / "runs" / "digits.pt").exists()
+
+
+def test_the_digits_resume_from_a_file_of_the_first_release(jobs):
+    shutil.copy(Path(__file__).with_name("digits_after_1_epoch.checkpoint"), jobs.folder / "digits.pt")
+    output = output_of(jobs, "train_digits.py", 1, "--epochs", 2, "--checkpoint", "digits.pt")
+    assert re.fullmatch(r"epoch 2: loss \S+\naccuracy 9.* after 2 epochs on 1 rank\(s\)\n", output)
+
+
+def test_the_language_model_learns_and_resumes_on_another_number_of_ranks(jobs):
+    first = output_of(jobs, "language_model.py", 2, "--steps", 20)
+    second = output_of(jobs, "language_model.py", 3, "--steps", 30, "--micro-batches", 3)
+    assert second.startswith("starting from step 20 on 3 rank(s)\nstep 30: ")
+    losses = [*map(float, re.findall(r"loss (\S+)", first + second))]
+    assert losses[-1] < losses[0] < math.log(13)
+
+
+def test_the_language_models_batch_script_comes_back_after_a_preemption(cluster, jobs):
+    (jobs.folder / "examples").symlink_to(EXAMPLES)
+    job = cluster.run("sbatch --parsable -p preemptible examples/language_model.sbatch --steps 5000").stdout.strip()
+    log = jobs.folder / f"slurm-{job}.out"
+    assert eventually(lambda: log.exists() and "step 10:" in log.read_text(), 120), log.read_text()
+    cluster.run("sbatch -p urgent -N3 --exclusive -o /dev/null --wrap true")
+    assert eventually(lambda: re.search(r"is requeued(.|\n)*from step [1-9]", log.read_text()), 120), log.read_text()

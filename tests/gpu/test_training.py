@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpoints.run import build, train
 from support.gpus import on_gpus
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import rankwise as rw
 from rankwise import compat
@@ -87,3 +90,27 @@ def test_the_research_style_example(gpu):
     output, _ = gpu.output_of(EXAMPLES / "research_style.py", 2)
     assert "Averaged loss of epoch 2 on 2 rank(s): 0.000" in output
     assert "max mem" in output
+
+
+@on_gpus(1, 2, 3)
+def test_a_resumed_run_ends_with_the_same_bits():
+    unbroken = train(build("ddp"), "unbroken", 6)
+    for stop in (1, 3, 6):
+        resumed = train(state := build("ddp", seed=stop - 1), "resumed", stop)
+    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+    assert {each["exp_avg"].device for each in state["optimizer"].state.values()} == {rw.device()}
+
+
+@on_gpus(2)
+def test_sharded_and_new_tensors_are_restored_on_the_ranks_own_device():
+    mesh, own = init_device_mesh("cuda", (2,)), torch.full([30_000], 1.0 + rw.rank(), device=rw.device())
+    values = {"sharded": DTensor.from_local(own, mesh, [Shard(0)]), "new": torch.ones(30_000, device=rw.device())}
+    with rw.Checkpoints("run", {"values": values}) as checkpoints:
+        torch.cuda._sleep(10**9)
+        own += 2  # It is still queued when `save` begins.
+        checkpoints.save(1)
+        own.zero_()
+        del values["new"]
+        checkpoints.restore()
+    assert (own.mean().item(), values["new"].device) == (3 + rw.rank(), rw.device())
+    assert rw.load_checkpoint("run/step-00000001")["values"]["sharded"].unique().tolist() == [3, 4]

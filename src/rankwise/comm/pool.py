@@ -110,7 +110,8 @@ class Communicators:
         with self._lock:
             self._has_forked = True
             torch_internals.keep_forever(self._directory)
-            for each in filter(None, [self.job, *self._by_group.values(), *self._separate]):
+            separate = [each for by_purpose in self._separate.values() for each in by_purpose.values()]
+            for each in filter(None, [self.job, *self._by_group.values(), *separate]):
                 if each.transport and transport.is_lazy(each.peers.size):
                     torch_internals.keep_forever(each.transport.backend)
 
