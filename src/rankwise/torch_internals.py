@@ -463,7 +463,7 @@ def ddp_bucket_order(wrapper: Any) -> list[int] | None:
 @_optional("resuming with DDP's buckets", lambda wrapper, order: None)
 def set_ddp_bucket_order(wrapper: Any, order: Sequence[int]) -> None:
     """DDP takes the order from its first backward pass. So it is shown one, of zeros, in which no model code runs."""
-    parameters, are_sparse = wrapper._build_parameters_for_reducer()
+    parameters, are_sparse = wrapper._build_params_for_reducer()
     if not _has_plain_buckets(wrapper) or sorted(order) != [*range(len(parameters))] or any(are_sparse):
         return
     reducer, gradients = wrapper.reducer, [parameter.grad for parameter in parameters]

@@ -1,7 +1,6 @@
 import collections
 import errno
 import os
-import pickle
 import random
 import resource
 import signal
@@ -17,6 +16,7 @@ import torch
 from support.processes import eventually
 
 import rankwise as rw
+from rankwise.checkpoints import pickles
 from rankwise.comm.peers import Peers
 from rankwise.compat import detr
 from rankwise.training import seeds
@@ -112,7 +112,7 @@ def test_loading_sends_each_rank_only_its_own_random_state(path, monkeypatch):
     monkeypatch.setattr(Peers, "post", lambda self, *message: tensors.extend(message[0]) or post(self, *message))
     rw.load_checkpoint(path)
     assert torch.rand(1) == upcoming
-    states = sum(tensor.nbytes for tensor in tensors) / len(pickle.dumps(seeds.capture()))
+    states = sum(tensor.nbytes for tensor in tensors) / len(pickles.dumps(seeds.capture(), must_load=False))
     assert round(states) == (2 if rw.is_main() else 0)
 
 

@@ -44,7 +44,7 @@ def flip_a_bit(path):
 def test_the_last_steps_are_kept_and_any_can_be_restored(tmp_path, background):
     checkpoints, values = filled(tmp_path, 0, 5, 20, 100, background=background)
     assert (checkpoints.steps, names_in(tmp_path)) == ([5, 20, 100], [f"step-{step:08}" for step in (5, 20, 100)])
-    assert (checkpoints.restore(5), values["x"][0], checkpoints.restore(), values["y"][0]) == (5, 5, 100, 100)
+    assert (checkpoints.restore(5), values["x"][0].item(), checkpoints.restore(), values["y"][0]) == (5, 5, 100, 100)
     with pytest.raises(FileNotFoundError, match="no checkpoint of step 0"):
         checkpoints.restore(0)
     with pytest.raises(IsADirectoryError, match=r"such as .*step-00000100"):

@@ -95,9 +95,10 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     if not world.is_main():
         state = storages.put_together(packed)
     if count is not None:
-        own = run("load_checkpoint", None, lambda call: scatter_from(call, 0, streams or ()))
+        messages = [pickles.dumps(each, must_load=False) for each in (streams or [])[:size]]
+        own = run("load_checkpoint", None, lambda call: scatter_from(call, 0, messages))
         if restore_random and own is not None:
-            seeds.restore(own)
+            seeds.restore(pickles.loads(own))
         if restore_random and count != size:
             warnings.warn(
                 f"{path} was saved at world size {count}{' or after a failure' if count == 1 else ''}, "

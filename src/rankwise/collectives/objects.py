@@ -1,7 +1,6 @@
 """Collectives of any picklable value."""
 
 import operator
-import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,21 +79,20 @@ def send_from(call: Call, source: int, value: Any, *, subject: str | None = None
     return None if arrived is own else arrived
 
 
-def scatter_from(call: Call, source: int, values: Sequence[Any]) -> Any:
-    """Rank r gets the source's `values[r]`, or None if there are too few. For small values of our own."""
-    pickles = [pickle.dumps(value) for value in values[: call.size]] if call.rank == source else []
-    lengths = call.agree(detail=(len(pickles), max(map(len, pickles), default=0))).details
-    count, longest = lengths[source]
+def scatter_from(call: Call, source: int, messages: Sequence[bytes]) -> bytes | None:
+    """Rank r gets the source's `messages[r]`, or None if there are too few."""
+    lengths = call.agree(detail=[*map(len, messages[: call.size])]).details[source]
     if call.rank == source:
-        peers = [rank for rank in range(count) if rank != source]
-        messages = {rank: torch.frombuffer(bytearray(pickles[rank]), dtype=torch.uint8) for rank in peers}
-        call.peers.wait([work for rank in peers for work in call.peers.post([messages[rank]], rank, (), rank)])
-        return values[source] if source < count else None
-    if call.rank >= count:
+        others = (rank for rank in range(len(lengths)) if rank != source)
+        outgoing = {rank: [torch.frombuffer(bytearray(messages[rank]), dtype=torch.uint8)] for rank in others}
+        call.peers.wait([work for rank, pieces in outgoing.items() for work in call.peers.post(pieces, rank, (), rank)])
+    if call.rank >= len(lengths):
         return None
-    room = bytearray(longest)
+    if call.rank == source:
+        return messages[source]
+    room = bytearray(lengths[call.rank])
     call.peers.wait(call.peers.post((), source, [torch.frombuffer(room, dtype=torch.uint8)], source))
-    return pickle.loads(room)
+    return bytes(room)
 
 
 def _unpack_all(arrivals: _Arrivals, value: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing
+import multiprocessing.resource_tracker
 import multiprocessing.util
 import signal
 import sys
@@ -41,13 +42,16 @@ def do_nothing(number: int, frame: object) -> None:
 
 
 @contextlib.contextmanager
-def starting(signals: Sequence[int]) -> Iterator[None]:
+def starting(signals: Sequence[int], start_method: str) -> Iterator[None]:
     """A worker that starts inside holds the signals back until `shield`. Spawned, it needs seconds to get there."""
     if not signals or not _CAN_BLOCK:
         yield
         return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
+        if start_method != "fork":  # Starting the tracker unblocks SIGTERM, so it must not wait for the first queue.
+            multiprocessing.resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -148,7 +148,7 @@ class TrainLoader:
         if self._loader.num_workers and (signals := caught_signals()) != self._shielded_from:
             self._shielded_from = signals
             self._loader = self._new_loader()  # Persistent workers have to start again.
-        with workers.starting(self._shielded_from):
+        with workers.starting(self._shielded_from, _start_method(self._loader.multiprocessing_context)):
             return iter(self._loader)
 
     def _new_loader(self) -> DataLoader[Any]:
