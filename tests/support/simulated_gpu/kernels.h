@@ -178,7 +178,8 @@ inline void any_operation(const c10::OperatorHandle& op, Stack* stack) {
   for (auto each : {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal", "aten::_unique2"})
     reads_values |= name == each;
   if (reads_values) stream.synchronize();
-  if (reads_values || stream.is_idle() || !launch_later(op, stack, device)) run_now(op, stack);
+  bool works_in_place = name == "aten::native_batch_norm";  // Its schema does not say so, and `run_now` uses copies.
+  if (reads_values || (stream.is_idle() && !works_in_place) || !launch_later(op, stack, device)) run_now(op, stack);
 }
 
 TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&any_operation>()); }
