@@ -513,6 +513,15 @@ def dtensor_chunks(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
 LOADER_WORKER_NAME = "pt_data_worker"
 
 
+@_optional("finding a DataLoader's workers", list)
+def loader_workers() -> list[Any]:
+    """The processes of the iterators that are alive."""
+    kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    return [
+        worker for each in gc.get_objects() if issubclass(type(each), kind) for worker in vars(each).get("_workers", ())
+    ]
+
+
 @_optional("shielding the workers of torch's DataLoader", lambda call: None)
 def when_loader_worker_starts(call: Callable[[], None]) -> None:
     """In a forked child. If it becomes a DataLoader's worker, `call` runs once torch has set its signal handlers."""

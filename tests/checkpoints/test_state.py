@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpoints.run import build, train
+from checkpoints.run import build, train, train_step
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -88,6 +88,27 @@ def test_a_dict_is_restored_in_place_unless_entries_share_their_memory(tmp_path)
     found = fresh["d"]
     assert (found["scale"] is scale, scale.item(), seen) == (True, 7, [1])
     assert (found["first"].item(), found["second"].item(), found["a"], found["b"]) == (1, 2, [2], [3])
+
+
+@pytest.mark.ranks(1)
+def test_views_are_restored_in_place_unless_they_overlap(tmp_path):
+    saved(tmp_path, {"d": {"left": torch.ones(2), "right": torch.full([2], 2.0), "tail": torch.full([3], 3.0)}})
+    flat = torch.zeros(4)
+    rw.Checkpoints(tmp_path, {"d": (views := {"left": flat[:2], "right": flat[2:], "tail": flat[1:]})}).restore()
+    assert (flat.tolist(), views["tail"].tolist()) == ([1, 1, 2, 2], [3, 3, 3])
+
+
+@pytest.mark.ranks(2)
+def test_fsdp_saves_and_restores_after_an_evaluation(tmp_path):
+    def evaluated():
+        state = build("fsdp")
+        train_step(state, next(iter(state["loader"])))
+        with torch.no_grad():
+            state["model"](torch.ones(2, 6))
+        return state | {"empty": {"x": distribute_tensor(torch.empty(0, 3), init_device_mesh("cpu", (2,)), [Shard(0)])}}
+
+    assert "6.weight" in rw.load_checkpoint(saved(tmp_path, evaluated()))["optimizer"]["state"]
+    assert rw.Checkpoints(tmp_path, evaluated()).restore() == 1
 
 
 @pytest.mark.ranks(2)
@@ -215,6 +236,7 @@ def test_a_program_that_has_changed_is_told_where_and_is_left_as_it_was(tmp_path
     saved(tmp_path, program((2, 3), (3, 3), extra={}))
     doubled = program((2, 3), (3, 3), extra={})
     doubled["model"].double()
+    plain = program((2, 3), (3, 3))["model"]
     for state, message in [
         (program((2, 3), (3, 3)), r'it also has state\["extra"\]'),
         (program((2, 3), (3, 3), extra={}, new={}), r'it lacks state\["new"\]'),
@@ -223,6 +245,10 @@ def test_a_program_that_has_changed_is_told_where_and_is_left_as_it_was(tmp_path
         (
             program((2, 3), (3, 4), extra={}),
             r'\["1.weight"\] is torch.float32 \[3, 3\], and not torch.float32 \[4, 3\]',
+        ),
+        (
+            doubled | {"optimizer": torch.optim.SGD(plain.parameters()), "model": plain},
+            'another kind, with no "dampening"',
         ),
         (doubled, r'\["0.weight"\] is torch.float32 \[3, 2\], and not torch.float64'),
         (program((2, 3), (3, 3), reverse=True, extra={}), r'state\["optimizer"\] has 0.weight in the place of 1.bias'),

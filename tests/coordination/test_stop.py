@@ -90,10 +90,15 @@ def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exi
     source = script(f"""
         import warnings
         warnings.filterwarnings("ignore", "This DataLoader will create")
+        def rename(batch):
+            with open("/proc/self/comm", "w") as name:
+                name.write("renamed")
+            return batch[0]
         rw.init()
         with rw.StopSignal() as stop:
             options = dict(num_workers=2, worker_init_fn={set_up}, persistent_workers={persistent})
-            batches = iter(torch.utils.data.DataLoader(range(100), multiprocessing_context="fork", **options))
+            options |= dict(multiprocessing_context="fork", collate_fn=rename)
+            batches = iter(torch.utils.data.DataLoader(range(100), **options))
             next(batches), next(batches)
             print("training", flush=True)
             while not stop.requested():

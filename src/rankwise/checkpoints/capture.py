@@ -43,6 +43,8 @@ def key_of(path: Path) -> str:
 
 def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, size: int) -> Capture:
     """It raises for whatever cannot be saved, or could not be loaded."""
+    # This may communicate, so it comes before whatever can fail on one rank alone.
+    orders = {name: order for name in sorted(state, key=str) if (order := models.bucket_order(state[name]))}
     stateful.check_kinds(state, "state")
     stateful.check_kinds(per_rank, "per_rank")
     names = stateful.parameter_names({**per_rank, **state})
@@ -53,7 +55,6 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, si
         name: trees.flatten(stateful.state_dict_of(owner, names), own_path(rank, "per_rank", name), own)
         for name, owner in per_rank.items()
     }
-    orders = {name: order for name in sorted(state) if (order := models.bucket_order(state[name]))}
 
     items = {key: [*_items(key, leaf, "state", leaf.path)] for key, leaf in shared.items()}
     own_items = [item for key, leaf in own.items() for item in _items(key, leaf, "per_rank", leaf.path[3:])]

@@ -59,6 +59,8 @@ class Part(NamedTuple):
 def local_chunks(tensor: torch.Tensor) -> list[Chunk]:
     """This rank's blocks of the tensor, over the same memory."""
     tensor = tensor.detach()
+    if not tensor.numel():  # It needs an entry all the same.
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     if not isinstance(tensor, DTensor):
         return [Chunk((0,) * tensor.dim(), tensor)]
     return [Chunk(offsets, values) for offsets, values in torch_internals.dtensor_chunks(tensor) if values.numel()]

@@ -73,7 +73,7 @@ class Restoration:
         self._names = stateful.parameter_names({**per_rank, **state})
         self._values: dict[str, Any] = {}
         self._targets: dict[str, tuple[str, torch.Tensor]] = {}  # by key, each with the key to read it from
-        self._memory_in_use: set[int] = set()
+        self._memory_in_use: dict[int, list[range]] = {}  # by storage
         for saved in self._saved:
             self._prepare(saved)
 
@@ -161,6 +161,10 @@ class Restoration:
             for name, earlier in zip_longest(has, had, fillvalue="nothing"):
                 if name != earlier:
                     raise self._misfit(f"in group {number}, its {saved.where()} has {earlier} in the place of {name}")
+        if stateful.listed_parameters(own):
+            options, earlier = (state["param_groups"][0].keys() for state in (own, outline))
+            if options - earlier and earlier - options:  # A newer torch only adds options.
+                raise self._misfit(f'its {saved.where()} is of another kind, with no "{min(options - earlier)}"')
 
     def _source_of(self, key: str) -> str:
         own_buffer = key_of(own_path(self._rank, "buffers", key))
@@ -190,12 +194,19 @@ class Restoration:
     def _may_overwrite(self, owner: Any, tensor: torch.Tensor) -> bool:
         """Unless it is also another entry's, or an unknown `load_state_dict` would be handed its own memory."""
         local = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
-        is_shared = local.numel() and local.data_ptr() in self._memory_in_use
-        self._memory_in_use.add(local.data_ptr())
+        span, taken = _span_of(local), self._memory_in_use.setdefault(local.untyped_storage().data_ptr(), [])
+        is_shared = any(max(span.start, other.start) < min(span.stop, other.stop) for other in taken)
+        taken.append(span)
         is_expanded = any(length > 1 and not stride for length, stride in zip(local.shape, local.stride(), strict=True))
         if isinstance(owner, Module):
             return not is_expanded
         return isinstance(owner, Optimizer | dict) and not (is_shared or is_expanded or local.is_inference())
+
+
+def _span_of(tensor: torch.Tensor) -> range:
+    """The addresses from its first byte to its last."""
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize) if tensor.numel() else range(0)
 
 
 def _fits(tensor: torch.Tensor, entry: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -37,6 +38,9 @@ def check_kinds(state: Any, root: str) -> None:
 def parameter_names(state: Mapping[str, Any]) -> ParameterNames:
     names: dict[torch.Tensor, tuple[str, str]] = {}
     for name, module in sorted((name, owner) for name, owner in state.items() if isinstance(owner, Module)):
+        for part in module.modules():
+            if isinstance(part, FSDPModule):  # After an evaluation, its parameters are not those of the optimizer.
+                part.reshard()
         for key, parameter in unwrap(module).named_parameters():
             names.setdefault(parameter, (name, _plain(key)))
     return names

@@ -69,10 +69,11 @@ def _end_daemons() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for child in daemons:
         child.terminate()
+    known = torch_internals.loader_workers() if daemons else []  # A worker may have changed its name.
     while daemons := [child for child in daemons if child.is_alive()]:  # The user's own take the time that they need.
         time.sleep(0.02)
         for child in daemons:
-            if _may_be_a_worker(child.pid):
+            if child in known or _may_be_a_worker(child.pid):
                 child.kill()
 
 
