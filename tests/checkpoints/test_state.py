@@ -96,6 +96,8 @@ def test_views_are_restored_in_place_unless_they_overlap(tmp_path):
     flat = torch.zeros(4)
     rw.Checkpoints(tmp_path, {"d": (views := {"left": flat[:2], "right": flat[2:], "tail": flat[1:]})}).restore()
     assert (flat.tolist(), views["tail"].tolist()) == ([1, 1, 2, 2], [3, 3, 3])
+    rw.Checkpoints(tmp_path, {"d": (views := {"left": flat[2:]})}).restore()  # As a row of the dataset might be.
+    assert (flat.tolist(), views["left"].tolist()) == ([1, 1, 2, 2], [1, 1])
 
 
 @pytest.mark.ranks(2)
@@ -236,6 +238,8 @@ def test_a_program_that_has_changed_is_told_where_and_is_left_as_it_was(tmp_path
     saved(tmp_path, program((2, 3), (3, 3), extra={}))
     doubled = program((2, 3), (3, 3), extra={})
     doubled["model"].double()
+    tied = program((2, 3), (3, 3), extra={})
+    tied["model"][1].bias = tied["model"][0].bias
     plain = program((2, 3), (3, 3))["model"]
     for state, message in [
         (program((2, 3), (3, 3)), r'it also has state\["extra"\]'),
@@ -248,8 +252,9 @@ def test_a_program_that_has_changed_is_told_where_and_is_left_as_it_was(tmp_path
         ),
         (
             doubled | {"optimizer": torch.optim.SGD(plain.parameters()), "model": plain},
-            'another kind, with no "dampening"',
+            "is of the class SGD, which was not so",
         ),
+        (tied, r'state\["model"\] has 1.bias tied to 0.bias, which was not so'),
         (doubled, r'\["0.weight"\] is torch.float32 \[3, 2\], and not torch.float64'),
         (program((2, 3), (3, 3), reverse=True, extra={}), r'state\["optimizer"\] has 0.weight in the place of 1.bias'),
     ]:

@@ -1,8 +1,8 @@
 """One rank's view of the state, as the entries of a checkpoint.
 
 model.weight, ...                  the user's state
-rankwise.index                     the world size; each name's `Node`; the order of DDP's buckets
-rankwise.rank_3.index              that rank's random state, and the `Node` of each name in `per_rank`
+rankwise.index                     the world size; each name's `Node` and traits; the order of DDP's buckets
+rankwise.rank_3.index              that rank's random state, and the same for each name in `per_rank`
 rankwise.rank_3.per_rank.NAME...   those names' entries
 rankwise.rank_3.buffers.KEY        its buffers, where they differ from rank 0's
 """
@@ -10,6 +10,8 @@ rankwise.rank_3.buffers.KEY        its buffers, where they differ from rank 0's
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import torch
 
 from rankwise.checkpoints import dcp, pickles, stateful, trees
 from rankwise.checkpoints.dcp import Chunk, Item
@@ -50,11 +52,13 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, si
     names = stateful.parameter_names({**per_rank, **state})
     shared: dict[str, Leaf] = {}
     own: dict[str, Leaf] = {}
-    nodes = {name: trees.flatten(stateful.state_dict_of(state[name], names), (name,), shared) for name in state}
-    own_nodes = {
-        name: trees.flatten(stateful.state_dict_of(owner, names), own_path(rank, "per_rank", name), own)
-        for name, owner in per_rank.items()
-    }
+
+    def describe(owner: Any, path: Path, leaves: dict[str, Leaf]) -> dict[str, Any]:
+        node = trees.flatten(stateful.state_dict_of(owner, names), path, leaves)
+        return {"node": node, "traits": stateful.traits_of(owner)}
+
+    nodes = {name: describe(owner, (name,), shared) for name, owner in state.items()}
+    own_nodes = {name: describe(owner, own_path(rank, "per_rank", name), own) for name, owner in per_rank.items()}
 
     items = {key: [*_items(key, leaf, "state", leaf.path)] for key, leaf in shared.items()}
     own_items = [item for key, leaf in own.items() for item in _items(key, leaf, "per_rank", leaf.path[3:])]
@@ -91,6 +95,10 @@ def _dumped(value: Any, root: str, path: Path) -> bytes:
         return pickles.dumps(value, must_load=True)
     except Exception as error:
         advice = "allow it with torch.serialization.add_safe_globals."
+        if isinstance(value, torch.nn.Module):
+            advice = f"give the module a name of its own in {root}."
+        elif torch.nn.parameter.is_lazy(value):
+            advice = "run one forward pass first, so that the lazy module gets its weights."
         clearer = pickles.explain(error, value, path, root, must_load=True, advice=advice)
         raise clearer from error.__context__ if isinstance(error, pickle.UnpicklingError) else error
 

@@ -1,7 +1,8 @@
 """Reading one step's folder: into the program's own objects, or as plain state dicts."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path as FilePath
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class _Saved(NamedTuple):
     root: str
     owner: Any
     node: Node
+    traits: Sequence[str]
 
     def where(self, *path: Any) -> str:
         return name_path((self.name, *path), self.root)
@@ -40,7 +42,7 @@ def read_plain(folder: FilePath) -> dict[str, Any]:
     if damage := folders.first_damage(folder, folders.read_manifest(folder)):
         raise folders.DamagedError(damage)
     reader = Reader(folder)
-    nodes = reader.values([INDEX])[INDEX]["state"]
+    nodes = {name: saved["node"] for name, saved in reader.values([INDEX])[INDEX]["state"].items()}
     leaves = [leaf for node in nodes.values() for _, leaf in trees.leaves_of(node, ())]
     tensors = {key: _empty(reader.entries[key], buffers.CPU) for kind, key, _ in leaves if kind != "value"}
     reader.fill(tensors.items())
@@ -100,9 +102,9 @@ class Restoration:
             if saved.root == "state" and saved.name in orders:
                 models.restore_bucket_order(saved.owner, orders[saved.name])
 
-    def _paired(self, owners: Mapping[str, Any], nodes: Mapping[str, Node], root: str) -> list[_Saved]:
+    def _paired(self, owners: Mapping[str, Any], nodes: Mapping[str, Any], root: str) -> list[_Saved]:
         self._require_same_keys(owners, nodes, (), root)
-        return [_Saved(name, root, owners[name], nodes[name]) for name in sorted(nodes)]
+        return [_Saved(name, root, owners[name], **nodes[name]) for name in sorted(nodes)]
 
     def _require_same_keys(self, own: Iterable[Any], saved: Iterable[Any], path: Path, root: str) -> None:
         own, saved = dict.fromkeys(own), dict.fromkeys(saved)
@@ -133,6 +135,11 @@ class Restoration:
         elif isinstance(saved.owner, Optimizer):
             self._check_optimizer(saved, own, outline)
             parameters = stateful.named_parameters(saved.owner, self._names)
+        elif isinstance(saved.owner, dict):
+            current = _without_borrowed(current)
+        for trait in stateful.traits_of(saved.owner):
+            if trait not in saved.traits:
+                raise self._misfit(f"{saved.where()} {trait}, which was not so when it was saved")
         for path, node in leaves:
             kind, key, _ = node
             if kind != "value":
@@ -161,10 +168,6 @@ class Restoration:
             for name, earlier in zip_longest(has, had, fillvalue="nothing"):
                 if name != earlier:
                     raise self._misfit(f"in group {number}, its {saved.where()} has {earlier} in the place of {name}")
-        if stateful.listed_parameters(own):
-            options, earlier = (state["param_groups"][0].keys() for state in (own, outline))
-            if options - earlier and earlier - options:  # A newer torch only adds options.
-                raise self._misfit(f'its {saved.where()} is of another kind, with no "{min(options - earlier)}"')
 
     def _source_of(self, key: str) -> str:
         own_buffer = key_of(own_path(self._rank, "buffers", key))
@@ -201,6 +204,19 @@ class Restoration:
         if isinstance(owner, Module):
             return not is_expanded
         return isinstance(owner, Optimizer | dict) and not (is_shared or is_expanded or local.is_inference())
+
+
+def _without_borrowed(tensors: Mapping[Path, torch.Tensor]) -> dict[Path, torch.Tensor]:
+    """Leave out the views of memory that the others do not fill, such as a row of the dataset."""
+    plain = {path: tensor for path, tensor in tensors.items() if not isinstance(tensor, DTensor)}
+    held: Counter[int] = Counter()
+    for storage, _, nbytes in {
+        (each.untyped_storage().data_ptr(), each.data_ptr(), each.nbytes) for each in plain.values()
+    }:
+        held[storage] += nbytes
+    storages = {path: tensor.untyped_storage() for path, tensor in plain.items()}
+    borrowed = {path for path, storage in storages.items() if held[storage.data_ptr()] < storage.nbytes()}
+    return {path: tensor for path, tensor in tensors.items() if path not in borrowed or tensor.requires_grad}
 
 
 def _span_of(tensor: torch.Tensor) -> range:

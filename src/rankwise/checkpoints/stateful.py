@@ -9,6 +9,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise import torch_internals
 from rankwise.training.models import unwrap
@@ -67,6 +68,17 @@ def load_into(owner: Any, state: Any) -> None:
         owner.load_state_dict(state)
     else:
         _updated(owner, state)
+
+
+def traits_of(owner: Any) -> list[str]:
+    """What its state dict does not show, and what a checkpoint must have had too to fit it."""
+    if isinstance(owner, Optimizer | LRScheduler):
+        return [f"is of the class {type(owner).__name__}"]
+    if not isinstance(owner, Module):
+        return []
+    first = {parameter: key for key, parameter in unwrap(owner).named_parameters()}
+    keys = ((key, first[parameter]) for key, parameter in unwrap(owner).named_parameters(remove_duplicate=False))
+    return [f"has {_plain(key)} tied to {_plain(other)}" for key, other in keys if key != other]
 
 
 def buffer_names(owner: Any) -> set[str]:
