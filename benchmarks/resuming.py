@@ -1,5 +1,6 @@
 """What saving, restoring and the loader cost. `measure_checkpoints` runs on every rank."""
 
+import itertools
 import statistics
 import time
 import timeit
@@ -42,13 +43,16 @@ def measure_checkpoints(megabytes, is_sharded, folder):
         "save memory": peak_while(save_and_wait) / share,
         "restore memory": peak_while(checkpoints.restore) / share,
     }
+    numbers = itertools.count()
     rivals = {
         "copy": lambda: [to.copy_(each) for to, each in zip(room, local, strict=True)] and None,
         "pause": lambda: checkpoints.save(1) or checkpoints.wait,
         "whole save": save_and_wait,
         "restore": lambda: checkpoints.restore() and None,
         "torch.save": lambda: torch.save(local, folder / f"{rw.rank()}.pt") if is_sharded or rw.is_main() else None,
-        "async_save": lambda: dcp.async_save(state, checkpoint_id=folder / "dcp", process_group=group).result,
+        "async_save": lambda: (
+            dcp.async_save(state, checkpoint_id=folder / f"dcp-{next(numbers)}", process_group=group).result
+        ),
     }
     rounds = [{name: _seconds(call) for name, call in rivals.items()} for _ in range(REPEATS)]
     return rw.all_reduce(found, "max") | {name: statistics.median(each[name] for each in rounds) for name in rivals}
