@@ -498,6 +498,19 @@ IN_CHECKPOINT_METADATA = {
 """By module, all that the pickle `.metadata` needs, but for the dtypes."""
 
 
+def use_up_storage_warning() -> None:
+    """torch 2.6's writer causes a warning that is given once. Another thread could not filter it safely."""
+    if torch.__version__ < "2.8":
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.empty(0, device="cpu").storage()
+
+
+def keeping_optimizer_dtypes() -> contextlib.AbstractContextManager[None]:
+    """From 2.16, torch can be told not to cast the state that an optimizer loads, and warns if it is not."""
+    return getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)()
+
+
 def dtensor_chunks(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
     """Each block that this rank holds, with its offsets in the whole, as torch.distributed.checkpoint asks for them."""
     from torch.distributed.checkpoint.metadata import MetadataIndex

@@ -13,6 +13,7 @@ from torch import nn
 import rankwise as rw
 
 BATCH = 12
+RUNS_FSDP = torch.__version__ >= "2.7"  # Before, FSDP2 cannot run a forward pass on the CPU.
 
 
 class Augmented:

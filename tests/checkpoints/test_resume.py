@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from checkpoints.run import build, train
+from checkpoints.run import RUNS_FSDP, build, train
 
 import rankwise as rw
 
@@ -20,7 +20,7 @@ def assert_identical(first, second):
     assert [first[name] == second[name] for name in ("scheduler", "scaler", "loader")] == [True] * 3
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"] if RUNS_FSDP else ["ddp"])
 @pytest.mark.ranks(1, 3, timeout=180)
 def test_a_run_that_stops_at_random_steps_ends_with_the_same_bits(tmp_path, kind):
     unbroken = train(build(kind, workers=2), tmp_path / "unbroken", STEPS)
@@ -34,7 +34,9 @@ def test_a_run_that_stops_at_random_steps_ends_with_the_same_bits(tmp_path, kind
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kinds", [["ddp"] * 3, ["fsdp"] * 3, ["ddp", "fsdp", "ddp"]], ids="-".join)
+@pytest.mark.parametrize(
+    "kinds", [["ddp"] * 3, ["fsdp"] * 3, ["ddp", "fsdp", "ddp"]][: 3 if RUNS_FSDP else 1], ids="-".join
+)
 def test_two_then_three_then_one_rank_end_as_an_unbroken_run(jobs, kinds):
     source = f"""
         import sys

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpoints.run import build, train, train_step
+from checkpoints.run import RUNS_FSDP, build, train, train_step
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,6 +20,8 @@ import rankwise as rw
 from rankwise.checkpoints import capture, folders
 
 VERSION_1 = Path(__file__).with_name("version_1")
+needs_fsdp = pytest.mark.skipif(not RUNS_FSDP, reason="this FSDP2 cannot run on the CPU")
+pytestmark = pytest.mark.filterwarnings("ignore:DTensor random operators")
 
 
 class Stateful:
@@ -100,6 +102,7 @@ def test_views_are_restored_in_place_unless_they_overlap(tmp_path):
     assert (flat.tolist(), views["left"].tolist()) == ([1, 1, 2, 2], [1, 1])
 
 
+@needs_fsdp
 @pytest.mark.ranks(2)
 def test_fsdp_saves_and_restores_after_an_evaluation(tmp_path):
     def evaluated():
@@ -276,6 +279,7 @@ def test_on_another_number_of_ranks(tmp_path):
         rw.Checkpoints(tmp_path / "run", state, per_rank={"own": {}}).restore()
 
 
+@needs_fsdp
 @pytest.mark.ranks(2)
 def test_version_1_resumes_to_the_weights_of_its_time(tmp_path):
     rw.run_on_main(lambda: shutil.copytree(VERSION_1, tmp_path / "run") and None)
@@ -285,6 +289,7 @@ def test_version_1_resumes_to_the_weights_of_its_time(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@needs_fsdp
 @pytest.mark.ranks(2)
 def test_torchs_own_tools_read_it(tmp_path):
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save

@@ -4,11 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from checkpoints.run import RUNS_FSDP
 from support.processes import eventually
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+needs_fsdp = pytest.mark.skipif(not RUNS_FSDP, reason="this FSDP2 cannot run on the CPU")
 
 
 def output_of(jobs, name, size, *args):
@@ -52,6 +54,7 @@ def test_the_digits_resume_from_a_file_of_the_first_release(jobs):
     assert re.fullmatch(r"epoch 2: loss \S+\naccuracy 9.* after 2 epochs on 1 rank\(s\)\n", output)
 
 
+@needs_fsdp
 def test_the_language_model_learns_and_resumes_on_another_number_of_ranks(jobs):
     first = output_of(jobs, "language_model.py", 2, "--steps", 20)
     second = output_of(jobs, "language_model.py", 3, "--steps", 30, "--micro-batches", 3)
@@ -60,6 +63,7 @@ def test_the_language_model_learns_and_resumes_on_another_number_of_ranks(jobs):
     assert losses[-1] < losses[0] < math.log(13)
 
 
+@needs_fsdp
 def test_the_language_models_batch_script_comes_back_after_a_preemption(cluster, jobs):
     (jobs.folder / "examples").symlink_to(EXAMPLES)
     job = cluster.run("sbatch --parsable -p preemptible examples/language_model.sbatch --steps 5000").stdout.strip()

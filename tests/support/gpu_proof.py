@@ -21,7 +21,7 @@ from support import simulated_gpu
 
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "rankwise.testing.plugin"]
-WORKERS = min(4, os.cpu_count())  # A card runs one process at a time, so more would only slow each other.
+WORKERS = 4  # A card runs one process at a time, so more would only slow each other.
 SECONDS_FOR_A_TEST, SECONDS_FOR_ALL, SECONDS_FOR_A_TIMING = 150, 370, 40
 
 

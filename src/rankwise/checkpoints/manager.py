@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any
 
-from rankwise import runtime, world
+from rankwise import runtime, torch_internals, world
 from rankwise.checkpoints import folders, replicas, sharing, stateful
 from rankwise.checkpoints.atomic import local_path
 from rankwise.checkpoints.capture import Capture, capture
@@ -61,6 +61,7 @@ class Checkpoints:
         stateful.check_kinds(self._per_rank, "per_rank")
         self._keep = None if keep is None else _whole_number(keep, "keep", least=1)
         self._background = background
+        torch_internals.use_up_storage_warning()
         self._copies = Copies()
         self._write: Future[None] | None = None  # until its outcome has been raised
         self._damaged: set[int] = set()  # The steps that `restore` has skipped.

@@ -131,8 +131,9 @@ def _load_module(module: Module, saved: Mapping[str, Any]) -> None:
 def _load_optimizer(optimizer: Optimizer, saved: Any) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     numbered = _renumbered(saved, [*range(len(parameters))])
-    optimizer.load_state_dict(numbered)
-    # torch casts the state to each parameter's dtype, which would round the float32 moments of a bfloat16 model.
+    with torch_internals.keeping_optimizer_dtypes():
+        optimizer.load_state_dict(numbered)
+    # An older torch casts the state to each parameter's dtype, which would round a bfloat16 model's moments.
     for number, parameter in enumerate(parameters) if numbered is not saved else ():
         own = optimizer.state.get(parameter, {})
         for key, value in numbered["state"].get(number, {}).items():
