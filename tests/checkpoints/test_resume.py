@@ -8,7 +8,10 @@ from checkpoints.run import RUNS_FSDP, build, train
 
 import rankwise as rw
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork:DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork:DeprecationWarning"),
+]
 STEPS = 14
 
 
@@ -33,7 +36,6 @@ def test_a_run_that_stops_at_random_steps_ends_with_the_same_bits(tmp_path, kind
     assert unbroken["scaler"]["scale"] != 2**16
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "kinds", [["ddp"] * 3, ["fsdp"] * 3, ["ddp", "fsdp", "ddp"]][: 3 if RUNS_FSDP else 1], ids="-".join
 )

@@ -17,6 +17,8 @@ from support.processes import eventually
 import rankwise as rw
 from rankwise.checkpoints import dcp, folders
 
+pytestmark = pytest.mark.slow
+
 
 def filled(folder, *steps, **options):
     values = {"x": torch.zeros(5000), "y": torch.zeros(5000)}
@@ -216,7 +218,6 @@ def test_wherever_the_disk_fills_up_one_whole_step_is_restored(small_disk):
     assert 0 < len(outcomes) < 20
 
 
-@pytest.mark.slow
 def test_a_slow_disk_is_not_taken_for_a_stall(jobs):
     source = script("""
         from rankwise.checkpoints import folders
@@ -277,7 +278,6 @@ KILLED = script("""
 """)
 
 
-@pytest.mark.slow
 def test_whenever_a_rank_is_killed_in_a_save_one_whole_step_is_restored(jobs):
     """KILLS=100 runs more. The victim dies after a random number of the writer's lines, and the others soon after."""
     last_saved, values = 0, []

@@ -53,6 +53,7 @@ ENDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ENDS)
 def test_only_a_block_that_was_stopped_and_ends_well_is_requeued(jobs, end):
     body, notice = ENDS[end]
