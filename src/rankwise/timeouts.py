@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 DEFAULT_TIMEOUT = 1800.0
 NOTICE_AFTER = 10.0
 FOREVER = 3e8  # Ten years. Much more overflows the clocks in torch.
+_HELPER = "rankwise-helper"
 
 
 def to_seconds(duration: float | timedelta, name: str, *, may_be_zero: bool = False) -> float:
@@ -93,8 +94,16 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    ServiceThread(run, "rankwise-helper").start()
+    ServiceThread(run, _HELPER).start()
     return future
+
+
+def wait_for_abandoned_calls(seconds: float) -> None:
+    """After ending what they wait for. A thread that returns from torch while Python shuts down aborts the process."""
+    deadline = Deadline(seconds)
+    for thread in threading.enumerate():
+        if isinstance(thread, ServiceThread) and thread.name == _HELPER:
+            thread.wait_for_end(max(0, deadline.left))
 
 
 def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], None] | None = None) -> Result:

@@ -88,7 +88,10 @@ def test_a_teardown_that_hangs_is_given_up_and_the_exit_code_stays(simulated, co
 @pytest.mark.parametrize("then", ["pass", "rw.shutdown(); print(rw.init().size)"], ids=["exit", "join again"])
 def test_a_rank_may_be_done_long_before_the_others(gpu, then):
     source = script(f"rw.init()\ntime.sleep(16 if rw.is_main() else 0)\n{then}")
-    assert gpu.output_of(source, 2) == ["" if then == "pass" else "2\n"] * 2
+    for rank in gpu.run_ranks(source, 2, timeout=120):
+        # On a shared GPU, destroying waits for nobody, so it is the second `init` that waits.
+        complaints = [line for line in rank.stderr.splitlines() if "rankwise: " in line and "still waiting" not in line]
+        assert (rank.returncode, rank.stdout, complaints) == (0, "" if then == "pass" else "2\n", []), rank
 
 
 def test_a_rank_that_is_done_lets_its_last_collective_finish(gpu):

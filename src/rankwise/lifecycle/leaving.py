@@ -15,13 +15,14 @@ from rankwise.messages import summarize
 from rankwise.monitor import stacks
 from rankwise.monitor.records import Cause, Ending, HasLeft
 from rankwise.runtime import Runtime
-from rankwise.timeouts import within
+from rankwise.timeouts import wait_for_abandoned_calls, within
 
 # Closing a gloo connection drops what is still unsent, and rank 0 takes the store with it.
 # So a rank that is done stays this long for the others.
 _LINGER = 3.0
 _SECONDS_TO_TEAR_DOWN = 10.0
 _SECONDS_AFTER_A_FAILURE = 1.0
+_SECONDS_FOR_ABORTED_WORK = 3.0
 
 
 def leave(
@@ -114,6 +115,8 @@ def _end_device_groups(old: Runtime, *, aborts: bool, ends_well: bool) -> None:
     is_patient = ends_well and not (aborts or graphs or old.is_exiting)
     limit = old.communicators.timeout if is_patient else _SECONDS_TO_TEAR_DOWN
     _tear_down(accelerators.on_device(old.world, end_groups), limit, is_quiet=old.is_exiting and not aborts)
+    if aborts:
+        wait_for_abandoned_calls(_SECONDS_FOR_ABORTED_WORK)
 
 
 def _tear_down(end_groups: Callable[[], None], limit: float, *, is_quiet: bool = False) -> None:
