@@ -1,4 +1,10 @@
-"""`Checkpoints`: a directory of steps, from which a job resumes exactly."""
+"""`Checkpoints`: a directory of steps, from which a job resumes exactly.
+
+The modules that need torch.distributed.checkpoint are imported on first use. It takes a second to load, and a build of
+torch may lack it, which must not break `from rankwise import *`.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -8,21 +14,23 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankwise import runtime, torch_internals, world
-from rankwise.checkpoints import folders, replicas, sharing, stateful
+from rankwise.checkpoints import folders, sharing
 from rankwise.checkpoints.atomic import local_path
-from rankwise.checkpoints.capture import Capture, capture
 from rankwise.checkpoints.folders import Checksum, DamagedError
 from rankwise.checkpoints.phases import Phases
-from rankwise.checkpoints.restoring import Restoration
-from rankwise.checkpoints.writing import Copies, Write
 from rankwise.collectives.groups import run
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import MismatchError, RankwiseError
 from rankwise.log import notify
 from rankwise.messages import summarize
+
+if TYPE_CHECKING:
+    from rankwise.checkpoints.capture import Capture
+    from rankwise.checkpoints.replicas import Digests, Peers
+    from rankwise.checkpoints.writing import Write
 
 
 class Checkpoints:
@@ -55,6 +63,8 @@ class Checkpoints:
         keep: int | None = 3,
         background: bool = True,
     ) -> None:
+        from rankwise.checkpoints import stateful, writing
+
         self._directory = local_path(directory).absolute()
         self._state, self._per_rank = state, {} if per_rank is None else per_rank
         stateful.check_kinds(self._state, "state")
@@ -62,12 +72,12 @@ class Checkpoints:
         self._keep = None if keep is None else _whole_number(keep, "keep", least=1)
         self._background = background
         torch_internals.use_up_storage_warning()
-        self._copies = Copies()
+        self._copies = writing.Copies()
         self._write: Future[None] | None = None  # until its outcome has been raised
         self._damaged: set[int] = set()  # The steps that `restore` has skipped.
         self._is_shared = self._is_rehearsed = self._has_saved = False  # The last, since `restore`.
 
-    def __enter__(self) -> "Checkpoints":
+    def __enter__(self) -> Checkpoints:
         self._begin("Checkpoints")
         return self
 
@@ -79,7 +89,7 @@ class Checkpoints:
                 raise
             notify(f"the last checkpoint was not written ({summarize(failure)}).")
         finally:
-            self._copies = Copies()
+            self._copies.release()
 
     @property
     def steps(self) -> list[int]:
@@ -100,7 +110,7 @@ class Checkpoints:
         phases = self._begin(f"Checkpoints.save({step})")
         captured, digests = phases.on_all(self._capture)
         try:
-            peers = run(phases.name, None, functools.partial(replicas.compare, own=digests))
+            peers = _compare(phases, digests)
         except MismatchError as error:
             raise MismatchError(f"{error}{self._keep_refused(phases, step, captured)}") from error.__context__
         write = self._copy(phases, step, captured, peers)
@@ -109,7 +119,7 @@ class Checkpoints:
         finish = functools.partial(write.commit_and_prune, self._keep, set(self._damaged), warns=is_new_run)
         self._write = runtime.current().write = _in_a_thread(finish)
         if not self._background:
-            self._copies = Copies()
+            self._copies.release()
             self.wait()
 
     def wait(self) -> None:
@@ -128,6 +138,8 @@ class Checkpoints:
             FileNotFoundError: If there is no such `step`.
             RankwiseError: If no checkpoint is whole, or if it does not fit `state`.
         """
+        from rankwise.checkpoints.restoring import Restoration
+
         step = None if step is None else _whole_number(step, "step", least=0)
         phases = self._begin(f"Checkpoints.restore({'' if step is None else step})")
         found, self._has_saved = self._newest_whole(phases, step), False
@@ -138,7 +150,7 @@ class Checkpoints:
             restoration.restore_buckets()
         if not self._is_rehearsed:
             _, digests = phases.on_all(self._capture)
-            run(phases.name, None, functools.partial(replicas.compare, own=digests))
+            _compare(phases, digests)
             self._is_rehearsed = True
         return found.step if found else 0
 
@@ -153,16 +165,20 @@ class Checkpoints:
             self._is_shared = True
         return phases
 
-    def _capture(self) -> tuple[Capture, replicas.Digests]:
-        captured = capture(self._state, self._per_rank, world.rank(), world.world_size())
+    def _capture(self) -> tuple[Capture, Digests]:
+        from rankwise.checkpoints import capture, replicas
+
+        captured = capture.capture(self._state, self._per_rank, world.rank(), world.world_size())
         return captured, replicas.digests_of(captured, world.world_size())
 
-    def _copy(self, phases: Phases, step: int, captured: Capture, peers: replicas.Peers | None) -> Write:
+    def _copy(self, phases: Phases, step: int, captured: Capture, peers: Peers | None) -> Write:
+        from rankwise.checkpoints import replicas, writing
+
         share = replicas.share_of(captured, peers, phases.rank, world.world_size())
         copies = phases.on_all(lambda: self._copies.of(share))
         group = runtime.default_group()
         own = runtime.current().communicators.separate(group, "checkpoints") if group else Communicator.alone()
-        return Write(Phases(f"the write of step {step}", phases.rank, own), self._directory, step, copies)
+        return writing.Write(Phases(f"the write of step {step}", phases.rank, own), self._directory, step, copies)
 
     def _keep_refused(self, phases: Phases, step: int, captured: Capture) -> str:
         """The job may be about to end, and this may be all that is left of it."""
@@ -208,6 +224,12 @@ class Checkpoints:
         share = dict([*files.items()][phases.rank :: world.world_size()])
         faults = phases.collect(phases.on_all(lambda: folders.first_damage(self._directory / folder.path.name, share)))
         return phases.on_main(lambda: next(filter(None, faults), None))
+
+
+def _compare(phases: Phases, digests: Digests) -> Peers:
+    from rankwise.checkpoints import replicas
+
+    return run(phases.name, None, functools.partial(replicas.compare, own=digests))
 
 
 def _are_all_unfinished(listed: list[folders.StepFolder]) -> bool:

@@ -33,6 +33,9 @@ class Copies:
                 self._memory[identity].copy_(values)
         return [*map(self._copied, items)]
 
+    def release(self) -> None:
+        self._memory = {}
+
     def _copied(self, item: Item) -> Item:
         if isinstance(item.content, bytes):
             return item
