@@ -65,6 +65,7 @@ if TYPE_CHECKING:
     from rankwise.collectives.metrics import average_metrics
     from rankwise.collectives.objects import all_gather_object, broadcast, gather_object
     from rankwise.collectives.reduce import all_reduce
+    from rankwise.coordination.debugger import breakpoint as breakpoint  # Not in __all__, which would hide the builtin.
     from rankwise.coordination.main_rank import main_first, run_on_main
     from rankwise.coordination.stop import StopSignal
     from rankwise.data.loader import TrainLoader
@@ -100,6 +101,7 @@ else:
         "collectives.metrics": "average_metrics",
         "collectives.objects": "all_gather_object broadcast gather_object",
         "collectives.reduce": "all_reduce",
+        "coordination.debugger": "breakpoint",
         "coordination.main_rank": "main_first run_on_main",
         "coordination.stop": "StopSignal",
         "data.loader": "TrainLoader",
@@ -126,4 +128,4 @@ else:
         raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
 
     def __dir__():
-        return __all__
+        return [*__all__, "breakpoint"]

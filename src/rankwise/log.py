@@ -22,16 +22,20 @@ def notify(text: str) -> None:
     record = _LOGGER.makeRecord(_LOGGER.name, logging.WARNING, __file__, 0, text, (), None)
     if not _LOGGER.filter(record):
         return
+    streams = [(each, getattr(each, "stream", None)) for each in _handlers() if each.level <= record.levelno]
     is_on_console = False
-    for handler in _handlers():
-        stream = getattr(handler, "stream", None)
-        if handler.level <= record.levelno and not (is_console(stream) and _is_full(stream)):
+    for handler, stream in streams:
+        if is_console(stream) and not _is_full(stream):
             with contextlib.suppress(Exception):
-                is_on_console |= bool(handler.handle(record)) and is_console(stream)
+                is_on_console |= bool(handler.handle(record))
     if not is_on_console and not _is_full(sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed or None.
             sys.stderr.write(f"rankwise: {text}\n")  # In one piece, so that ranks do not interleave.
             sys.stderr.flush()
+    for handler, stream in streams:  # Files come last, as their server may be what the report is about.
+        if not is_console(stream):
+            with contextlib.suppress(Exception):
+                handler.handle(record)
 
 
 def is_console(stream: object) -> bool:

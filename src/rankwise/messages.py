@@ -7,6 +7,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 MOST_RUNS = 8
 MOST_ROWS = 8
+_LONGEST_LINE = 300
 NCCL_ADVICE = (
     "The connection between the GPUs may not work. On one host, try NCCL_P2P_DISABLE=1. On several, set "
     "NCCL_SOCKET_IFNAME to an interface over which they reach each other. NCCL_DEBUG=INFO shows what nccl tries."
@@ -15,17 +16,25 @@ NCCL_ADVICE = (
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Name ranks as "rank 3" or "ranks 0-2, 4-63"."""
-    ordered = sorted(set(ranks))
+    return name_runs(runs_of(ranks))
+
+
+def runs_of(ranks: Iterable[int]) -> list[list[int]]:
+    """The first and the last rank of each unbroken run."""
     runs: list[list[int]] = []
-    for rank in ordered:
+    for rank in sorted(set(ranks)):
         if runs and runs[-1][1] == rank - 1:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
+    return runs
+
+
+def name_runs(runs: Sequence[Sequence[int]]) -> str:
     text = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in runs[:MOST_RUNS])
     if unnamed := sum(last - first + 1 for first, last in runs[MOST_RUNS:]):
         text += f" and {unnamed} more"
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+    return f"rank {text}" if text.isdecimal() else f"ranks {text}"
 
 
 def ranks_by(states: Iterable[tuple[int, Key]]) -> dict[Key, list[int]]:
@@ -54,6 +63,20 @@ def table(rows: Sequence[Sequence[str]], most: int = MOST_ROWS) -> str:
     if len(rows) > most:
         lines.append(f"  and {len(rows) - most} more")
     return "\n".join(lines)
+
+
+def duration(seconds: float) -> str:
+    """As in "45 s", "6 min" or "3 h 12 min"."""
+    minutes = int(seconds // 60)
+    if minutes < 2:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def printable(line: str) -> str:
+    """One line, cut short, with nothing that a terminal would take for a command."""
+    line = line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + " ..."
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in line)
 
 
 def summarize(error: BaseException) -> str:

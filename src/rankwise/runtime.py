@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
 
     from rankwise.comm.pool import Communicators
+    from rankwise.lifecycle.exit_line import ExitLine
     from rankwise.monitor.records import Cause
     from rankwise.monitor.service import Monitor
     from rankwise.world import World
@@ -49,6 +50,11 @@ class Runtime:
         """Of the last checkpoint. One runs at a time."""
         self.cleanup: contextlib.ExitStack | None = None
         """What undoes `init`. Only the process that has joined has it."""
+        self.exit_line: ExitLine | None = None
+        self.muted_print = ""
+        """The last, and where it was."""
+        self.stale_input = 0
+        """The lines on standard input that were typed for another rank's debugger."""
         self.is_exiting = False
         self.has_just_joined = False
         """Whether the last call of `init` was the one that joined."""
@@ -87,7 +93,7 @@ class Runtime:
     def for_forked_child(self) -> Runtime:
         """The child knows its parent's place. It has copies of the sockets, but none of the threads."""
         if self.monitor:
-            self.monitor.close_sockets()
+            self.monitor.leave_to_parent()
         for communicators in self._communicators.values():
             communicators.leave_to_parent()
         return Runtime(self.world, default_group())

@@ -1,5 +1,6 @@
 """Time limits. They count the time in which this process ran, so a job that was suspended does not time out."""
 
+import contextlib
 import math
 import numbers
 import threading
@@ -17,6 +18,7 @@ DEFAULT_TIMEOUT = 1800.0
 NOTICE_AFTER = 10.0
 FOREVER = 3e8  # Ten years. Much more overflows the clocks in torch.
 _HELPER = "rankwise-helper"
+_SECONDS_TO_LOG = 1.0
 
 
 def to_seconds(duration: float | timedelta, name: str, *, may_be_zero: bool = False) -> float:
@@ -120,3 +122,9 @@ def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], N
         if meanwhile:
             meanwhile()
     return future.result()
+
+
+def notify_in_time(text: str) -> None:
+    """For a thread that must go on, even if a log file is on a dead server."""
+    with contextlib.suppress(TimeoutError):
+        within(_SECONDS_TO_LOG, lambda: notify(text))

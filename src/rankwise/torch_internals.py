@@ -484,6 +484,55 @@ def set_ddp_bucket_order(wrapper: Any, order: Sequence[int]) -> None:
         parameter.grad = gradient
 
 
+# Where DDP and FSDP2 wait
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@_optional("timing DDP's backward", lambda call: None)
+def call_after_backward(call: Callable[[], None]) -> None:
+    """From within backward, or within such a call. They run in the order in which they were asked for."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+@_optional("timing DDP's broadcast of buffers", lambda wrap: lambda: None)
+def wrap_ddps_broadcast(wrap: Wrap) -> Callable[[], None]:
+    """Returns the call that undoes it. The compiler skips DDP's own frames, and must skip the wrapper's too."""
+    from torch._compile import _disable_dynamo
+
+    kind = torch.nn.parallel.DistributedDataParallel
+    return _wrap_methods([(kind, "_sync_buffers")], lambda method: _disable_dynamo(wrap(method)))
+
+
+def fsdp_is_loaded() -> bool:
+    return hasattr(sys.modules.get("torch.distributed.fsdp"), "fully_shard")
+
+
+@_optional("timing FSDP2's waits", lambda wrap: lambda: None)
+def wrap_fsdps_waits(wrap: Wrap) -> Callable[[], None]:
+    """The same for the methods in which the compute stream waits for an all-gather or a reduce-scatter."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    methods: list[tuple[type, str]] = [(FSDPState, "_root_post_backward_final_callback")]
+    methods += [(FSDPParamGroup, name) for name in ("pre_forward", "pre_backward", "post_backward")]
+    return _wrap_methods(methods, wrap)
+
+
+def _wrap_methods(methods: Sequence[tuple[type, str]], wrap: Wrap) -> Callable[[], None]:
+    originals = {(kind, name): vars(kind)[name] for kind, name in methods}
+    wrappers = {method: wrap(original) for method, original in originals.items()}
+    for (kind, name), wrapper in wrappers.items():
+        setattr(kind, name, wrapper)
+
+    def undo() -> None:
+        for (kind, name), original in originals.items():
+            if vars(kind)[name] is wrappers[kind, name]:
+                setattr(kind, name, original)
+
+    return undo
+
+
 # Checkpoints
 
 IN_CHECKPOINT_METADATA = {
@@ -524,6 +573,30 @@ def dtensor_chunks(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
 # Loader workers
 
 LOADER_WORKER_NAME = "pt_data_worker"
+_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
+
+
+def waits_for_loader(frames: Sequence[tuple[str, int, str]]) -> bool:
+    return any(function == "_get_data" and file.endswith(_LOADER) for file, _, function in frames)
+
+
+@_optional("naming the loader worker that a rank waits for", lambda frames: [])
+def awaited_workers(frames: Sequence[FrameType]) -> list[tuple[int, int]]:
+    """If a stack waits for a DataLoader: the ids and pids of its workers, first the one whose batch is next."""
+    for frame in frames:
+        if frame.f_code.co_name == "_get_data" and frame.f_code.co_filename.endswith(_LOADER):
+            if (batches := frame.f_locals.get("self")) is None:  # It has returned meanwhile.
+                break
+            awaited = batches._task_info.get(batches._rcvd_idx, (None,))[0]
+            return sorted(enumerate(worker.pid for worker in batches._workers), key=lambda each: each[0] != awaited)
+    return []
+
+
+def frames_of_loading(frames: Sequence[tuple[str, int, str]]) -> Sequence[tuple[str, int, str]]:
+    """Of a worker's stack, what its loop has called. Nothing while it waits for an order."""
+    start = next((index for index, (_, _, function) in enumerate(frames) if function == "_worker_loop"), len(frames))
+    called = frames[start + 1 :]
+    return () if called and called[0][0].endswith(os.path.join("multiprocessing", "queues.py")) else called
 
 
 @_optional("finding a DataLoader's workers", list)

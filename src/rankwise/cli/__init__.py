@@ -1,4 +1,4 @@
-"""The command line: `rankwise run` and `rankwise doctor`."""
+"""The command line: `rankwise run`, `doctor` and `status`."""
 
 import argparse
 from collections.abc import Sequence
@@ -24,6 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     doctor = commands.add_parser("doctor", help="check the job that this process would join", allow_abbrev=False)
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    status = commands.add_parser("status", help="show where every rank of a job is, or last was", allow_abbrev=False)
+    status.add_argument("job", nargs="?", metavar="JOB", help="the scheduler's job id, or an id from the list")
+    status.add_argument("--json", action="store_true", help="print the facts as JSON")
     options = parser.parse_args(arguments)
     if options.name == "run":
         if options.script[:1] == ["--"]:
@@ -36,6 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from rankwise.cli.run import run_script
 
             return run_script(options.script, options.nprocs, is_module=options.module, shares_gpu=options.share_gpu)
+        if options.name == "status":
+            from rankwise.cli.status import show_status
+
+            return show_status(options.job, as_json=options.json)
         from rankwise.cli.doctor import examine
 
         return examine(as_json=options.json)

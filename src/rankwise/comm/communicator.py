@@ -85,7 +85,7 @@ class Communicator:
                     f"{call.name} was called while another collective runs on the same group, from another "
                     "thread or a signal handler. Give each thread its own group."
                 )
-            return self._run_in_step(call, body)
+            return self._run_timed(call, body)
         finally:
             if self.name in running and running[self.name] is call:
                 del running[self.name]
@@ -115,6 +115,15 @@ class Communicator:
             return self.transport.close()
         peer = self.peers.waiting_for
         return peer is not None and self.members[peer] in peers and self.transport.close([peer])
+
+    def _run_timed(self, call: Call, body: Callable[[Call], Result]) -> Result:
+        timer = self._activity.timer
+        if timer is None or not timer.begin_call(is_patient=call.is_patient):
+            return self._run_in_step(call, body)
+        try:
+            return self._run_in_step(call, body)
+        finally:
+            timer.end_call(is_of_whole_job=isinstance(self.members, range))
 
     def _run_in_step(self, call: Call, body: Callable[[Call], Result]) -> Result:
         """Our errors are raised outside any `except`, so that an exception that the user is handling stays in view."""

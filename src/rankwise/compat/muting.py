@@ -2,7 +2,10 @@
 
 import builtins
 import sys
+from types import FrameType
 from typing import Any
+
+from rankwise.process.output import note_muted
 
 _original = builtins.print
 _muted = False
@@ -18,7 +21,15 @@ def setup_for_distributed(is_master: bool) -> None:
 # At module level, and one object for all calls: pickle and numba look a function up by its module and name.
 def print(*values: object, force: bool = False, **options: Any) -> None:
     to_console = options.get("file") in (None, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    # Python itself shows tracebacks through the builtin.
-    is_traceback = sys._getframe(1).f_globals.get("__name__") in ("traceback", "threading")
-    if force or is_traceback or not (_muted and to_console):
+    # Python itself shows tracebacks and the debugger's answers through the builtin.
+    caller = sys._getframe().f_back
+    is_typed = _module_of(caller and caller.f_back) == "pdb"
+    is_pythons = is_typed or _module_of(caller) in ("traceback", "threading", "pdb")
+    if force or is_pythons or not (_muted and to_console):
         _original(*values, **options)
+    else:
+        note_muted(values, caller)
+
+
+def _module_of(frame: FrameType | None) -> str | None:
+    return frame.f_globals.get("__name__") if frame else None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from rankwise import world
+from rankwise import runtime, world
 from rankwise.collectives.groups import Group
 from rankwise.coordination import workers
 from rankwise.coordination.stop import caught_signals
@@ -18,6 +18,7 @@ from rankwise.data.order import Order, Sample
 from rankwise.data.seeded import SeededDataset, keeping_streams
 from rankwise.data.shards import part_of
 from rankwise.log import notify
+from rankwise.monitor.loader_workers import send_stacks_and_call
 
 
 class _Place(NamedTuple):
@@ -148,7 +149,8 @@ class TrainLoader:
         if self._loader.num_workers and (signals := caught_signals()) != self._shielded_from:
             self._shielded_from = signals
             self._loader = self._new_loader()  # Persistent workers have to start again.
-        with workers.starting(self._shielded_from, _start_method(self._loader.multiprocessing_context)):
+        start_method = _start_method(self._loader.multiprocessing_context)
+        with workers.starting(self._shielded_from, start_method), _showing_stacks(self._loader, start_method):
             return iter(self._loader)
 
     def _new_loader(self) -> DataLoader[Any]:
@@ -189,6 +191,18 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
             f"TrainLoader chooses the batches and their order itself, so it takes no {next(iter(refused), 'in_order')}."
         )
     return options
+
+
+@contextlib.contextmanager
+def _showing_stacks(loader: DataLoader[Any], start_method: str) -> Iterator[None]:
+    """Workers that start inside send their stacks to the monitor. Forked ones do so anyway."""
+    monitor, before = runtime.current().monitor, loader.worker_init_fn
+    if start_method != "fork" and monitor and (sender := monitor.socket_for_workers):
+        loader.worker_init_fn = functools.partial(send_stacks_and_call, sender, before)
+    try:
+        yield
+    finally:
+        loader.worker_init_fn = before
 
 
 def _start_method(context: Any) -> str:

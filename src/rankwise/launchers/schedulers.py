@@ -32,6 +32,16 @@ def scheduler_job(env: Variables) -> str | None:
     )
 
 
+def job_names(env: Variables) -> list[str]:
+    """All that a user may call this job, Slurm's included. The usual name comes first."""
+    job, array, task = scheduler_job(env), env.text("SLURM_ARRAY_JOB_ID"), env.text("SLURM_ARRAY_TASK_ID")
+    if job is None:
+        return []
+    step = env.text("SLURM_STEP_ID")
+    names = [array and task and f"{array}_{task}", job, array, step and f"{job}.{step}", job.partition(".")[0]]
+    return [*dict.fromkeys(filter(None, names))]
+
+
 def _with_array_index(job: str | None, index: str | None) -> str | None:
     return f"{job}.{index}" if job and index else job
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import sys
 import weakref
@@ -20,10 +21,15 @@ from rankwise.comm.pool import SECONDS_TO_CONNECT
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, parent
 from rankwise.lifecycle import accelerators, exits
+from rankwise.lifecycle.exit_line import ExitLine
 from rankwise.lifecycle.greeting import without_gloos_greeting
 from rankwise.lifecycle.leaving import leave
 from rankwise.lifecycle.options import Options
+from rankwise.monitor.reporter import Settings
 from rankwise.monitor.startup import start_monitor
+from rankwise.monitor.timing.hooks import TorchHooks
+from rankwise.monitor.timing.timer import StepTimer
+from rankwise.monitor.timing.tracker import steps_to_time
 from rankwise.rendezvous import devices, network
 from rankwise.rendezvous.assignment import RankAssignment
 from rankwise.rendezvous.devices import DeviceRequest
@@ -71,10 +77,11 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     patience = min(options.startup_timeout, SECONDS_TO_CONNECT + world.size / 100)
     communicators.connect_job(dist.PrefixStore("job", meeting.store), world.rank, world.size, options.timeout, patience)
     # The monitor comes before the device and the default group, which is where nccl fails or hangs.
-    if world.size > 1:
-        threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
-        new.monitor = start_monitor(meeting, world.rank, world.size, threshold, new.activity)
-        communicators.report_to(new.monitor)
+    threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
+    is_interactive = world.size == 1 and hasattr(sys, "ps1")
+    settings = Settings(options.keeps_status, options.status_folder, is_interactive, world.device.index is not None)
+    new.monitor = start_monitor(meeting, world.rank, world.size, threshold, new.activity, settings)
+    communicators.report_to(new.monitor)
 
     def prepare(call: Call) -> None:  # In a checked call, as nothing could end the others' wait for the group.
         devices.select(world.device)
@@ -100,6 +107,17 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     else:
         cleanup.callback(exits.install_excepthook(restores=users_hook))
     run("init", None, Call.meet)  # Nobody leaves, and takes the store along, while others need it.
+    if new.monitor:
+        _watch_training(new, cleanup, threshold)
+
+
+def _watch_training(new: Runtime, cleanup: contextlib.ExitStack, threshold: float) -> None:
+    assert new.world is not None
+    size = new.world.size
+    timer = new.activity.timer = StepTimer(new.world.device, threshold / steps_to_time(size) if size > 1 else math.inf)
+    cleanup.callback(TorchHooks(timer, times_waits=size > 1).remove)
+    new.exit_line = ExitLine()
+    cleanup.callback(new.exit_line.close)
 
 
 def _make_default_group(world: World, store: dist.Store, timeout: float) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import TracebackType
 
@@ -10,8 +11,9 @@ import torch.distributed as dist
 from rankwise import runtime, torch_internals
 from rankwise.errors import PeerError, RankwiseError
 from rankwise.lifecycle import accelerators, exits
+from rankwise.lifecycle.exit_line import Exit
 from rankwise.log import notify
-from rankwise.messages import summarize
+from rankwise.messages import printable, summarize
 from rankwise.monitor import stacks
 from rankwise.monitor.records import Cause, Ending, HasLeft
 from rankwise.runtime import Runtime
@@ -31,6 +33,7 @@ def leave(
     """An exit callback. `error` may be on its way out of the program, or may only be in an `except` block."""
     assert old.world is not None
     has_error_code = isinstance(error, SystemExit) and bool(error.code)
+    departure = _departure(old, error)
     error = _failure_behind(error)
     cause = _cause_elsewhere(old, error)
     ends_well = error is None and cause is None and not has_error_code
@@ -45,7 +48,7 @@ def leave(
 
     if old.monitor:
         has_left: HasLeft = "everything" if owns_groups or old.is_exiting else "rankwise"
-        old.monitor.stop(_ending(error, cause, has_left), linger=0 if in_trouble else _LINGER)
+        old.monitor.stop(_ending(old, error, cause, has_left, departure), linger=0 if in_trouble else _LINGER)
     old.communicators.close()
 
     if has_devices:
@@ -95,9 +98,18 @@ def _cause_elsewhere(old: Runtime, error: BaseException | None) -> Cause | None:
     return None
 
 
-def _ending(error: BaseException | None, cause: Cause | None, has_left: HasLeft) -> Ending:
+def _departure(old: Runtime, error: BaseException | None) -> Exit:
+    """Where the program leaves, unless that is by an exception."""
+    here = stacks.frames_in(stacks.chain_of(sys._getframe()))
+    if isinstance(error, SystemExit):
+        return Exit(stacks.frames_of_error(error), bool(error.code))
+    return old.exit_line.read() if old.is_exiting and old.exit_line else Exit(here)
+
+
+def _ending(old: Runtime, error: BaseException | None, cause: Cause | None, has_left: HasLeft, where: Exit) -> Ending:
     if error is None:
-        return Ending("left", cause=cause, has_left=has_left)
+        stack, muted = stacks.condense(where.frames), printable(old.muted_print)
+        return Ending("left", "", stack, cause, has_left, where.has_error_code, muted)
     return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
 
 

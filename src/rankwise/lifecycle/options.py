@@ -20,6 +20,8 @@ class Options(NamedTuple):
     device: torch.device | None
     backend: str | None
     shares_gpu: bool
+    keeps_status: bool
+    status_folder: str | None
     timeout: float
     startup_timeout: float
     stall_warning: float
@@ -34,6 +36,8 @@ def read_options(device: torch.device | str | None, backend: str | None, **durat
         env.parse("RANKWISE_DEVICE", _device) if device is None else _device(device),
         (backend or env.text("RANKWISE_BACKEND") or "").lower() or None,
         bool(env.parse(SHARE_GPU, _switch)),
+        env.parse("RANKWISE_STATUS", _switch) is not False,
+        env.parse("RANKWISE_STATUS_DIR", lambda text: os.path.abspath(os.path.expanduser(text))),
         **{name: _duration(name, durations.get(name), env) for name in _DEFAULTS},
     )
 

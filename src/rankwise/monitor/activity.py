@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from rankwise.monitor.records import Cause, Operation
+    from rankwise.monitor.timing.timer import StepTimer
 
 
 class RunningCall(Protocol):
@@ -31,6 +32,8 @@ class Activity:
     """The one record of failure: the groups, ours or torch's, that this rank has given up, and why. In order."""
     survived: int = 0
     """How many of those came before the last of our calls that worked."""
+    timer: StepTimer | None = None
+    """While the monitor is on."""
 
     @property
     def fresh_failure(self) -> Cause | None:

@@ -4,13 +4,14 @@ Rank 0 runs one, and so does a rank on another node. Both send decisions, but th
 rank 0 is silent or gone.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from rankwise.log import notify
 from rankwise.monitor import policy
 from rankwise.monitor.connections import EventLoop
 from rankwise.monitor.records import Operation, RankState, Snapshot
 from rankwise.monitor.roster import Roster
+from rankwise.timeouts import notify_in_time
 
 _SECONDS_TO_CONFIRM_A_RECOVERY = 1.0  # A wait also ends when its call fails, which the rank says a moment later.
 
@@ -27,6 +28,7 @@ class _Poll:
     number: int
     started: float
     unanswered: set[int]
+    listeners: Sequence[Callable[[Snapshot], None]]
     answers: dict[int, RankState] = field(default_factory=dict)
     has_asked_for_stacks: bool = False
 
@@ -34,7 +36,9 @@ class _Poll:
 class Coordinator:
     def __init__(self, loop: EventLoop, rank: int, size: int, token: str, threshold: float) -> None:
         self.roster = Roster(loop, size, token, self._on_state, self._alert)
-        self._loop, self._rank, self._size, self._threshold = loop, rank, size, threshold
+        self.rank, self.wake = rank, loop.wake
+        self._loop, self._size, self._threshold = loop, size, threshold
+        self._listeners: list[Callable[[Snapshot], None]] = []  # for the next poll
         self._poll: _Poll | None = None
         self._polls = 0
         self._needs_poll = self._is_alert = self._has_failed = False
@@ -47,11 +51,24 @@ class Coordinator:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._poll or self._needs_poll or self._recovery or self.roster.is_checking)
+        return bool(self._poll or self._needs_poll or self._listeners or self._recovery or self.roster.is_checking)
 
     @property
     def all_have_ended(self) -> bool:
         return sum(state.has_ended for state in self.roster.states.values()) == self._size
+
+    @property
+    def troubles(self) -> tuple[bool, bool]:
+        """Whether a rank has been lost or has ended, and whether one has failed."""
+        return self._is_alert, self._has_failed
+
+    def poll(self, listener: Callable[[Snapshot], None]) -> None:
+        """Ask every rank for all its facts. The `listener` gets them in a later `tick`."""
+        self._listeners.append(listener)
+
+    def speaks(self, snapshot: Snapshot) -> bool:
+        first = snapshot.states.get(0)
+        return self.rank == 0 or first is None or bool(first.silent) or first.has_ended
 
     def snapshot(self) -> Snapshot:
         """The job, as of the last heartbeats."""
@@ -68,7 +85,7 @@ class Coordinator:
             self._continue_poll(self._poll)
         if self._has_new_trouble and not self._poll:
             self._review_waits()
-        if self._needs_poll and not self._poll:
+        if (self._needs_poll or self._listeners) and not self._poll:
             self._start_poll()
         if self._recovery and now >= self._recovery[0] + _SECONDS_TO_CONFIRM_A_RECOVERY:
             self._report_recovery()
@@ -123,14 +140,17 @@ class Coordinator:
     def _start_poll(self) -> None:
         self._polls += 1
         asked = {rank for rank in self.roster.links if not self.roster.states[rank].has_ended}
-        self._poll = _Poll(self._polls, self._loop.now, asked)
+        self._poll, self._listeners = _Poll(self._polls, self._loop.now, asked, self._listeners), []
         self.roster.tell(asked, {"poll": self._polls, "alert": self._is_alert})
 
     def _continue_poll(self, poll: _Poll) -> None:
         share_of_time = (self._loop.now - poll.started) / poll_seconds(self._size)
         if share_of_time >= 1 or not poll.unanswered & self.roster.links.keys():
             self._poll, self._needs_poll = None, False
-            self._conclude(self.roster.snapshot(poll.answers))
+            snapshot = self.roster.snapshot(poll.answers)
+            self._conclude(snapshot)
+            for listener in poll.listeners:
+                listener(snapshot)
         elif share_of_time >= 0.5 and not poll.has_asked_for_stacks:
             poll.has_asked_for_stacks = True
             self.roster.ask_for_stacks(poll.unanswered)
@@ -142,17 +162,13 @@ class Coordinator:
             self.roster.tell([rank], {"wait": operation.identity, "decision": decision})
         if any(seconds >= self._threshold for seconds in self._examined.values()):
             text, history = policy.stall_report(snapshot, self._loop.now, self._threshold, self._history)
-            if not self._speaks(snapshot):
+            if not self.speaks(snapshot):
                 self._history = replace(self._history, quiet_until=self._loop.now + self._threshold / 2)
                 return
             self._history = history
             if text:
                 self._report_recovery()
-                notify(text)
-
-    def _speaks(self, snapshot: Snapshot) -> bool:
-        first = snapshot.states.get(0)
-        return self._rank == 0 or first is None or bool(first.silent) or first.has_ended
+                notify_in_time(text)
 
     def _note_recovery(self, state: RankState) -> None:
         history = self._history
@@ -166,5 +182,5 @@ class Coordinator:
 
     def _report_recovery(self) -> None:
         if self._recovery:
-            notify(self._recovery[1])
+            notify_in_time(self._recovery[1])
             self._recovery = None

@@ -18,6 +18,8 @@ class Stall(NamedTuple):
     """The ranks that they wait for, each with the group in which it is late."""
     is_indirect: bool = False
     """Whether they wait through other ranks, which wait themselves."""
+    circle: Sequence[Operation] = ()
+    """The calls that lead back to this one, if every rank that they wait for waits itself."""
 
 
 class Evidence(enum.IntEnum):
@@ -44,6 +46,11 @@ def waits(snapshot: Snapshot) -> Iterator[tuple[int, Operation]]:
     for rank, state in sorted(snapshot.states.items()):
         if not state.silent and not state.has_ended:
             yield from ((rank, operation) for operation in state.operations)
+
+
+def seconds_without_progress(snapshot: Snapshot) -> float:
+    """Since any rank that still runs has started a collective or ended a step."""
+    return min((state.idle + state.silent for state in snapshot.states.values() if not state.has_ended), default=0)
 
 
 def call_key(operation: Operation) -> Hashable:
@@ -121,7 +128,7 @@ class Blame:
     def stall(self, ranks: Sequence[int], operation: Operation) -> Stall:
         direct = dict.fromkeys(self.late_for(operation), operation.group)
         roots: dict[int, str] = {}
-        followed, to_follow = {call_key(operation)}, [operation]
+        followed, to_follow = {call_key(operation): operation}, [operation]
         while to_follow:
             current = to_follow.pop()
             for rank in self.late_for(current):
@@ -129,9 +136,9 @@ class Blame:
                 if not further:
                     roots.setdefault(rank, current.group)
                 to_follow += [each for each in further if call_key(each) not in followed]
-                followed.update(map(call_key, further))
+                followed |= {call_key(each): each for each in further}
         if not roots:  # Nobody is late, or the waits form a circle.
-            return Stall(ranks, operation, direct)
+            return Stall(ranks, operation, direct, circle=[*followed.values()] if direct else ())
         return Stall(ranks, operation, dict(sorted(roots.items())), is_indirect=not roots.keys() <= direct.keys())
 
     def late_for(self, operation: Operation) -> list[int]:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -72,13 +72,13 @@ class Heartbeat:
     def is_reconnecting(self) -> bool:
         return self._redial is not None and self.coordinators_end is None
 
-    def send(self, state: RankState, *, thorough: bool) -> None:
+    def send(self, state: RankState, timings: Mapping[str, object], *, thorough: bool) -> None:
         """Only a thorough state answers a poll."""
         self._last_state = state
         if thorough:
             self._answered_poll = self._poll
         if self._link:
-            self._link.send({"state": state, "poll": self._poll if thorough else 0}, droppable=not thorough)
+            self._link.send({"state": state, "poll": self._poll if thorough else 0, **timings}, droppable=not thorough)
 
     def tick(self) -> None:
         if self._link:

@@ -3,6 +3,7 @@
 A report needs only suspicion, and says when it is unsure. An interruption needs proof.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -76,7 +77,10 @@ def decide(snapshot: Snapshot, threshold: float) -> list[tuple[int, Operation, D
 
 
 def stall_report(snapshot: Snapshot, now: float, threshold: float, history: History) -> tuple[str | None, History]:
-    """A report, if one is due: after `threshold` seconds, and each time that the wait has doubled."""
+    """A report, if one is due: after `threshold` seconds, and each time that the wait has doubled.
+
+    A rank in the debugger is reported once.
+    """
     if now < history.quiet_until:
         return None, history
     stalls = [stall for stall in diagnosis.find_stalls(snapshot, threshold) if not _is_settled(stall, snapshot)]
@@ -89,8 +93,10 @@ def stall_report(snapshot: Snapshot, now: float, threshold: float, history: Hist
     waits = {rank: operation.serial for rank, operation in in_call if rank in ranks}
     if not stalls[0].late and waits != history.unexplained:  # The late rank may have come just now.
         return None, replace(history, unexplained=waits)
+    late = [snapshot.states.get(rank) for rank in stalls[0].late]
+    is_debugged = bool(late) and all(state and state.is_in_debugger for state in late)
     return report.describe_stalls(stalls, snapshot).text, History(
-        quiet_until=now + min(longest.seconds, _LONGEST_PAUSE),
+        quiet_until=math.inf if is_debugged else now + min(longest.seconds, _LONGEST_PAUSE),
         waits=waits,
         stalled_since=None if longest.is_patient else now - longest.seconds,
         unexplained=history.unexplained,

@@ -3,23 +3,28 @@
 The probe only looks. It reads no source text, and draws no conclusion about other ranks.
 """
 
+import contextlib
 import os
 import socket
 import threading
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 
+import psutil
+
 from rankwise import torch_internals
 from rankwise.messages import summarize
 from rankwise.monitor import stacks, threads
 from rankwise.monitor.activity import Activity
-from rankwise.monitor.records import Ending, Operation, RankState
+from rankwise.monitor.loader_workers import WorkerStacks
+from rankwise.monitor.records import Ending, LoaderWorker, Operation, RankState
 from rankwise.monitor.threads import ThreadSample
 from rankwise.monitor.torch_groups import GroupFacts, Recorder, TorchGroups
 from rankwise.torch_internals import RecordedCall
 
 _SOME_CALL = "a torch.distributed call"
 _MOST_THREADS = 16
+_SECONDS_BETWEEN_MEMORY_READINGS = 10.0
 _SECONDS_TO_EXIT = 2.0  # A program that has raised is usually gone by then, and says so itself.
 
 
@@ -47,6 +52,9 @@ class Probe:
         self._groups, self._recorder, self._stopwatch = TorchGroups(rank, size), Recorder(), Stopwatch()
         self._samples: dict[int, ThreadSample] = {}
         self._still_since: dict[int, float] = {}
+        self._host_memory = 0
+        self._memory_is_due = 0.0
+        self.worker_stacks = WorkerStacks() if hasattr(socket, "AF_UNIX") else None
 
     def sample(self, now: float, *, patience: float, thorough: bool) -> RankState:
         """A `thorough` sample has every thread and exact counts. Others miss gloo calls younger than `patience`."""
@@ -55,7 +63,8 @@ class Probe:
         unchanged_since = self._read_recorder(patience, thorough)
         self._sample_threads(thorough)
         operations = [*self._rankwise_operations(), *self._recorded_operations(groups, unchanged_since)]
-        described = threads.describe_threads(self._samples, with_exceptions=thorough)
+        still = {thread: int(now - since) for thread, since in self._still_since.items()}
+        described = threads.describe_threads(self._samples, still, with_exceptions=thorough)
         working = next((thread.id for thread in described if not thread.is_joining), None)
         for thread in self._samples.keys() - {operation.thread for operation in operations}:
             operations += self._unrecorded_operations(thread, groups, thread == working, 0 if thorough else patience)
@@ -64,7 +73,9 @@ class Probe:
         shown = [
             thread for index, thread in enumerate(described) if thread.id in wanted or index < _MOST_THREADS * thorough
         ]
+        workers = self._loader_workers(working)
         self._samples = {}  # They hold groups.
+        timer = self._activity.timer
         return replace(
             self.identity,
             threads=shown,
@@ -73,6 +84,11 @@ class Probe:
             callers=self._activity.callers | self._torch_callers(groups) if thorough else {},
             failures=self._activity.failures.copy(),
             ending=self._slow_exit(),
+            idle=int(now - self._last_progress(groups)),
+            workers=workers,
+            steps_per_second=float(f"{timer.steps_per_second:.3g}") if timer else 0,
+            host_memory=self._memory_in_use(now),
+            device_memory=timer.device_memory if timer else 0,
         )
 
     def failed_call(self, error: BaseException) -> Operation:
@@ -155,7 +171,7 @@ class Probe:
         self, thread: int, groups: Sequence[GroupFacts], is_working: bool, patience: float
     ) -> Iterator[Operation]:
         """What gloo's flight recorder does not show: sends and receives, new groups, and calls on other backends."""
-        frames, _, arguments = self._samples[thread]
+        frames, arguments = self._samples[thread].frames, self._samples[thread].arguments
         name = torch_internals.waiting_call(frames)
         unrecorded = [group for group in groups if not (group.is_gloo and self._recorder.progress)]
 
@@ -228,6 +244,23 @@ class Probe:
         recorded = self._recorder.last
         known = (group for group in groups if group.is_gloo and group.torch_name in recorded)
         return {group.name: recorded[group.torch_name].thread for group in known}
+
+    def _last_progress(self, groups: Sequence[GroupFacts]) -> float:
+        calls = sum(self._activity.started.copy().values()) + sum(group.started or 0 for group in groups)
+        return self._stopwatch.since("progress", calls, self._activity.timer and self._activity.timer.steps)
+
+    def _loader_workers(self, thread: int | None) -> Sequence[LoaderWorker]:
+        if self.worker_stacks is None:
+            return ()
+        self.worker_stacks.receive(self._stopwatch.now)
+        return tuple(self.worker_stacks.describe(self._samples[thread].workers if thread else ()))
+
+    def _memory_in_use(self, now: float) -> int:
+        if now >= self._memory_is_due:
+            self._memory_is_due = now + _SECONDS_BETWEEN_MEMORY_READINGS
+            with contextlib.suppress(psutil.Error, OSError):
+                self._host_memory = psutil.Process().memory_info().rss
+        return self._host_memory
 
     def _slow_exit(self) -> Ending | None:
         error = threads.uncaught_exception()

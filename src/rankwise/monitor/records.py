@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 HasLeft = Literal["nothing", "rankwise", "everything"]
 
@@ -70,6 +70,34 @@ class Thread:
     """Whether it only waits for another thread."""
     handling: str = ""
     """The exception, if it is in an `except` or `finally` block."""
+    site: str = ""
+    inside: str = ""
+    """A call into torch that can wait for other ranks; or "DataLoader", "debugger", "checkpoint" or "rankwise"."""
+    still: float = 0
+    """The seconds for which it has been at the same instruction."""
+
+
+@dataclass(frozen=True)
+class LoaderWorker:
+    id: int
+    pid: int
+    stack: Sequence[str] = ()
+
+
+class StepTime(NamedTuple):
+    """One timed step of one rank."""
+
+    step: int
+    waits: int
+    seconds: float
+    waited: float
+
+
+class LineCounts(NamedTuple):
+    """How often a rank was seen at each line, when it did not wait for others."""
+
+    samples: int
+    counts: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -82,6 +110,9 @@ class Ending:
     """If it ends only because of other ranks."""
     has_left: HasLeft = "everything"
     """Nothing while its `atexit` handlers and threads still run; only rankwise if torch's groups live on."""
+    has_error_code: bool = False
+    muted: str = ""
+    """What it last tried to print while it was muted, and where."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +131,21 @@ class RankState:
     ending: Ending | None = None
     silent: float = 0
     """For a rank that does not answer, the seconds since it was last heard. The rest is that old."""
+    idle: float = 0
+    """The seconds since it last started a collective or ended a step."""
+    workers: Sequence[LoaderWorker] = ()
+    """If it waits for its DataLoader."""
+    steps_per_second: float = 0
+    host_memory: int = 0
+    device_memory: int = 0
 
     @property
     def has_ended(self) -> bool:
         return self.ending is not None and self.ending.has_left != "nothing"
+
+    @property
+    def is_in_debugger(self) -> bool:
+        return any(thread.inside == "debugger" for thread in self.threads)
 
     @property
     def has_failed(self) -> bool:
@@ -139,6 +181,7 @@ def decode_state(fields: Mapping[str, Any]) -> RankState:
     nested = {
         "threads": [Thread(**thread) for thread in fields.get("threads", ())],
         "operations": [Operation(**operation) for operation in fields.get("operations", ())],
+        "workers": tuple(LoaderWorker(**worker) for worker in fields.get("workers", ())),
         "failures": {group: Cause(**cause) for group, cause in fields.get("failures", {}).items()},
         "ending": ending and Ending(**{**ending, "cause": ending.get("cause") and Cause(**ending["cause"])}),
     }

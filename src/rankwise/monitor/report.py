@@ -6,10 +6,11 @@ from typing import NamedTuple
 from rankwise.messages import NCCL_ADVICE, name_ranks, ranks_by
 from rankwise.monitor import diagnosis
 from rankwise.monitor.diagnosis import Obstacle, Stall
-from rankwise.monitor.records import Cause, Operation, RankState, Snapshot
+from rankwise.monitor.records import Cause, LoaderWorker, Operation, RankState, Snapshot
 
 _MOST_STALLS = 3
 _MOST_STATES = 3
+_MUTED = "Its last muted print, "
 
 
 class _Condition(NamedTuple):
@@ -37,15 +38,17 @@ def describe_stalls(stalls: Sequence[Stall], snapshot: Snapshot) -> Cause:
             shown.update(stall.late)
     if others := [rank for stall in stalls[_MOST_STALLS:] for rank in stall.ranks]:
         lines.append(f"Other waits of {name_ranks(others)} are not shown.")
-    lines += _shared_group(stalls[0], snapshot)
+    lines += _shared_group(stalls[0], snapshot) or _deadlock(stalls[0])
     return Cause("\n".join(lines), list(stalls[0].late))
 
 
 def describe_obstacle(obstacle: Obstacle) -> Cause:
-    """The first member that ended for a reason of its own, and those that ended in the same way."""
-    if obstacle.cause:
-        return obstacle.cause
-    endings = [(state, state.ending) for state in obstacle.members if state.ending]
+    return obstacle.cause or describe_endings(obstacle.members)
+
+
+def describe_endings(states: Sequence[RankState]) -> Cause:
+    """The first rank that ended for a reason of its own, and those that ended in the same way."""
+    endings = [(state, state.ending) for state in states if state.ending]
     first, ending = min(endings, key=lambda pair: (pair[1].kind == "left" and not pair[1].cause, bool(pair[1].cause)))
     if ending.cause:
         return ending.cause
@@ -56,12 +59,22 @@ def describe_obstacle(obstacle: Obstacle) -> Cause:
     return Cause("\n  ".join([f"{_who(alike)} {words}", *stack]), sorted(state.rank for state in alike))
 
 
+def without_muted_prints(text: str) -> str:
+    """For a file. They may show what the program works on."""
+    return "\n".join(line for line in text.split("\n") if _MUTED not in line)
+
+
 def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:
     verb = "cannot finish" if is_sure else "may not be able to finish"
     text = f"{operation.name} at {operation.site} {verb}: {cause.text}"
     if is_sure and operation.is_nccl:
         text += "\nA call on nccl cannot be interrupted safely. Whatever needs its result waits until the timeout."
     return text
+
+
+def describe_worker(worker: LoaderWorker) -> str:
+    where = " > ".join(worker.stack[-3:]) or "no stack (not forked, stopped, or holding the GIL)"
+    return f"worker {worker.id} (pid {worker.pid})  {where}"
 
 
 def _lead(stall: Stall) -> str:
@@ -79,6 +92,15 @@ def _without_a_late_rank(stall: Stall, snapshot: Snapshot) -> str:
     if stall.operation.is_nccl:
         return f"No rank is late, but the GPUs do not finish the call.\n{NCCL_ADVICE}"
     return "No rank is late, and rankwise cannot tell why the call does not finish."
+
+
+def _deadlock(stall: Stall) -> list[str]:
+    if not stall.circle:
+        return []
+    verb = "is" if all(operation.surely_waits for operation in stall.circle) else "may be"
+    return [
+        f"This {verb} a deadlock: each side waits for the other. The ranks must make their calls in the same order."
+    ]
 
 
 def _shared_group(stall: Stall, snapshot: Snapshot) -> list[str]:
@@ -140,12 +162,19 @@ def _condition(state: RankState, group: str, *, many: bool = False, exact: bool 
         stack, link = tuple(ending.stack), " at"
         words = f"raised {ending.error}" if state.has_ended else f"{has} not exited yet, but raised {ending.error}"
     elif ending and ending.kind == "left":
-        words, link, stack = f"{has} left the job", "", ()
+        words, stack = f"{has} left the job", tuple(ending.stack)
+        muted = (f"{_MUTED}{ending.muted}",) if ending.muted else ()
+        return _Condition(words + " at" * bool(stack), stack + muted)
     elif ending:
         words, link = f"{was} killed or crashed, with no Python exception", "; last seen at"
     elif state.silent:
         since = f" for {state.silent:.0f} s" if exact and state.silent > 0 else ""
         words, link = f"{has} not answered{since} (stopped, cut off, or holding the GIL)", "; last seen at"
+    elif thread and thread.inside == "debugger":
+        words, link = f"{is_} in the debugger", " at"
+    elif state.workers:
+        words, link = f"{is_} waiting for {'their DataLoaders' if many else 'its DataLoader'}", " at"
+        stack = (*stack[:-2], *map(describe_worker, state.workers[:1] if exact else ()))
     elif calls:
         return _Condition(f"{is_}{handling} in {calls[0].name}" + (" at" if stack else ""), stack, is_waiting=True)
     else:

@@ -1,14 +1,15 @@
 """A coordinator's connections to the ranks, and the last that it has heard from each."""
 
 import json
+import math
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from rankwise.monitor import stacks
 from rankwise.monitor.connections import REFUSED_SECONDS, Address, EventLoop, Link, Redial
-from rankwise.monitor.records import Ending, RankState, Snapshot, Thread, decode_state
+from rankwise.monitor.records import Ending, LineCounts, RankState, Snapshot, StepTime, Thread, decode_state
 
 _SECONDS_TO_FIRST_REFUSALS = 1.0
 
@@ -26,6 +27,8 @@ class Roster:
     ) -> None:
         self.states: dict[int, RankState] = {}
         self.links: dict[int, Link] = {}
+        self.on_times: Callable[[int, str, Sequence[StepTime], LineCounts | None], None] | None = None
+        """Gets a rank, its host, and the timings that came with its heartbeat."""
         self._loop, self._size, self._token = loop, size, token
         self._on_state, self._on_loss = on_state, on_loss
         self._ranks: dict[Link, int | None] = {}  # None until it has shown the token
@@ -42,11 +45,12 @@ class Roster:
     def adopt(self, connection: socket.socket) -> None:
         self._ranks[Link(connection, self._loop, self._on_line, self._on_close)] = None
 
-    def snapshot(self, answers: Mapping[int, RankState] | None = None) -> Snapshot:
-        """The job as last heard, or by the `answers` to a poll. A rank with no answer or no connection is silent."""
+    def snapshot(self, answers: Mapping[int, RankState] | None = None, *, patience: float = math.inf) -> Snapshot:
+        """The job by the `answers` to a poll, or as last heard, within `patience` seconds. Other ranks are silent."""
         states = {}
         for rank, last in self.states.items():
-            current = last if answers is None else answers.get(rank)
+            is_recent = self._loop.now - self._heard[rank] < patience
+            current = answers.get(rank) if answers is not None else last if is_recent else None
             states[rank] = last if last.has_ended else current if current and rank in self.links else self._silent(last)
         endings = [rank for rank in self._gone if states[rank].ending]
         return Snapshot(self._size, states, endings, set(filter(self._is_unconfirmed, self._checks)))
@@ -89,7 +93,7 @@ class Roster:
 
     def _silent(self, last: RankState) -> RankState:
         dump = self._dumps.get(last.rank)
-        threads = [Thread(0, stacks.condense(dump))] if dump else last.threads
+        threads = [Thread(0, stacks.condense(dump), site=stacks.site(dump))] if dump else last.threads
         return replace(last, threads=threads, silent=max(0.01, self._loop.now - self._heard[last.rank]))
 
     def _is_unconfirmed(self, rank: int) -> bool:
@@ -114,6 +118,9 @@ class Roster:
                 link.close()
             return
         self.record(state, message.get("poll", 0))
+        if self.on_times:
+            times, lines = message.get("times", ()), message.get("lines")
+            self.on_times(state.rank, state.host, [StepTime(*each) for each in times], lines and LineCounts(*lines))
 
     def _admit(self, link: Link, rank: int, greeting: Mapping[str, Any]) -> None:
         if greeting["token"] != self._token:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import socket
@@ -20,6 +21,9 @@ from rankwise.monitor.heartbeat import Contact, Heartbeat, beat_interval
 from rankwise.monitor.policy import Decision
 from rankwise.monitor.probe import Probe
 from rankwise.monitor.records import Cause, Ending, Operation, RankState, Snapshot
+from rankwise.monitor.reporter import Reporter, Settings
+from rankwise.monitor.status.overview import Job
+from rankwise.monitor.timing.lines import LineSampler
 from rankwise.timeouts import Deadline, ServiceThread
 
 Wait = tuple[int, str, int]
@@ -27,6 +31,8 @@ Wait = tuple[int, str, int]
 
 _BUSY_TICK = 0.05
 _SECONDS_TO_STOP = 3.0
+_LINE_SAMPLES = 1500  # in `stall_warning`
+_LEAST_SECONDS_BETWEEN_LINES = 0.005
 
 
 @dataclass(eq=False)
@@ -45,10 +51,16 @@ class Monitor:
     Whatever goes wrong in that thread ends only the thread.
     """
 
-    def __init__(self, rank: int, size: int, threshold: float, activity: Activity, listener: socket.socket) -> None:
+    def __init__(
+        self, rank: int, size: int, threshold: float, activity: Activity, listener: socket.socket | None
+    ) -> None:
+        """A lone rank has no `listener`."""
         self._size, self._threshold, self._activity, self._listener = size, threshold, activity, listener
         self._probe, self._loop = Probe(rank, size, activity), EventLoop()
-        self._loop.add(listener, self._accept)
+        if listener:
+            self._loop.add(listener, self._accept)
+        self._reporter: Reporter | None = None
+        self._line_sampler: LineSampler | None = None
         self._coordinator: Coordinator | None = None
         self._heartbeats: list[Heartbeat] = []
         self._thread = ServiceThread(self._run, "rankwise-monitor")
@@ -70,14 +82,27 @@ class Monitor:
         self._coordinator = Coordinator(self._loop, self._state.rank, self._size, token, self._threshold)
 
     def report_to(self, coordinator: Contact, connection: socket.socket, own_address: str | None) -> None:
-        listens_at = own_address, self._listener.getsockname()[1]
+        listens_at = own_address, self._listener.getsockname()[1] if self._listener else 0
         self._heartbeats.append(Heartbeat(self._loop, coordinator, connection, self._state, listens_at, self._receive))
 
-    def start(self) -> None:
+    def report_to_itself(self, coordinator: Contact) -> None:
+        assert self._coordinator is not None
+        own, coordinators = socket.socketpair()
+        self._coordinator.roster.adopt(coordinators)
+        self.report_to(coordinator, own, coordinator.address)
+
+    def start(self, job: Job, settings: Settings) -> None:
+        if self._coordinator:
+            self._reporter = Reporter(self._coordinator, job, self._threshold, settings)
         self._is_running = True
         self._thread.start()
 
     # For other threads
+
+    @property
+    def socket_for_workers(self) -> socket.socket | None:
+        """See loader_workers.py."""
+        return self._probe.worker_stacks.sender if self._probe.worker_stacks else None
 
     def explain(self, operation: Operation) -> Cause | None:
         """Why one of our calls has failed, if the job can tell within a few seconds."""
@@ -102,8 +127,14 @@ class Monitor:
         self._loop.wake()
         self._thread.wait_for_end(linger + _SECONDS_TO_STOP)
 
+    def leave_to_parent(self) -> None:
+        """In a forked child, whose copies of the sockets would hide its parent's death."""
+        self.close_sockets()
+        for part in (self._reporter, self._line_sampler, self._probe.worker_stacks):
+            if part:
+                part.leave_to_parent()
+
     def close_sockets(self) -> None:
-        """For a forked child, whose copies would hide its parent's death."""
         for heartbeat in self._heartbeats:
             heartbeat.stop_dumps()
         self._loop.close()
@@ -134,6 +165,9 @@ class Monitor:
             )
         finally:
             self._is_running = False
+            self._sample_lines(False)
+            if self._reporter:
+                self._reporter.close()
 
     @property
     def _sample_interval(self) -> float:
@@ -147,10 +181,13 @@ class Monitor:
             heartbeat.tick()
         if self._coordinator:
             self._coordinator.tick()
+        if self._reporter:
+            self._reporter.tick(self._loop.now)
 
     def _accept(self) -> None:
         """A rank that is no coordinator is only called to see whether it lives."""
-        accept_all(self._listener, self._coordinator.roster.adopt if self._coordinator else socket.socket.close)
+        if self._listener:
+            accept_all(self._listener, self._coordinator.roster.adopt if self._coordinator else socket.socket.close)
 
     def _beat(self) -> None:
         now, has_new_question = self._loop.now, self._take_questions()
@@ -160,9 +197,9 @@ class Monitor:
         state = self._sample(thorough=thorough)
         is_due = now >= self._sent_at + beat_interval(self._size, self._threshold)
         if thorough or is_due or _news_in(state, self._is_alert) != _news_in(self._last_sent, self._is_alert):
-            self._last_sent, self._sent_at = state, now
+            self._last_sent, self._sent_at, timings = state, now, self._take_timings()
             for heartbeat in self._heartbeats:
-                heartbeat.send(state, thorough=thorough)
+                heartbeat.send(state, timings, thorough=thorough)
         if not any(heartbeat.is_connected for heartbeat in self._heartbeats):
             self._decide_alone()
 
@@ -173,6 +210,23 @@ class Monitor:
         others = [each for each in state.operations if all(each.group != call.group for call in failed)]
         self._state, self._sampled_at = replace(state, operations=[*failed, *others]), self._loop.now
         return self._state
+
+    def _take_timings(self) -> dict[str, object]:
+        timer, timings = self._activity.timer, dict[str, object]()
+        if timer and timer.times:
+            timings["times"] = [timer.times.popleft() for _ in range(len(timer.times))]
+        if self._line_sampler:
+            timings["lines"] = self._line_sampler.counts()
+        return timings
+
+    def _sample_lines(self, is_wanted: bool) -> None:
+        if sampler := self._line_sampler:
+            self._line_sampler = None
+            sampler.stop()
+        if is_wanted and self._activity.timer:
+            interval = max(_LEAST_SECONDS_BETWEEN_LINES, self._threshold / _LINE_SAMPLES)
+            with contextlib.suppress(RuntimeError):  # No thread is free.
+                self._line_sampler = LineSampler(self._activity.timer, interval)
 
     def _take_questions(self) -> bool:
         """Describe the new ones, and answer those whose group has a known failure. Whether any new one is left."""
@@ -209,6 +263,8 @@ class Monitor:
     def _receive(self, message: dict[str, Any]) -> None:
         self._is_alert |= bool(message.get("alert"))
         self._job_has_failed |= "failed" in message
+        if "sample_lines" in message:
+            self._sample_lines(message["sample_lines"])
         if decision := message.get("decision"):
             thread, group, serial = message["wait"]
             self._carry_out((thread, group, serial), Decision(**{**decision, "cause": Cause(**decision["cause"])}))
@@ -248,7 +304,7 @@ class Monitor:
     def _leave(self, ending: Ending, linger: float) -> None:
         farewell = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)
         for heartbeat in self._heartbeats:
-            heartbeat.send(farewell, thorough=True)
+            heartbeat.send(farewell, {}, thorough=True)
         leave_at = self._loop.now + linger
         while self._loop.now < leave_at and not self._job_is_over():
             self._serve(_BUSY_TICK)
@@ -257,6 +313,8 @@ class Monitor:
             self._coordinator.close(farewell)
         for heartbeat in self._heartbeats:
             heartbeat.close()
+        if self._probe.worker_stacks:
+            self._probe.worker_stacks.close()
         self._loop.close()
 
     def _job_is_over(self) -> bool:

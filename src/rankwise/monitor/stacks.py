@@ -1,6 +1,7 @@
 """Python stacks, cut down to the lines that a user would look for."""
 
 import functools
+import itertools
 import os
 import re
 import traceback
@@ -12,6 +13,7 @@ Frame = tuple[str, int, str]  # file, line, function
 _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MONITOR = os.path.dirname(__file__) + os.sep
 _STANDARD = (os.path.dirname(traceback.__file__) + os.sep, "<frozen ")
+_PDB = os.sep + "pdb.py"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
 _DUMPED = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
 
@@ -46,6 +48,17 @@ def has_users_code(frames: Sequence[Frame]) -> bool:
 def leaves_python(frames: Sequence[Frame]) -> bool:
     """Whether the stack holds more than the standard library."""
     return any(_library(file) != "python" for file, _, _ in frames)
+
+
+def is_in_rankwise(frames: Sequence[Frame], package: str) -> bool:
+    return any(file.startswith(f"{_RANKWISE}{package}{os.sep}") for file, _, _ in frames)
+
+
+def before_debugger(frames: Sequence[Frame]) -> list[Frame]:
+    """The program's part of a stack that has stopped in a debugger, and all of any other."""
+    if not any(function == "interaction" and file.endswith(_PDB) for file, _, function in frames):
+        return list(frames)
+    return list(itertools.takewhile(lambda frame: frame[2] not in ("trace_dispatch", "interaction"), frames))
 
 
 def traceback_outside_rankwise(error: BaseException) -> str:

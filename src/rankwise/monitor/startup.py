@@ -1,31 +1,41 @@
 """Starting the monitors of a job, and connecting them to the coordinators."""
 
 import contextlib
+import hashlib
 import json
 import os
 import socket
+import sys
+import time
+from collections.abc import Sequence
 
+from rankwise.launchers.schedulers import job_names
+from rankwise.launchers.variables import Variables
 from rankwise.log import notify
 from rankwise.messages import summarize
 from rankwise.monitor.activity import Activity
 from rankwise.monitor.heartbeat import Contact
+from rankwise.monitor.reporter import Settings
 from rankwise.monitor.service import Monitor
+from rankwise.monitor.status.overview import Job
 from rankwise.rendezvous.meeting import Meeting
 from rankwise.rendezvous.network import listen
 
 _SECONDS_TO_CONNECT = 30.0
 
 
-def start_monitor(meeting: Meeting, rank: int, size: int, threshold: float, activity: Activity) -> Monitor | None:
+def start_monitor(
+    meeting: Meeting, rank: int, size: int, threshold: float, activity: Activity, settings: Settings
+) -> Monitor | None:
     """Every rank must call this. A `threshold` of 0 leaves the monitor off, and so does a failure to start it."""
-    coordinators = (0, meeting.assignment.backup_coordinator)
+    coordinators = sorted({0, meeting.assignment.backup_coordinator})
     monitor, contact = None, None
     try:
         if threshold:
-            listener = listen(meeting.address, 0)
+            listener = listen(meeting.address, 0) if size > 1 else None
             monitor = Monitor(rank, size, threshold, activity, listener)
             if rank in coordinators:
-                host, port = socket.gethostname(), listener.getsockname()[1]
+                host, port = socket.gethostname(), listener.getsockname()[1] if listener else 0
                 contact = Contact(rank, host, os.getpid(), meeting.address or host, port, os.urandom(16).hex())
                 monitor.coordinate(contact.token)
     except OSError as error:
@@ -35,10 +45,11 @@ def start_monitor(meeting: Meeting, rank: int, size: int, threshold: float, acti
     if monitor:
         with contextlib.ExitStack() as on_error:
             on_error.callback(monitor.close_sockets)
-            for coordinator in coordinators:
-                if fields := json.loads(meeting.store.get(f"coordinator/{coordinator}")):
-                    _connect(monitor, rank, Contact(*fields), meeting.address)
-            monitor.start()
+            introductions = (json.loads(meeting.store.get(f"coordinator/{each}")) for each in coordinators)
+            contacts = [Contact(*fields) for fields in introductions if fields]
+            for each in contacts:
+                _connect(monitor, rank, each, meeting.address) if size > 1 else monitor.report_to_itself(each)
+            monitor.start(_describe_job(contacts, size, meeting.assignment.node_count), settings)
             on_error.pop_all()
     return monitor
 
@@ -49,3 +60,15 @@ def _connect(monitor: Monitor, rank: int, coordinator: Contact, own_address: str
         monitor.report_to(coordinator, connection, own_address)
     except OSError as error:
         notify(f"rank {rank} cannot send heartbeats to {coordinator.address} ({error}); reports will lack it.")
+
+
+def _describe_job(coordinators: Sequence[Contact], size: int, nodes: int) -> Job:
+    """Its id is the same for both coordinators, and does not give their tokens away."""
+    job_id = hashlib.sha256("".join(each.token for each in coordinators).encode()).hexdigest()[:8]
+    return Job(job_id, job_names(Variables(os.environ)), _script_name(), size, nodes, time.time())
+
+
+def _script_name() -> str:
+    main = sys.modules.get("__main__")
+    module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")
+    return module or os.path.basename(getattr(main, "__file__", None) or "python")

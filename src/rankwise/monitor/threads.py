@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -22,13 +22,13 @@ class ThreadSample(NamedTuple):
     frames: list[stacks.Frame]
     instruction: int
     arguments: torch_internals.CallArguments | None
+    workers: Sequence[tuple[int, int]]
+    """The ids and pids of a DataLoader's workers, if it waits for one."""
 
 
 def sample_threads(wanted: Container[int | None] | None) -> dict[int, ThreadSample]:
     """By thread id. A pool may have hundreds of idle threads, so of those only the `wanted` are taken, if given."""
-    with _collector_paused():
-        tops = sys._current_frames()
-    del tops[threading.get_ident()]
+    tops = _top_frames()
     return {
         thread: _sample(top)
         for thread, top in tops.items()
@@ -36,20 +36,26 @@ def sample_threads(wanted: Container[int | None] | None) -> dict[int, ThreadSamp
     }
 
 
-def describe_threads(samples: dict[int, ThreadSample], *, with_exceptions: bool) -> list[Thread]:
+def describe_threads(
+    samples: dict[int, ThreadSample], still: Mapping[int, float], *, with_exceptions: bool
+) -> list[Thread]:
     """The main thread; then those that run the user's code; then those in a library."""
     main = threading.main_thread().ident
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     handling = _exceptions() if with_exceptions else {}
     shown = [thread for thread, sample in samples.items() if thread == main or stacks.leaves_python(sample.frames)]
     shown.sort(key=lambda thread: (thread != main, not stacks.has_users_code(samples[thread].frames)))
+    programs = {thread: stacks.before_debugger(whole_stack(samples, thread)) for thread in shown}
     return [
         Thread(
             id=thread,
-            stack=stacks.condense(whole_stack(samples, thread)),
+            stack=stacks.condense(programs[thread]),
             name=names.get(thread, "a thread of torch"),
             is_joining=_is_joining(samples[thread].frames),
             handling=handling.get(thread, ""),
+            site=stacks.site(programs[thread]),
+            inside=_inside(samples[thread]),
+            still=still[thread],
         )
         for thread in shown
         if not names.get(thread, "").startswith("rankwise-")
@@ -58,6 +64,15 @@ def describe_threads(samples: dict[int, ThreadSample], *, with_exceptions: bool)
 
 def whole_stack(samples: dict[int, ThreadSample], thread: int) -> list[stacks.Frame]:
     return _continued(samples[thread].frames, samples.values())
+
+
+def frames_of_main_thread() -> list[stacks.Frame]:
+    return stacks.frames_in(stacks.chain_of(_top_frames().get(threading.main_thread().ident or 0)))
+
+
+def line_of_main_thread() -> str:
+    frames = frames_of_main_thread()
+    return stacks.site(frames) + (", waiting for its DataLoader" if torch_internals.waits_for_loader(frames) else "")
 
 
 def call_site() -> str:
@@ -92,9 +107,29 @@ def uncaught_exception() -> BaseException | None:
     return error if is_at_top and not threading.main_thread().is_alive() else None
 
 
+def _top_frames() -> dict[int, FrameType]:
+    """Of the other threads. With this thread's own, they would form a cycle, and keep variables alive."""
+    with _collector_paused():
+        tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
+
+
 def _sample(top: FrameType) -> ThreadSample:
     chain = stacks.chain_of(top)
-    return ThreadSample(stacks.frames_in(chain), top.f_lasti, torch_internals.call_arguments(chain))
+    arguments, workers = torch_internals.call_arguments(chain), torch_internals.awaited_workers(chain)
+    return ThreadSample(stacks.frames_in(chain), top.f_lasti, arguments, workers)
+
+
+def _inside(sample: ThreadSample) -> str:
+    frames = sample.frames
+    if len(stacks.before_debugger(frames)) < len(frames):
+        return "debugger"
+    if stacks.is_in_rankwise(frames, "checkpoints"):
+        return "checkpoint"
+    if stacks.is_in_rankwise(frames, "lifecycle"):
+        return "rankwise"
+    return "DataLoader" if sample.workers else torch_internals.waiting_call(frames) or ""
 
 
 def _exceptions() -> dict[int, str]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rankwise import world
+from rankwise import runtime, world
+from rankwise.messages import summarize
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 
 _PRINT_DEFAULTS = {"sep": " ", "end": "\n", "file": None, "flush": False}
+_MOST_CHARACTERS = 300
 
 
 def print(*values: object, all_ranks: bool = False, **print_options: Any) -> None:
@@ -36,7 +41,10 @@ def print(*values: object, all_ranks: bool = False, **print_options: Any) -> Non
         if value is not None:
             options[name] = value
     file = sys.stdout if options["file"] is None else options["file"]
-    if file is None or not (all_ranks or world.is_main()):
+    if not (all_ranks or world.is_main()):
+        note_muted(values, sys._getframe().f_back)
+        return
+    if file is None:
         return
     label = f"[rank {world.rank()}] " if all_ranks else ""
     for line in re.findall(r".*\n|.+", options["sep"].join(map(str, values)) + options["end"]):
@@ -45,6 +53,19 @@ def print(*values: object, all_ranks: bool = False, **print_options: Any) -> Non
             file.flush()
     if options["flush"]:
         file.flush()
+
+
+def note_muted(values: Sequence[object], caller: FrameType | None) -> None:
+    """In case this rank leaves next. Only plain values are shown, as turning a tensor into text waits for the GPU."""
+    if caller and (text := " ".join(map(_cheap_text, values)).strip()):
+        runtime.current().muted_print = f"at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}: {text}"
+
+
+def _cheap_text(value: object) -> str:
+    if isinstance(value, BaseException):
+        return summarize(value)
+    is_plain = isinstance(value, str | float | PurePath | None) or (isinstance(value, int) and value.bit_length() < 64)
+    return str(value)[:_MOST_CHARACTERS] if is_plain else f"<{type(value).__name__}>"
 
 
 def progress(iterable: Iterable[Item], **tqdm_options: Any) -> tqdm[Item]:

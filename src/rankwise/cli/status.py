@@ -1,0 +1,172 @@
+"""`rankwise status`: find a job in the status folder, ask it for fresh facts, and show them. It loads no torch."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rankwise.errors import RankwiseError
+from rankwise.launchers.variables import Variables
+from rankwise.messages import duration, printable, table
+from rankwise.monitor.coordinator import poll_seconds
+from rankwise.monitor.status import folder, text
+from rankwise.monitor.status.folder import Entry
+
+_SECONDS_TO_ANSWER = 2.75  # On top of the poll's own.
+_SECONDS_OF_CLOCK_ERROR = 30.0
+_MOST_LISTED = 20
+
+
+class Record(NamedTuple):
+    """What a job's folder holds."""
+
+    path: Path
+    entries: Sequence[Entry]
+    damage: str = ""
+
+    @property
+    def best(self) -> Entry:
+        """A coordinator that has seen the end knows more, whatever the other wrote later."""
+        return max(self.entries, key=lambda entry: (entry.overview.state != "running", entry.written))
+
+    def may_answer(self, now: float) -> bool:
+        limits = (entry.written + 2 * entry.interval for entry in self.entries if entry.interval)
+        return any(now < limit + _SECONDS_OF_CLOCK_ERROR for limit in limits)
+
+    def state(self, now: float) -> str:
+        """As far as the files show it."""
+        if not self.entries:
+            return "damaged"
+        if self.best.overview.state != "running":
+            return self.best.overview.state
+        return "running" if any(now < each.written + 2 * each.interval + 1 for each in self.entries) else "silent"
+
+
+def show_status(name: str | None, *, as_json: bool) -> int:
+    root = folder.status_folder(Variables(os.environ).text("RANKWISE_STATUS_DIR"))
+    records = _matching(_read_all(root), name, root)
+    chosen = _choose(records, is_named=name is not None)
+    if chosen is None:
+        print(_list_as_json(records) if as_json else _list_as_text(records))
+        return 0
+    if not chosen.entries:
+        raise RankwiseError(printable(chosen.damage))
+    entry, age, is_silent = _ask(chosen)
+    is_silent &= entry.overview.state == "running"
+    if as_json:
+        state = "silent" if is_silent else entry.overview.state
+        print(json.dumps({**dataclasses.asdict(entry.overview), "state": state, "age": round(age, 1)}))
+    else:
+        print(text.describe(entry.overview, age, is_silent=is_silent))
+    return 0
+
+
+def _read_all(root: Path) -> list[Record]:
+    """The newest first."""
+    try:
+        records = [_read(path) for path in folder.job_folders(root)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise RankwiseError(f"{printable(str(root))} cannot be read: {error.strerror}.") from None
+    found = (record for record in records if record.entries or record.damage)
+    return sorted(found, key=lambda record: -record.best.overview.job.started if record.entries else 0)
+
+
+def _read(path: Path) -> Record:
+    entries, damage = [], ""
+    for file in (path / folder.FIRST, path / folder.SECOND):
+        try:
+            entries.append(_checked(folder.read_entry(file)))
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError) as error:
+            damage = damage or f"{file} cannot be read: {getattr(error, 'strerror', error)}."
+    return Record(path, entries, damage)
+
+
+def _checked(entry: Entry) -> Entry:
+    try:
+        text.describe(entry.overview, time.time() - entry.overview.job.started, is_silent=False)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+        raise ValueError("it is damaged") from None
+    return entry
+
+
+def _matching(records: Sequence[Record], name: str | None, root: Path) -> list[Record]:
+    found = [record for record in records if name is None or name.strip() in _names(record)]
+    if found:
+        return found
+    if name is not None and (damaged := [record.damage for record in records if not record.entries]):
+        raise RankwiseError(printable(f"There is no job {name}, unless it is this one: {damaged[0]}"))
+    what = "There is no job" if name is None else f"There is no job {name}"
+    advice = "A job is there once it has called rankwise.init(), unless RANKWISE_STATUS or stall_warning is 0."
+    raise RankwiseError(printable(f"{what} in {root}. {'Leave it out for a list.' if records else advice}"))
+
+
+def _names(record: Record) -> list[str]:
+    """Ours comes first."""
+    others = record.best.overview.job.scheduler_ids if record.entries else ()
+    return [record.path.name.removeprefix("job-"), *map(str, others)]
+
+
+def _choose(records: Sequence[Record], *, is_named: bool) -> Record | None:
+    """The one that is meant, if that is clear. A requeued job has one record for each start."""
+    running = [record for record in records if record.state(time.time()) == "running"]
+    if len(running) == 1:
+        return running[0]
+    return records[0] if not running and (is_named or len(records) == 1) else None
+
+
+def _ask(record: Record) -> tuple[Entry, float, bool]:
+    """The freshest entry, its age, and whether the job has gone silent."""
+    now, word = time.time(), os.urandom(8).hex()
+    if any(entry.interval for entry in record.entries):
+        with contextlib.suppress(OSError):  # A full or read-only folder takes no request.
+            now, asked_at = folder.write_request(record.path, word), time.monotonic()
+            if record.may_answer(now):
+                return _wait_for_answer(record, now - asked_at)
+    return record.best, max(0.0, now - record.best.written), record.state(now) == "silent"
+
+
+def _wait_for_answer(before: Record, clock_offset: float) -> tuple[Entry, float, bool]:
+    """An answer to someone else's request is as good."""
+    answered = {"", *(entry.request for entry in before.entries)}
+    deadline = time.monotonic() + poll_seconds(before.best.overview.job.size) + _SECONDS_TO_ANSWER
+    record = before
+    while any(entry.interval for entry in record.entries) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        record = newer if (newer := _read(before.path)).entries else record
+        if answer := next((entry for entry in record.entries if entry.request not in answered), None):
+            return answer, 0.0, False
+    has_written = record.best.written > before.best.written and bool(record.best.interval)
+    return record.best, max(0.0, time.monotonic() + clock_offset - record.best.written), not has_written
+
+
+def _rows(records: Sequence[Record]) -> list[dict[str, object]]:
+    now, rows = time.time(), []
+    for record in sorted(records, key=lambda record: record.state(now) != "running"):
+        row: dict[str, object] = {"id": _names(record)[0], "state": record.state(now)}
+        if record.entries:
+            row |= {**dataclasses.asdict(record.best.overview.job), "age": round(max(0, now - record.best.written), 1)}
+        rows.append(row)
+    return rows
+
+
+def _list_as_json(records: Sequence[Record]) -> str:
+    return json.dumps({"jobs": _rows(records)})
+
+
+def _list_as_text(records: Sequence[Record]) -> str:
+    now, lines = time.time(), []
+    for record in sorted(records, key=lambda record: record.state(now) != "running"):
+        seen = f"{duration(max(0, now - record.best.written))} ago" if record.entries else ""
+        about = text.name_job(record.best.overview.job) if record.entries else record.damage
+        lines.append([printable(cell) for cell in (_names(record)[0], record.state(now), seen, about)])
+    return (
+        f"There are {len(records)} jobs. Name one, as in `rankwise status {lines[0][0]}`.\n{table(lines, _MOST_LISTED)}"
+    )

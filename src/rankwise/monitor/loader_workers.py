@@ -1,0 +1,76 @@
+"""The stacks of a rank's loader workers.
+
+A thread in each worker sends its stack to the rank while it loads. Unlike a signal, that disturbs no system call, and
+works while the worker waits for a dead file server.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rankwise import torch_internals
+from rankwise.monitor import stacks, threads
+from rankwise.monitor.records import LoaderWorker
+from rankwise.timeouts import ServiceThread
+
+_SECONDS_BETWEEN_STACKS = 1.0
+_SECONDS_TO_FORGET = 3.0
+_MOST_WORKERS = 4
+
+
+class WorkerStacks:
+    """The rank's end. Workers get `sender`."""
+
+    def __init__(self) -> None:
+        self._receiver, self.sender = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._receiver.setblocking(False)
+        self.sender.setblocking(False)
+        self._heard: dict[int, tuple[float, Sequence[str]]] = {}  # by pid
+
+    def receive(self, now: float) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            while True:
+                pid, stack = json.loads(self._receiver.recv(1 << 16))
+                self._heard[pid] = now, stack
+        self._heard = {pid: heard for pid, heard in self._heard.items() if now - heard[0] < _SECONDS_TO_FORGET}
+
+    def describe(self, workers: Sequence[tuple[int, int]]) -> list[LoaderWorker]:
+        """Of these ids and pids, the first, whose batch is awaited, and the others that are loading."""
+        known = [LoaderWorker(number, pid) for number, pid in workers]
+        heard = [replace(each, stack=self._heard[each.pid][1]) if each.pid in self._heard else each for each in known]
+        return [*heard[:1], *(worker for worker in heard[1:] if worker.stack)][:_MOST_WORKERS]
+
+    def close(self) -> None:
+        self._receiver.close()
+        self.sender.close()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, which may become a worker."""
+        self._receiver.close()
+        torch_internals.when_loader_worker_starts(lambda: send_stacks(self.sender))
+
+
+def send_stacks(sender: socket.socket) -> None:
+    """In a worker."""
+
+    def run() -> None:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_STACKS)
+            if frames := torch_internals.frames_of_loading(threads.frames_of_main_thread()):
+                with contextlib.suppress(OSError):  # The rank may have left the job.
+                    message = json.dumps([os.getpid(), stacks.condense(frames)]).encode()
+                    sender.send(message, socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
+
+    with contextlib.suppress(RuntimeError):  # No thread is free.
+        ServiceThread(run, "rankwise-stacks").start()
+
+
+def send_stacks_and_call(sender: socket.socket, users_own: Callable[[int], None] | None, worker_id: int) -> None:
+    """A `worker_init_fn`, for workers that are not forked."""
+    send_stacks(sender)
+    if users_own:
+        users_own(worker_id)

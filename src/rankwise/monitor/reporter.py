@@ -1,0 +1,144 @@
+"""What a coordinator says of the job as a whole: its status, a standstill, a slow rank, and where a signal found it."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rankwise.messages import name_ranks
+from rankwise.monitor import diagnosis, signals, standstill
+from rankwise.monitor.coordinator import Coordinator
+from rankwise.monitor.heartbeat import beat_interval
+from rankwise.monitor.records import Snapshot
+from rankwise.monitor.signals import SignalWatch
+from rankwise.monitor.status import overview, text
+from rankwise.monitor.status.folder import Entry
+from rankwise.monitor.status.overview import Job
+from rankwise.monitor.status.writer import StatusWriter
+from rankwise.monitor.timing.tracker import Finding, Tracker
+from rankwise.timeouts import notify_in_time
+
+_SECONDS_BETWEEN_WRITES = 5.0
+_SECONDS_TO_STALL = 3.0
+_MOST_STANDSTILLS = 5
+
+
+class Settings(NamedTuple):
+    keeps_status: bool
+    status_folder: str | None
+    is_interactive: bool
+    """A prompt stands still for as long as its user does."""
+    is_on_gpus: bool
+
+
+class Reporter:
+    """For the monitor's thread."""
+
+    def __init__(self, coordinator: Coordinator, job: Job, threshold: float, settings: Settings) -> None:
+        self._coordinator, self._job, self._threshold, self._settings = coordinator, job, threshold, settings
+        self._tracker = Tracker(job.size, threshold)
+        coordinator.roster.on_times = self._tracker.add
+        self._beat_interval = beat_interval(job.size, threshold)
+        self._write_interval = max(_SECONDS_BETWEEN_WRITES, self._beat_interval)
+        self._started = time.monotonic()
+        self._next_look = self._next_write = 0.0
+        self._troubles_written = coordinator.troubles
+        self._request = self._polled_request = self._answered_request = ""
+        self._standstills: set[str] = set()
+        self._sampled: Sequence[int] = ()
+        self._signals: SignalWatch | None = None
+        self._writer: StatusWriter | None = None
+        if settings.keeps_status:
+            is_first = coordinator.rank == 0
+            self._writer = StatusWriter(settings.status_folder, job.id, is_first=is_first, on_request=self._on_request)
+
+    def tick(self, now: float) -> None:
+        if (request := self._request) != self._polled_request:
+            self._polled_request = request
+            self._coordinator.poll(functools.partial(self._answer, request))
+        # The launcher may end all ranks right after the first, so that is written at once.
+        if self._writer and (now >= self._next_write or self._coordinator.troubles != self._troubles_written):
+            self._next_write = now + min(self._write_interval, max(now, self._beat_interval))
+            self._troubles_written = self._coordinator.troubles
+            self._writer.publish(self._entry(self._last_heard()))
+        if now >= self._next_look:
+            self._next_look = now + self._beat_interval
+            self._look(self._last_heard(), now)
+
+    def close(self) -> None:
+        if self._signals:
+            self._signals.close()
+        if self._writer:
+            self._writer.close(self._entry(self._last_heard()))
+
+    def leave_to_parent(self) -> None:
+        """In a forked child."""
+        if self._signals:
+            self._signals.leave_to_parent()
+
+    def _on_request(self, request: str) -> None:
+        self._request = request
+        self._coordinator.wake()
+
+    def _answer(self, request: str, snapshot: Snapshot) -> None:
+        assert self._writer is not None
+        self._answered_request = request
+        self._writer.publish(self._entry(snapshot))
+
+    def _last_heard(self) -> Snapshot:
+        return self._coordinator.roster.snapshot(patience=2 * self._beat_interval + 1)
+
+    def _entry(self, snapshot: Snapshot) -> Entry:
+        whole = overview.summarize_job(self._job, snapshot, time.monotonic() - self._started, self._tracker.balance())
+        return Entry(whole, self._answered_request, self._write_interval)
+
+    def _look(self, snapshot: Snapshot, now: float) -> None:
+        speaks = self._coordinator.speaks(snapshot)
+        finding = self._tracker.review(now)
+        if self._coordinator.rank == 0:
+            self._ask_for_lines()
+            if finding:
+                notify_in_time(self._describe(finding, snapshot))
+        if speaks and len(self._standstills) < _MOST_STANDSTILLS and not self._settings.is_interactive:
+            notice = standstill.notice_of_standstill(snapshot, self._threshold)
+            if notice and notice.topic not in self._standstills:
+                self._standstills.add(notice.topic)
+                notify_in_time(notice.text)
+        if (
+            speaks
+            and signals.is_supported()
+            and standstill.is_stalled(snapshot, min(self._threshold, _SECONDS_TO_STALL))
+        ):
+            with contextlib.suppress(OSError, RuntimeError):  # No file descriptor or thread is free.
+                self._signals = self._signals or SignalWatch()
+                self._signals.arm(functools.partial(_describe_stall, snapshot))
+        elif self._signals:
+            self._signals.disarm()
+
+    def _ask_for_lines(self) -> None:
+        if (wanted := self._tracker.sampled) != self._sampled:
+            self._coordinator.roster.tell(self._sampled, {"sample_lines": False})
+            self._coordinator.roster.tell(wanted, {"sample_lines": True})
+            self._sampled = wanted
+
+    def _describe(self, finding: Finding, snapshot: Snapshot) -> str:
+        slow, ranks = finding.slow, self._tracker.ranks_of(finding.slow)
+        who = f"host {slow.host} ({name_ranks(ranks)})"
+        if slow.rank is not None:
+            who = f"rank {slow.rank} ({slow.host}, pid {snapshot.states[slow.rank].pid})"
+        part = "GPU" if self._settings.is_on_gpus else "host"
+        where = f"No one line takes longer there, so its {part} may be slower, or have more to do."
+        return (
+            f"{who} slows the job down. For {finding.seconds:.0f} s it has been the slowest in "
+            f"{slow.share_of_steps:.0%} of steps, which costs {slow.cost:.0%} of the time. "
+            + (f"Its extra time goes to {slow.line}." if slow.line else where)
+        )
+
+
+def _describe_stall(snapshot: Snapshot) -> str:
+    places = text.describe_places(overview.places_in(snapshot), is_stalled=True)
+    seconds = diagnosis.seconds_without_progress(snapshot)
+    return "\n".join(
+        [f"After {seconds:.0f} s without progress, the ranks were:" if seconds else "The ranks were:", *places]
+    )

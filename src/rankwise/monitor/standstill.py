@@ -1,0 +1,67 @@
+"""A job in which nobody waits for anybody, and still nothing happens. Pure."""
+
+from typing import NamedTuple
+
+from rankwise.monitor import diagnosis
+from rankwise.monitor.records import RankState, Snapshot, Thread
+from rankwise.monitor.status import overview, text
+
+_SECONDS_FOR_OUR_OWN_WORK = 600.0  # Joining and checkpoints are known to take long.
+
+
+class Notice(NamedTuple):
+    topic: str
+    """One notice is enough for each."""
+    text: str
+
+
+def notice_of_standstill(snapshot: Snapshot, threshold: float) -> Notice | None:
+    """It cannot be told from long honest work, so it claims no fault."""
+    seconds = diagnosis.seconds_without_progress(snapshot)
+    if seconds < threshold or _someone_waits(snapshot, threshold):
+        return None
+    living = [state for state in snapshot.states.values() if not state.has_ended]
+    threads = [thread for state in living if (thread := diagnosis.thread_for(state, ""))]
+    is_our_work = any(thread.inside in ("checkpoint", "rankwise") for thread in threads)
+    if not threads or (is_our_work and seconds < threshold + _SECONDS_FOR_OUR_OWN_WORK):
+        return None
+    if any(state.is_in_debugger for state in living):
+        return None
+    places = overview.places_in(snapshot)
+    still = min(thread.still for thread in threads)
+    if still >= threshold / 2:
+        return _all_stand_still(places, threads[0], still) if still >= threshold else None
+    if snapshot.size == 1 or len(living) < snapshot.size:  # Nobody is left to communicate with.
+        return None
+    example = f"rank {living[0].rank} is at {threads[0].site}"
+    return Notice("", f"no step or collective for {seconds:.0f} s. The ranks are busy: {example}.")
+
+
+def is_stalled(snapshot: Snapshot, seconds: float) -> bool:
+    """Whether a user who ends the job now would want to know where the ranks were."""
+    living = [state for state in snapshot.states.values() if not state.has_ended]
+    if snapshot.size == 1 or any(state.is_in_debugger for state in living):
+        return False
+    if any(each.is_certain and each.seconds >= seconds for state in living for each in state.operations):
+        return True
+    has_stopped = diagnosis.seconds_without_progress(snapshot) >= seconds
+    return has_stopped and any(_stands_still(state, seconds) for state in living)
+
+
+def _all_stand_still(places: list[overview.Place], first: Thread, seconds: float) -> Notice:
+    lead, comfort = f"no rank has moved for {seconds:.0f} s", "That is fine if this step takes so long."
+    lines = text.describe_places(places, is_stalled=True)
+    if len(places) > 1 or places[0].workers:
+        return Notice(first.site, "\n".join([f"{lead}. {comfort}", *lines]))
+    return Notice(first.site, f"{lead}: all are at {' > '.join(first.stack[-3:]) or first.site}. {comfort}")
+
+
+def _someone_waits(snapshot: Snapshot, threshold: float) -> bool:
+    """Then the stall report says more."""
+    is_certain = any(operation.is_certain for _, operation in diagnosis.waits(snapshot))
+    return is_certain or bool(diagnosis.find_stalls(snapshot, threshold / 2))
+
+
+def _stands_still(state: RankState, seconds: float) -> bool:
+    thread = diagnosis.thread_for(state, "")
+    return bool(state.silent) or (thread is not None and thread.still >= seconds)

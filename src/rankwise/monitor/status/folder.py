@@ -1,0 +1,110 @@
+"""The files through which a job and `rankwise status` talk. Only their user can read them.
+
+<status folder>/job-<id>/first.json    what rank 0's coordinator last knew
+                         second.json   the same of the other coordinator
+                         request       the command writes a new word here to ask for fresh facts
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwise.monitor.status.overview import Overview, decode_overview
+
+FIRST, SECOND, REQUEST = "first.json", "second.json", "request"
+_VERSION = 1
+_JOB_FOLDER = re.compile(r"job-[0-9a-f]{8}")
+_OWN_FILES = (FIRST, SECOND, REQUEST, "first.draft", "second.draft")
+_LARGEST_FILE = 1 << 22
+_SECONDS_TO_KEEP = 7 * 24 * 3600
+_JOBS_TO_KEEP = 100  # And all that have written in the last ten minutes.
+_SECONDS_TO_COUNT_AS_RUNNING = 600
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One coordinator's file."""
+
+    overview: Overview
+    request: str
+    """The last one that the coordinator has answered."""
+    interval: float
+    """The most seconds until it writes again. 0 if it has left the job."""
+    written: float = 0
+    """By the file server's clock."""
+
+
+def status_folder(chosen: str | None) -> Path:
+    return Path(chosen or "~/.cache/rankwise/status").expanduser()
+
+
+def job_folder(root: Path, job_id: str) -> Path:
+    return root / f"job-{job_id}"
+
+
+def job_folders(root: Path) -> list[Path]:
+    return [path for path in root.iterdir() if _JOB_FOLDER.fullmatch(path.name) and not path.is_symlink()]
+
+
+def write_entry(path: Path, entry: Entry) -> None:
+    for folder in (path.parent.parent, path.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # NFS remembers that a file is missing, but opens one that exists afresh.
+    _write(path.with_name(REQUEST), "", os.O_APPEND)
+    draft = path.with_suffix(".draft")
+    _write(draft, json.dumps({"version": _VERSION, **dataclasses.asdict(entry)}), os.O_TRUNC)
+    draft.replace(path)
+
+
+def read_entry(path: Path) -> Entry:
+    """Raises a ValueError that says what is wrong with the file, or an OSError."""
+    with open(path, "rb", opener=_without_waiting) as file:
+        written, data = os.fstat(file.fileno()).st_mtime, file.read(_LARGEST_FILE)
+    try:
+        fields = json.loads(data)
+        if (version := fields["version"]) == _VERSION:
+            return Entry(
+                decode_overview(fields["overview"]), str(fields["request"]), float(fields["interval"]), written
+            )
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError("it is damaged") from None
+    raise ValueError(f"it has version {version!r} of the format, which needs another release of rankwise")
+
+
+def write_request(folder: Path, word: str) -> float:
+    """Returns the time by the file server's clock."""
+    _write(folder / REQUEST, word, os.O_TRUNC)
+    return (folder / REQUEST).stat().st_mtime
+
+
+def read_request(folder: Path) -> str:
+    with open(folder / REQUEST, "rb", opener=_without_waiting) as file:
+        return (file.read(16) or b"").hex()
+
+
+def remove_old_jobs(root: Path) -> None:
+    """Only our own files. Other jobs may be doing the same."""
+    ages = {}
+    for folder in job_folders(root):
+        with contextlib.suppress(OSError):
+            ages[folder] = time.time() - folder.stat().st_mtime
+    for newer, folder in enumerate(sorted(ages, key=ages.__getitem__)):
+        if ages[folder] > (_SECONDS_TO_KEEP if newer < _JOBS_TO_KEEP else _SECONDS_TO_COUNT_AS_RUNNING):
+            with contextlib.suppress(OSError):
+                for name in _OWN_FILES:
+                    (folder / name).unlink(missing_ok=True)
+                folder.rmdir()
+
+
+def _write(path: Path, text: str, how: int) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, 0o600), "w") as file:
+        file.write(text)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # It could be a pipe.

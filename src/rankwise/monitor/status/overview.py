@@ -1,0 +1,202 @@
+"""A whole job in a few records, in which ranks at the same place are one. Pure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from rankwise.messages import name_ranks, ranks_by, runs_of
+from rankwise.monitor import diagnosis, report
+from rankwise.monitor.records import Ending, LoaderWorker, Operation, RankState, Snapshot, Thread
+from rankwise.monitor.timing.balance import Balance
+
+_MOST_PLACES = 64
+
+Kind = Literal["waiting", "working", "silent", "finished", "failed"]
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    """Ours. A job that starts again has a new one."""
+    scheduler_ids: Sequence[str]
+    """The names that the scheduler has for it, the usual one first."""
+    script: str
+    size: int
+    nodes: int
+    started: float
+    """In seconds since 1970."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """`host`, `pid`, `stack` and `workers` are those of its first rank."""
+
+    ranks: Sequence[Sequence[int]]
+    """Runs, each as its first and its last rank."""
+    kind: Kind
+    text: str
+    host: str = ""
+    host_count: int = 0
+    pid: int = 0
+    stack: Sequence[str] = ()
+    threads: Sequence[str] = ()
+    """The others that communicate."""
+    workers: Sequence[LoaderWorker] = ()
+
+
+@dataclass(frozen=True)
+class Peak:
+    bytes: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Overview:
+    job: Job
+    state: Literal["running", "finished", "failed"]
+    seconds: float
+    """Since the job was joined."""
+    places: Sequence[Place]
+    """That with the most ranks comes first."""
+    cause: str = ""
+    seconds_without_progress: float = 0
+    steps_per_second: float = 0
+    balance: Balance | None = None
+    host_memory: Peak | None = None
+    device_memory: Peak | None = None
+
+
+class _Spot(NamedTuple):
+    kind: Kind
+    text: str
+    threads: tuple[str, ...] = ()
+
+
+def summarize_job(job: Job, snapshot: Snapshot, seconds: float, balance: Balance | None) -> Overview:
+    states = snapshot.states.values()
+    cause = _cause_of_failure(snapshot)
+    has_finished = sum(state.has_ended for state in states) == snapshot.size
+    return Overview(
+        job=job,
+        state="failed" if cause else "finished" if has_finished else "running",
+        seconds=seconds,
+        places=places_in(snapshot),
+        cause=cause,
+        seconds_without_progress=diagnosis.seconds_without_progress(snapshot),
+        steps_per_second=next((state.steps_per_second for state in states if state.steps_per_second), 0),
+        balance=balance,
+        host_memory=_peak({state.rank: state.host_memory for state in states}),
+        device_memory=_peak({state.rank: state.device_memory for state in states}),
+    )
+
+
+def places_in(snapshot: Snapshot) -> list[Place]:
+    """Of very many, those with the most ranks are kept, and those with the fewest."""
+    by_spot = ranks_by((rank, _spot(snapshot.states.get(rank))) for rank in range(snapshot.size))
+    spots = sorted(by_spot, key=lambda spot: (-len(by_spot[spot]), spot.kind != "waiting"))
+    kept = spots[:1] + sorted(spots[1:], key=lambda spot: interest(spot.kind, len(by_spot[spot])))[: _MOST_PLACES - 1]
+    places = [_place(spot, by_spot.pop(spot), snapshot) for spot in spots if spot in set(kept)]
+    if rest := [rank for ranks in by_spot.values() for rank in ranks]:
+        places.append(Place(runs_of(rest), "working", "elsewhere"))
+    return places
+
+
+def interest(kind: Kind, rank_count: int) -> tuple[int, int]:
+    """Sorts the likeliest culprit first."""
+    return ["failed", "silent", "working", "finished", "waiting"].index(kind), rank_count
+
+
+def decode_overview(fields: Mapping[str, Any]) -> Overview:
+    def optional(kind: type, name: str) -> Any:
+        return fields[name] and kind(**fields[name])
+
+    nested = {
+        "job": Job(**fields["job"]),
+        "places": [
+            Place(**{**place, "workers": [LoaderWorker(**worker) for worker in place["workers"]]})
+            for place in fields["places"]
+        ],
+        "balance": optional(Balance, "balance"),
+        "host_memory": optional(Peak, "host_memory"),
+        "device_memory": optional(Peak, "device_memory"),
+    }
+    return Overview(**{**fields, **nested})
+
+
+def _place(spot: _Spot, ranks: Sequence[int], snapshot: Snapshot) -> Place:
+    first = snapshot.states.get(ranks[0])
+    if first is None:
+        return Place(runs_of(ranks), spot.kind, spot.text)
+    thread = diagnosis.thread_for(first, "")
+    stack = first.ending.stack if first.ending and first.ending.stack else thread.stack if thread else ()
+    hosts = {snapshot.states[rank].host for rank in ranks}
+    return Place(
+        runs_of(ranks), spot.kind, spot.text, first.host, len(hosts), first.pid, stack, spot.threads, first.workers
+    )
+
+
+def _spot(state: RankState | None) -> _Spot:
+    if state is None:
+        return _Spot("silent", "not heard from")
+    if state.ending:
+        return _spot_of_ending(state.ending)
+    thread = diagnosis.thread_for(state, "")
+    if state.silent:
+        seen = f"; last seen at {thread.site}" if thread else ""
+        return _Spot("silent", f"not answering (stopped, cut off, or holding the GIL){seen}")
+    if thread is None:
+        return _Spot("working", "outside Python")
+    own = next((each for each in state.operations if each.thread == thread.id and each.is_certain), None)
+    names = {each.id: each.name for each in state.threads}
+    others = tuple(
+        f"thread {names.get(each.thread, each.thread)}: in {each.name} at {each.site}"
+        for each in state.operations
+        if each.thread != thread.id and each.is_certain
+    )
+    kind, words = _activity(thread, own)
+    handling = f", handling {_first_line(thread.handling)}" if thread.handling else ""
+    return _Spot(kind, f"{words}at {thread.site}{handling}", others)
+
+
+def _activity(thread: Thread, operation: Operation | None) -> tuple[Kind, str]:
+    if thread.inside == "debugger":
+        return "working", "in the debugger "
+    if operation and operation.surely_waits:
+        return "waiting", f"waiting in {operation.name} "
+    if operation and operation.seconds:
+        return "waiting", "probably waiting for a collective "
+    if thread.inside == "DataLoader":
+        return "working", "waiting for its DataLoader "
+    if thread.inside == "checkpoint":
+        return "working", "saving or restoring "
+    return ("waiting", f"in {thread.inside} ") if thread.inside else ("working", "")
+
+
+def _spot_of_ending(ending: Ending) -> _Spot:
+    if ending.cause:
+        return _Spot("finished", f"ended because of {name_ranks(ending.cause.ranks) if ending.cause.ranks else 'that'}")
+    if ending.kind == "raised":
+        return _Spot("failed", f"raised {_first_line(ending.error)}")
+    if ending.kind == "vanished":
+        return _Spot("failed", "killed or crashed, with no Python exception")
+    return _Spot("failed", "exited with an error code") if ending.has_error_code else _Spot("finished", "finished")
+
+
+def _cause_of_failure(snapshot: Snapshot) -> str:
+    """A rank that has ended for a reason of its own explains more than one that has followed it."""
+    ended = [snapshot.states[rank] for rank in snapshot.endings]
+    failed = [state for state in ended if state.ending and _spot_of_ending(state.ending).kind == "failed"]
+    causes = [state.ending.cause for state in ended if state.ending and state.ending.cause]
+    if not failed and not causes:
+        return ""
+    cause = report.describe_endings(failed) if failed else causes[0]
+    return report.without_muted_prints(cause.text)
+
+
+def _peak(by_rank: Mapping[int, int]) -> Peak | None:
+    rank = max(by_rank, key=by_rank.__getitem__, default=0)
+    return Peak(by_rank[rank], rank) if by_rank.get(rank) else None
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]

@@ -1,0 +1,116 @@
+"""An overview in words, in at most 24 lines. Pure."""
+
+from collections.abc import Iterator, Sequence
+
+from rankwise.messages import duration, name_runs, printable
+from rankwise.monitor.report import describe_worker
+from rankwise.monitor.status.overview import Job, Overview, Place, interest
+from rankwise.monitor.timing.balance import Balance
+
+_MOST_PLACES = 5
+_MOST_DETAILS = 10  # lines, for all places
+_MOST_LINES_OF_CAUSE = 4
+_SECONDS_TO_STALL = 3.0
+
+
+def describe(overview: Overview, age: float, *, is_silent: bool) -> str:
+    """`age` is that of the facts, in seconds."""
+    lines = [
+        f"{name_job(overview.job)}, {_describe_state(overview, age, is_silent)}",
+        *overview.cause.split("\n")[: _MOST_LINES_OF_CAUSE if overview.cause else 0],
+        *(describe_places(overview.places, _is_stalled(overview)) if overview.state != "finished" else ()),
+        *_describe_speed(overview, is_past=is_silent or overview.state != "running" or _is_stalled(overview)),
+        *_describe_memory(overview),
+    ]
+    if overview.state == "running" and not is_silent:
+        lines.append(f"These facts are {duration(age)} old.")
+    return "\n".join(map(printable, lines))
+
+
+def name_job(job: Job) -> str:
+    name = next(iter(job.scheduler_ids), job.id)
+    return f"job {name}: {job.script}, {_count(job.size, 'rank')} on {_count(job.nodes, 'node')}"
+
+
+def describe_places(places: Sequence[Place], is_stalled: bool) -> list[str]:
+    """The place with the most ranks, and then the odd ones out, with their details."""
+    usual, *odd = places
+    odd.sort(key=lambda place: (place.text == "elsewhere", interest(place.kind, _rank_count(place))))
+    shown, hidden = odd[: _MOST_PLACES - 1], odd[_MOST_PLACES - 1 :]
+    is_usual_a_culprit = usual.kind in ("failed", "silent") or (is_stalled and usual.kind == "working")
+
+    details, room = {}, _MOST_DETAILS
+    for place in [*shown, usual]:
+        has_stack = is_usual_a_culprit if place is usual else place.kind not in ("waiting", "finished")
+        details[id(place)] = [*_details(place, has_stack)][:room]
+        room -= len(details[id(place)])
+
+    lines = []
+    for place in [usual, *shown]:
+        lines.append(f"{_who(place, is_odd=place is not usual or is_usual_a_culprit)}  {place.text}")
+        lines += [f"    {line}" for line in details[id(place)]]
+    if hidden:
+        lines.append(f"{sum(map(_rank_count, hidden))} more rank(s) are elsewhere.")
+    return lines
+
+
+def describe_balance(balance: Balance) -> str:
+    if not balance.host:
+        return f"the work is uneven: the slowest rank changes, and the others wait for {balance.cost:.0%} of the time"
+    who = f"host {balance.host}" if balance.rank is None else f"rank {balance.rank} ({balance.host})"
+    text = f"{who} was the slowest in {balance.share_of_steps:.0%} of steps, which cost {balance.cost:.0%} of the time"
+    return f"{text}, at {balance.line}" if balance.line else text
+
+
+def _describe_state(overview: Overview, age: float, is_silent: bool) -> str:
+    seconds, stall = duration(overview.seconds), duration(overview.seconds_without_progress)
+    if overview.state != "running":
+        return f"{overview.state} after {seconds}. These facts are {duration(age)} old."
+    if is_silent:
+        before = f" It had made no progress for {stall}." if _is_stalled(overview) else ""
+        return f"went silent {duration(age)} ago, after {seconds}: killed, stopped or cut off.{before} Last seen:"
+    return f"running for {seconds}." + (f" No progress for {stall}." if _is_stalled(overview) else "")
+
+
+def _is_stalled(overview: Overview) -> bool:
+    three_steps = 3 / overview.steps_per_second if overview.steps_per_second else 0
+    return overview.seconds_without_progress >= max(_SECONDS_TO_STALL, three_steps)
+
+
+def _who(place: Place, *, is_odd: bool) -> str:
+    ranks = name_runs(place.ranks)
+    if not place.host or not (is_odd or _rank_count(place) == 1):
+        return ranks
+    if _rank_count(place) == 1:
+        return f"{ranks} ({place.host}, pid {place.pid})"
+    return f"{ranks} ({place.host}, pid {place.pid}, and {_rank_count(place) - 1} more)"
+
+
+def _details(place: Place, has_stack: bool) -> Iterator[str]:
+    if has_stack and place.workers:
+        yield from map(describe_worker, place.workers[:3])
+    elif has_stack:
+        yield from place.stack[-4:]
+    yield from place.threads[:2]
+
+
+def _describe_speed(overview: Overview, *, is_past: bool) -> Iterator[str]:
+    rate = overview.steps_per_second
+    parts = [f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s a step"] if rate else []
+    parts += [describe_balance(overview.balance)] if overview.balance else []
+    if parts:
+        yield f"{'Before that' if is_past else 'Speed'}: {'; '.join(parts)}."
+
+
+def _describe_memory(overview: Overview) -> Iterator[str]:
+    peaks = {"host": overview.host_memory, "GPU": overview.device_memory}
+    if parts := [f"{name} {peak.bytes / 2**30:.1f} GiB (rank {peak.rank})" for name, peak in peaks.items() if peak]:
+        yield f"Most memory: {', '.join(parts)}."
+
+
+def _rank_count(place: Place) -> int:
+    return sum(last - first + 1 for first, last in place.ranks)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)

@@ -1,0 +1,90 @@
+"""Telling the timer where torch's steps end, and where DDP and FSDP2 wait.
+
+Nothing is stored in a model, so it pickles and copies as before. Inside compiled code the hooks do nothing.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rankwise import torch_internals
+from rankwise.monitor.timing.timer import StepEnd, StepTimer
+
+
+class TorchHooks:
+    def __init__(self, timer: StepTimer, *, times_waits: bool) -> None:
+        self._timer, self._undo = timer, contextlib.ExitStack()
+        self._leader: int | None = None  # the id of the optimizer whose steps count
+        self._other_optimizers: set[int] = set()  # those that have stepped since it did
+        self._watched: weakref.WeakSet[Module] = weakref.WeakSet()
+        self._looks_for_fsdp = times_waits
+
+        def on_optimizer_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+            if not torch.compiler.is_compiling():
+                self._count_step(id(optimizer))
+
+        def on_submodule(parent: Module, name: str, child: Module | None) -> None:
+            if isinstance(parent, DistributedDataParallel) and child is not None:
+                self._watch_backward(child)
+
+        self._undo.enter_context(register_optimizer_step_post_hook(on_optimizer_step))
+        self._undo.enter_context(register_module_module_registration_hook(on_submodule))
+        if times_waits:
+            self._undo.callback(torch_internals.wrap_ddps_broadcast(self._as_wait))
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def _count_step(self, optimizer: int) -> None:
+        """A step with several optimizers is one step."""
+        if optimizer != self._leader and optimizer not in self._other_optimizers:
+            self._other_optimizers.add(optimizer)
+            return
+        self._leader = optimizer
+        self._other_optimizers.clear()
+        if self._looks_for_fsdp and torch_internals.fsdp_is_loaded():  # It takes a second to import.
+            self._looks_for_fsdp = False
+            self._undo.callback(torch_internals.wrap_fsdps_waits(self._as_wait))
+        self._timer.end_step(StepEnd.OPTIMIZER)
+
+    def _as_wait(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        timer = self._timer
+
+        @functools.wraps(method)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not timer.begin_wait():
+                return method(*args, **kwargs)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                timer.end_wait()
+
+        return timed
+
+    def _watch_backward(self, model: Module) -> None:
+        """DDP waits in a callback at the end of backward. One of ours comes before it, and one after."""
+        timer = self._timer
+
+        def on_gradient(parameter: torch.Tensor) -> None:
+            if not torch.compiler.is_compiling() and (timer.needs_waits or timer.step_end <= StepEnd.BACKWARD):
+                torch_internals.call_after_backward(before_ddp)
+
+        def before_ddp() -> None:
+            if timer.begin_wait():
+                torch_internals.call_after_backward(functools.partial(timer.end_step, StepEnd.BACKWARD))
+
+        if model not in self._watched:
+            self._watched.add(model)
+            trained = [
+                each for each in model.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each)
+            ]
+            for parameter in trained[:1] + trained[1:][-1:]:  # One of them may be unused.
+                self._undo.enter_context(parameter.register_post_accumulate_grad_hook(on_gradient))

@@ -1,0 +1,150 @@
+"""How long a step takes on this rank, and for how much of that the rank waits for others.
+
+On a GPU the host runs ahead, so its clock says little. There the times are those of events in the stream, which are
+read once they have passed. A wait thus counts only as far as it leaves the GPU without work.
+"""
+
+import collections
+import contextlib
+import enum
+import threading
+import time
+from typing import Any
+
+import torch
+
+from rankwise.monitor.records import StepTime
+
+_GOLDEN_RATIO = 0.6180339887  # Its multiples choose steps evenly, and in no rhythm that a loop could share.
+_MOST_MARKS = 10_000
+_SECONDS_OF_RATE = 30
+_SECONDS_PER_EVENT = 0.005  # An event costs some 15 µs. So much time passes for each before the next timed step.
+
+
+class StepEnd(enum.IntEnum):
+    """What ends a step. The last of these that the program has shown is the one that counts."""
+
+    RANKWISE_CALL = 0
+    BACKWARD = 1
+    OPTIMIZER = 2
+
+
+class StepTimer:
+    """For the training loop, and autograd's threads while it waits for them. The monitor only reads.
+
+    It times about one step in `interval` seconds. All ranks choose the same steps, from their numbers.
+    """
+
+    def __init__(self, device: torch.device, interval: float) -> None:
+        self.steps = 0
+        self.steps_per_second = 0.0
+        self.device_memory = 0
+        """The most bytes that tensors have taken."""
+        self.times: collections.deque[StepTime] = collections.deque(maxlen=256)
+        """The monitor takes them out."""
+        self.is_waiting = False
+        self.is_sampled = False
+        """Whether `is_waiting` is needed in every step."""
+        self.step_end = StepEnd.RANKWISE_CALL
+        self._device = device
+        self._module: Any = None if device.index is None else torch.get_device_module(device)
+        self._least_interval = self._interval = interval
+        self._marks: list[Any] | None = None  # Of a timed step: its start, and each wait's start and end.
+        self._unread: collections.deque[tuple[int, list[Any]]] = collections.deque(maxlen=16)
+        self._counts: collections.deque[tuple[float, int]] = collections.deque(maxlen=_SECONDS_OF_RATE)
+        self._share_to_time = 0.0
+        self._main_thread = threading.main_thread().ident
+
+    @property
+    def needs_waits(self) -> bool:
+        return self._marks is not None or self.is_sampled
+
+    def begin_wait(self) -> bool:
+        """False inside another wait."""
+        if self.is_waiting:
+            return False
+        self.is_waiting = True
+        self._mark()
+        return True
+
+    def end_wait(self) -> None:
+        if self.is_waiting:
+            self.is_waiting = False
+            self._mark()
+
+    def begin_call(self, *, is_patient: bool) -> bool:
+        """`begin_wait` for one of our collectives. What another thread waits for costs the loop nothing."""
+        if threading.get_ident() != self._main_thread:
+            return False
+        if is_patient:  # A wait on purpose makes no rank slow.
+            self._marks = None
+        return self.begin_wait()
+
+    def end_call(self, *, is_of_whole_job: bool) -> None:
+        self.end_step(StepEnd.RANKWISE_CALL) if is_of_whole_job else self.end_wait()
+
+    def end_step(self, kind: StepEnd) -> None:
+        self.end_wait()
+        if kind < self.step_end:
+            return
+        if kind > self.step_end:
+            self.step_end, self._marks = kind, None
+            self._counts.clear()
+        self._mark()
+        if marks := self._marks:
+            self._unread.append((self.steps, marks))
+        self.steps += 1
+        now = time.monotonic()
+        if not self._counts or now >= self._counts[-1][0] + 1:
+            self._update_figures(now)
+        if self._unread:
+            self._read_marks()
+        self._marks = [] if self.steps * _GOLDEN_RATIO % 1 < self._share_to_time else None
+        self._mark()
+
+    def _update_figures(self, now: float) -> None:
+        self._counts.append((now, self.steps))
+        then, steps_then = self._counts[0]
+        if now > then:
+            rate = (self.steps - steps_then) / (now - then)
+            self._share_to_time = 1 / (rate * self._interval)
+            self.steps_per_second = rate if self.step_end > StepEnd.RANKWISE_CALL else 0.0
+        # Not from the monitor's thread, which would hold the GIL while it waits for the allocator's lock.
+        with contextlib.suppress(RuntimeError, AttributeError):
+            self.device_memory = self._module.max_memory_allocated(self._device) if self._module else 0
+
+    def _mark(self) -> None:
+        if (marks := self._marks) is None:
+            return
+        mark = self._record_event() if self._module else time.perf_counter()
+        if mark is None or len(marks) >= _MOST_MARKS:
+            self._marks = None
+        else:
+            marks.append(mark)
+
+    def _record_event(self) -> Any:
+        with contextlib.suppress(RuntimeError):  # After a fault on the GPU, it is the user's next call that raises.
+            if not self._is_capturing():
+                event = self._module.Event(enable_timing=True)
+                event.record(self._module.current_stream(self._device))
+                return event
+        return None
+
+    def _read_marks(self) -> None:
+        try:
+            while self._unread and self._have_passed(self._unread[0][1]):
+                step, marks = self._unread.popleft()
+                times = [marks[0].elapsed_time(mark) / 1000 for mark in marks] if self._module else marks
+                waits = [end - start for start, end in zip(times[1:-1:2], times[2::2], strict=False)]
+                self.times.append(StepTime(step, len(waits), round(times[-1] - times[0], 6), round(sum(waits), 6)))
+                if self._module:
+                    self._interval = max(self._least_interval, len(marks) * _SECONDS_PER_EVENT)
+        except (RuntimeError, IndexError):  # A fault on the GPU, or a second thread that trains.
+            self._unread.clear()
+
+    def _have_passed(self, marks: list[Any]) -> bool:
+        return not self._module or (not self._is_capturing() and all(event.query() for event in reversed(marks)))
+
+    def _is_capturing(self) -> bool:
+        """An event would become a part of the graph, and asking for one would spoil it."""
+        return bool(getattr(self._module, "is_current_stream_capturing", bool)())

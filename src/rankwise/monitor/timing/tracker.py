@@ -1,0 +1,122 @@
+"""A coordinator's record of the timed steps, and its decision that a rank has been slow for long enough."""
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rankwise.monitor.records import LineCounts, StepTime
+from rankwise.monitor.timing import balance
+from rankwise.monitor.timing.balance import Balance, Step
+
+_PERIODS = 3  # in `stall_warning`
+_FEWEST_STEPS = 8  # in a period
+_MOST_PERIODS = 30
+
+
+def steps_to_time(size: int) -> int:
+    """In `stall_warning`. Each costs the coordinators some work for every rank."""
+    return max(_PERIODS * _FEWEST_STEPS, min(256, 2**17 // size))
+
+
+class Period(NamedTuple):
+    seconds: float
+    steps: Sequence[Step]
+
+
+class Finding(NamedTuple):
+    slow: Balance
+    seconds: float
+    """For how long it has been slow, at least."""
+
+
+class Tracker:
+    def __init__(self, size: int, threshold: float) -> None:
+        self.sampled: Sequence[int] = ()
+        """The ranks whose lines are wanted: one that seems slow, and one to compare it with."""
+        self._size, self._threshold = size, threshold
+        self._hosts: dict[int, str] = {}
+        self._incomplete: dict[int, dict[int, StepTime]] = {}  # by step and rank
+        self._periods: collections.deque[Period] = collections.deque(maxlen=_MOST_PERIODS)
+        self._steps: list[Step] = []  # since the last period
+        self._period_start = 0.0
+        self._lines: dict[int, LineCounts] = {}
+        self._suspect: tuple[str, int | None] | None = None
+        self._reported: dict[tuple[str, int | None], str] = {}  # with the line
+
+    def add(self, rank: int, host: str, times: Sequence[StepTime], lines: LineCounts | None) -> None:
+        self._hosts[rank] = host
+        if lines and rank in self.sampled:
+            self._lines[rank] = lines
+        for time in times:
+            by_rank = self._incomplete.setdefault(time.step, {})
+            by_rank[rank] = time
+            if len(by_rank) == self._size and (step := balance.compare(self._incomplete.pop(time.step), self._hosts)):
+                self._steps.append(step)
+        while len(self._incomplete) > 2 * steps_to_time(self._size):  # Not all ranks have timed these.
+            del self._incomplete[next(iter(self._incomplete))]
+
+    def balance(self) -> Balance | None:
+        """Of about the last `stall_warning`."""
+        found = balance.assess([*_steps_in([*self._periods][-_PERIODS:]), *self._steps])
+        return found and replace(found, line=self._reported.get((found.host, found.rank), ""))
+
+    def review(self, now: float) -> Finding | None:
+        """Call it often. Each slow rank or host is returned once."""
+        if not self._steps:
+            self._period_start = now
+        if len(self._steps) < _FEWEST_STEPS or now - self._period_start < self._threshold / _PERIODS:
+            return None
+        self._periods.append(Period(now - self._period_start, self._steps))
+        self._steps, self._period_start = [], now
+        finding = self._lasting()
+        if finding:
+            self._reported[finding.slow.host, finding.slow.rank] = finding.slow.line
+        self._choose_sampled()
+        return finding
+
+    def _lasting(self) -> Finding | None:
+        """It must be slow in one period more than are needed, since it may have become so in the middle of that one."""
+        recent = [*self._periods][-_PERIODS:]
+        slow = balance.suspect(_steps_in(recent))
+        if slow is None or (slow.host, slow.rank) in self._reported:
+            return None
+        costly = _last_costly(slow, self._periods)
+        if len(costly) <= _PERIODS or not balance.is_beyond_chance(slow, _steps_in(costly)):
+            return None
+        counts = [self._lines[rank] for rank in self.sampled if rank in self._lines]
+        if self._suspect == (slow.host, slow.rank) and len(counts) == 2:
+            slow = replace(slow, line=balance.extra_line(counts[0], counts[1], slow.cost))
+        return Finding(slow, sum(period.seconds for period in costly[:-1]))
+
+    def _choose_sampled(self) -> None:
+        steps = self._periods[-1].steps
+        slow = balance.suspect(steps)
+        if slow is None or slow.cost <= balance.WORTH_A_REPORT or (slow.host, slow.rank) in self._reported:
+            self._suspect, self.sampled, self._lines = None, (), {}
+        elif self._suspect != (slow.host, slow.rank):
+            ranks = self.ranks_of(slow)
+            slowest = collections.Counter(step.rank for step in steps if step.rank in ranks).most_common(1)[0][0]
+            usual = max(self._hosts.keys() - ranks)  # Rank 0 often has more to do.
+            self._suspect, self.sampled, self._lines = (slow.host, slow.rank), (slowest, usual), {}
+
+    def ranks_of(self, slow: Balance) -> set[int]:
+        return _ranks_on(slow.host, self._hosts) if slow.rank is None else {slow.rank}
+
+
+def _steps_in(periods: Sequence[Period]) -> list[Step]:
+    return [step for period in periods for step in period.steps]
+
+
+def _last_costly(slow: Balance, periods: Sequence[Period]) -> list[Period]:
+    """The newest first, back to one in which it has cost little."""
+
+    def is_costly(period: Period) -> bool:
+        return balance.cost_of(slow, period.steps) > balance.WORTH_A_REPORT
+
+    return [*itertools.takewhile(is_costly, reversed(periods))]
+
+
+def _ranks_on(host: str, hosts: Mapping[int, str]) -> set[int]:
+    return {rank for rank, own in hosts.items() if own == host}
