@@ -16,6 +16,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(name)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_status_in_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RANKWISE_STATUS_DIR", str(tmp_path_factory.mktemp("status")))
+        yield
+
+
 def require(why_unavailable):
     if why_unavailable:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(why_unavailable)

@@ -25,7 +25,13 @@ struct Random {
 };
 inline Random random_states[64];
 
-// All of torch's streams are the one stream, and an event is a position in it.
+// A position in the stream, and the time at which the stream got there.
+struct Event {
+  uint64_t position = 0;
+  std::shared_ptr<std::chrono::steady_clock::time_point> time = std::make_shared<std::chrono::steady_clock::time_point>();
+};
+
+// All of torch's streams are the one stream.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kCUDA; }
   DeviceIndex deviceCount() const noexcept override { return device_count(); }
@@ -54,12 +60,26 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeStream(const c10::Stream&) const override { stream.synchronize(); }
   void synchronizeDevice(const DeviceIndex) const override { stream.synchronize(); }
 
-  void record(void** event, const c10::Stream&, const DeviceIndex, const c10::EventFlag) const override {
-    *event = reinterpret_cast<void*>(stream.position());
+  void record(void** event, const c10::Stream&, const DeviceIndex, const c10::EventFlag flag) const override {
+    if (!*event) *event = new Event;
+    auto& own = *static_cast<Event*>(*event);
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) stream.run([time = own.time] { *time = std::chrono::steady_clock::now(); });
+    own.position = stream.position();
   }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   void block(void*, const c10::Stream&) const override {}
-  bool queryEvent(void* event) const override { return stream.has_reached(reinterpret_cast<uint64_t>(event)); }
-  void synchronizeEvent(void* event) const override { stream.wait_for(reinterpret_cast<uint64_t>(event)); }
+  bool queryEvent(void* event) const override {
+    TORCH_CHECK(!stream.capture, "operation not permitted when stream is capturing");
+    return !event || stream.has_reached(static_cast<Event*>(event)->position);
+  }
+  void synchronizeEvent(void* event) const override {
+    TORCH_CHECK(!stream.forbids_waits, "called a synchronizing CUDA operation");
+    if (event) stream.wait_for(static_cast<Event*>(event)->position);
+  }
+  double elapsedTime(void* start, void* end, const DeviceIndex) const override {
+    TORCH_CHECK(queryEvent(start) && queryEvent(end), "Both events must be completed before calculating elapsed time.");
+    return std::chrono::duration<double, std::milli>(*static_cast<Event*>(end)->time - *static_cast<Event*>(start)->time).count();
+  }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 

@@ -1,0 +1,94 @@
+"""`rw.breakpoint`, under `rankwise run`, with commands through a pipe or a terminal."""
+
+import os
+import sys
+import time
+
+import pytest
+from monitor.matrix import at, script
+
+import rankwise as rw
+
+pytestmark = pytest.mark.slow
+SOURCE = script("""
+    from rankwise.compat import setup_for_distributed
+    rw.init(stall_warning=2, timeout=float(sys.argv[1]))
+    setup_for_distributed(rw.is_main())
+    own = 100 + rw.rank()
+    rw.breakpoint(1)
+    own += 1000
+    total = torch.tensor(own)
+    dist.all_reduce(total)
+    rw.print("sum", total.item(), rw.all_reduce(1))
+""")
+
+
+@pytest.fixture
+def debug(jobs):
+    """Starts the job in a terminal, and gives it with a function that types."""
+    keyboard, terminal = os.openpty()
+
+    def start(source=SOURCE, timeout=600):
+        command = f'exec "$@" <{os.ttyname(terminal)}'
+        run = [sys.executable, "-m", "rankwise", "run", "-n", 2, jobs.script(source), timeout]
+        return jobs.command(["sh", "-c", command, "sh", *run]), lambda text: os.write(keyboard, text.encode())
+
+    yield start
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_the_others_wait_with_no_report_and_no_timeout(debug):
+    job, type_in = debug(timeout=8)
+    job.wait_for("(Pdb, rank 1)", 120)
+    type_in("p own\nprint('typed', own)\nnext\n")
+    job.wait_for("(Pdb, rank 1)", count=4)
+    time.sleep(10)  # Past the timeout.
+    type_in("own = 0\ncontinue\n")
+    assert (job.wait().returncode, job.stderr) == (0, ""), job
+    assert ("101\n" in job.stdout, "typed 101" in job.stdout, "sum 1100 2" in job.stdout) == (True, True, True), job
+
+
+def test_one_can_step_over_a_collective(debug):
+    job, type_in = debug()
+    type_in("next\n" * 4 + "p int(total)\ncontinue\n")
+    assert (job.wait(120).returncode, "2201\n" in job.stdout) == (0, True), job
+
+
+def test_quitting_ends_the_others(jobs):
+    source = script("""
+        read, write = os.pipe()
+        os.write(write, b"quit\\n")
+        os.dup2(read, 0)
+        rw.init()
+        rw.breakpoint(1)
+        until("never")
+    """)
+    first, second = jobs.run_ranks(source, 2)
+    assert ("PeerError: rank 1 has quit the debugger." in first.stderr, "BdbQuit" in second.stderr) == (True, True)
+
+
+@pytest.mark.parametrize("env", [{}, {"PYTHONBREAKPOINT": 0}])
+def test_a_job_with_no_input_goes_on(jobs, env):
+    first, second = jobs.run_ranks(SOURCE, 2, 600, env=env)
+    assert (first.returncode, second.returncode, first.stdout) == (0, 0, "sum 2201 2\n"), (first, second)
+    assert ("has no more input" in second.stderr) == (not env)
+
+
+def test_a_plain_breakpoint_is_reported_once(debug):
+    source = SOURCE.replace("rw.breakpoint(1)", "rw.rank() == 1 and breakpoint()")
+    job, type_in = debug(source)
+    job.wait_for("which is in the debugger at\n  train.py:", 120)
+    time.sleep(5)  # The wait doubles.
+    type_in("continue\n")
+    assert (job.wait().returncode, job.stderr.count("debugger"), job.stderr.count("waited")) == (0, 1, 1), job
+    assert f"at {at(source, 'dist.all_reduce')} for rank 1" in job.stderr
+
+
+@pytest.mark.ranks(2)
+def test_the_rank_must_exist_and_be_the_same():
+    with pytest.raises(ValueError, match="no rank 2 in a job of 2"):
+        rw.breakpoint(2)
+    with pytest.raises(rw.MismatchError, match=r"breakpoint\(1\)"):
+        rw.breakpoint(rw.rank())
+    assert "breakpoint" not in rw.__all__

@@ -1,0 +1,57 @@
+"""A slow rank on nccl, where the host runs ahead of the GPU."""
+
+import pytest
+from monitor import slow_jobs
+from monitor.matrix import at, script
+from support.status import status
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("model", "where"), [("ddp", "backward"), ("buffers", "loader")])
+def test_it_is_named(simulated, model, where):
+    """Ranks that share a real GPU slow each other down."""
+    ranks = slow_jobs.start(simulated, model, 1, where)
+    ranks[0].wait_for("slows the job down", 180)
+    slow_jobs.finish(simulated, ranks)
+    ((rank, _, line),) = slow_jobs.REPORT.findall(ranks[0].stderr)
+    assert rank == "1"
+    assert (at(slow_jobs.SOURCE, "# slow loader") if where == "loader" else "its GPU may be slower") in line
+
+
+def test_a_host_that_is_late_while_its_gpu_has_work_costs_nothing(simulated):
+    ranks = slow_jobs.start(simulated, "ddp", 1, "python")
+    ranks[0].wait_for("step 150", 180)
+    shown = status(simulated)
+    slow_jobs.finish(simulated, ranks)
+    assert ("slows the job" in ranks[0].stderr, "was the slowest" in shown) == (False, False), (ranks, shown)
+
+
+def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
+    source = script("""
+        world = rw.init()
+        timer = rw.runtime.current().activity.timer
+        model = rw.ddp(torch.nn.Linear(2, 2))
+        optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(1, 2, device=world.device)
+        def step():
+            timer._share_to_time = 1
+            model(x).sum().backward()
+            optimizer.step()
+        for _ in range(12):  # DDP itself waits in its first ten.
+            step()
+        monitor = rw.runtime.current().monitor
+        monitor._take_timings = dict
+        torch.cuda.set_sync_debug_mode("error")
+        for _ in range(5):
+            torch.cuda._sleep(10**8)
+            step()
+        torch.cuda.set_sync_debug_mode("default")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        graph.replay()
+        torch.cuda.synchronize()
+        step()
+        print(sum(each.seconds > 0.02 and each.waits == 1 for each in timer.times) >= 5)
+    """)
+    assert gpu.output_of(source, 2) == ["True\n"] * 2

@@ -1,0 +1,101 @@
+"""A rank that slows the job down, on real processes. `make bench` has the long form, with the cost's accuracy."""
+
+import pytest
+import torch
+from monitor import slow_jobs
+from monitor.matrix import at, script, side_by_side
+from support.status import status
+
+pytestmark = pytest.mark.slow
+
+
+def start(jobs, model, late, where):
+    return jobs, slow_jobs.start(jobs, model, late, where)
+
+
+started, job = side_by_side(start, at_once=2)
+
+
+@pytest.mark.parametrize(
+    ("model", "late", "where"),
+    [
+        ("ddp", 1, "loader"),
+        ("plain", 0, "backward"),
+        ("buffers", 2, "python"),
+        ("no optimizer", 1, "loader"),
+        ("calls", 2, "loader"),
+        pytest.param(
+            "fsdp", 1, "backward", marks=pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 needs a GPU")
+        ),
+    ],
+)
+def test_it_is_named_once_with_its_line(job, model, late, where):
+    jobs, ranks = job
+    ranks[0].wait_for("slows the job down", 180)
+    assert f"rank {late} (" in status(jobs).partition("was the slowest")[0].splitlines()[-1]
+    slow_jobs.finish(jobs, ranks)
+    ((rank, cost, line),) = slow_jobs.REPORT.findall("".join(rank.stderr for rank in ranks))
+    assert (int(rank), 10 <= int(cost) < 100) == (late, True)
+    place = at(slow_jobs.SOURCE, "time.sleep(seconds)" if where == "backward" else f"# slow {where}")
+    assert line == f"Its extra time goes to {place}.", ranks
+
+
+@pytest.mark.parametrize(("model", "late", "where"), [("ddp", "nobody", "loader"), ("ddp", "anybody", "loader")])
+def test_nobody_is_named(job, model, late, where):
+    jobs, ranks = job
+    ranks[0].wait_for("step 150", 180)
+    shown = status(jobs)
+    slow_jobs.finish(jobs, ranks)
+    assert not any("slows the job" in rank.stderr for rank in ranks), ranks
+    assert ("steps/s" in shown, "was the slowest" in shown) == (True, False), shown
+    assert late == "nobody" or "the work is uneven" in shown
+
+
+def test_several_optimizers_make_one_step_and_nothing_stays_behind(jobs):
+    source = script("""
+        import copy, pickle
+        from torch.nn.parallel import DistributedDataParallel as DDP
+        before = DDP._sync_buffers, sys.exit
+        rw.init()
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+        model, timer = rw.ddp(net), rw.runtime.current().activity.timer
+        optimizers = [torch.optim.SGD(layer.parameters()) for layer in net]
+        def step():
+            model(torch.randn(4, 2)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        step(), step()
+        start = timer.steps
+        for _ in range(10):
+            step()
+        assert b"rankwise" not in pickle.dumps(model) + pickle.dumps(copy.deepcopy(net)) + pickle.dumps(sys.exit)
+        print(timer.steps - start)
+        rw.shutdown()
+        assert before == (DDP._sync_buffers, sys.exit)
+        assert not any(parameter._post_accumulate_grad_hooks for parameter in net.parameters())
+    """)
+    for rank in jobs.run_ranks(source, 2):
+        assert (rank.returncode, rank.stdout, rank.stderr) == (0, "10\n", ""), rank
+
+
+def test_compiled_code_has_the_graphs_that_it_has_without_the_monitor(jobs):
+    source = script("""
+        rw.init(stall_warning=float(sys.argv[1]))
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(len(graph.graph.nodes))
+            return graph
+        model = rw.ddp(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
+        optimizer = torch.optim.Adam(model.parameters())
+        forward = torch.compile(model, backend=backend, fullgraph=True)
+        update = torch.compile(optimizer.step, backend=backend)
+        for step in range(20):
+            forward(torch.randn(4, 2)).sum().backward()
+            update()
+            time.sleep(0.1)
+        print(graphs)
+    """)
+    with_monitor, without = (
+        [rank.wait(180) for rank in ranks] for ranks in [jobs.start_ranks(source, 2, limit) for limit in (600, 0)]
+    )
+    assert [(rank.returncode, rank.stdout) for rank in with_monitor] == [(0, without[0].stdout)] * 2, with_monitor
