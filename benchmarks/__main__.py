@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import os
 import tempfile
+from unittest import mock
 
 import rankwise as rw
-from benchmarks import collectives, memory, monitor, resuming, scale, startup
+from benchmarks import collectives, memory, monitor, resuming, scale, startup, status
 
-PARTS = ("collectives", "scheduling", "memory", "startup", "monitor", "resuming", "scale")
+PARTS = ("collectives", "scheduling", "memory", "startup", "monitor", "status", "slow_ranks", "resuming", "scale")
 
 
 def main():
@@ -63,7 +65,27 @@ def report_startup(options):
 def report_monitor(options):
     step, ratio, share = on_ranks(2, monitor.measure)
     print(f"A DDP step of {ms(step)} ms takes {ratio:.3f} times as long with the monitor on.")
-    print(f"The monitor's thread uses {share:.3%} of a core on rank 0.")
+    print(f"The monitor's threads use {share:.3%} of a core on rank 0.")
+
+
+def report_status(options):
+    with mock.patch.dict(os.environ, RANKWISE_STALL_WARNING="0"):  # It sets up the hooks itself.
+        print(f"The hooks add {on_ranks(2, status.measure_hooks) * 1e6:.0f} µs to a step that is timed.")
+    print(f"The status of 16,384 ranks is built in {ms(status.measure_snapshot())} ms.")
+    for name, seconds in status.measure_answers().items():
+        print(f"`rankwise status` answers for {name} within {seconds:.2f} s.")
+
+
+def report_slow_ranks(options):
+    lines = []
+    for device, on_simulation in {"CPU": False, "Simulated GPU": True}.items():
+        if not (on_simulation and status.simulated_gpu.why_unavailable()):
+            found = status.measure_finding(on_simulation=on_simulation)
+            errors = found["slow"][1]
+            wrong = [f"{found[kind][0]} of {status.JOBS[kind]}" for kind in ("nobody", "anybody")]
+            lines.append([device, f"{len(errors)} of {status.JOBS['slow']}", f"{max(errors, default=0):.1f}", *wrong])
+    named = ["Even jobs with a report", "Uneven jobs with a report"]
+    print_table(["", "Slow rank named", "Largest error of the cost, points", *named], lines)
 
 
 def report_resuming(options):

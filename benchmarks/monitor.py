@@ -1,7 +1,7 @@
 """What the monitor costs a training step. This runs on every rank.
 
 Whole runs differ by more than the monitor costs. So within one run, the steps during which no rank's monitor
-thread ran stand for a job without it.
+or status thread ran stand for a job without it.
 """
 
 import statistics
@@ -19,14 +19,14 @@ def measure() -> tuple[float, float, float]:
     """A step's seconds; the ratio of all steps to the undisturbed ones; and the monitor's share of one core."""
     model = rw.ddp(torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)))
     optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(512, 256)
-    (monitor,) = (thread for thread in threading.enumerate() if thread.name == "rankwise-monitor")
-    clock = time.pthread_getcpuclockid(monitor.ident)
+    ours = (thread for thread in threading.enumerate() if thread.name in ("rankwise-monitor", "rankwise-status"))
+    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in ours]
     marks = []
     while len(marks) % 100 or not rw.any_rank(marks and marks[-1][0] - marks[0][0] > SECONDS):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
-        marks.append((time.perf_counter(), time.clock_gettime(clock)))
+        marks.append((time.perf_counter(), sum(map(time.clock_gettime, clocks))))
     seconds, monitored = torch.tensor(marks[50:], dtype=torch.float64).diff(dim=0).T
     undisturbed = statistics.fmean(seconds[rw.all_reduce(monitored) == 0].tolist())
     return undisturbed, seconds.mean().item() / undisturbed, (monitored.sum() / seconds.sum()).item()

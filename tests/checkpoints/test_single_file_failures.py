@@ -255,7 +255,7 @@ def test_a_death_that_the_save_is_first_to_meet_is_raised_after_the_file_is_writ
             rw.save_checkpoint("weights", "last.pt")
     """
     main, _ = jobs.run_ranks(source, 2)
-    assert (main.returncode, "has left the job" in main.stderr.splitlines()[-1]) == (1, True), main
+    assert (main.returncode, "has left the job" in main.stderr.rpartition("PeerError")[2]) == (1, True), main
     assert rw.load_checkpoint(jobs.folder / "last.pt", restore_random=False) == "weights"
 
 

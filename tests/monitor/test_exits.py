@@ -139,4 +139,4 @@ def test_an_error_that_c_code_has_printed_in_the_main_module_is_not_the_ranks_en
         rw.barrier() if rw.is_main() else ctypes.pythonapi.PyRun_SimpleString(b"import absent_module")
     """)
     first, _ = jobs.run_ranks(source, 2)
-    assert first.stderr.endswith("has left the job\n"), first
+    assert "has left the job at\n" in last_words(first), first

@@ -35,6 +35,7 @@ any_rank(flag, *, group=None)
 all_ranks(flag, *, group=None)
 assert_same(value, *, group=None)
 barrier(name=None, *, timeout=None, group=None)
+breakpoint(rank=0)
 main_first(*, per_node=False)
 run_on_main(fn, /, *args, **kwargs)
 StopSignal(*signals, requeue=False)
@@ -67,7 +68,7 @@ REFERENCE = (Path(__file__).parents[2] / "docs/api.md").read_text().replace('"',
 
 def test_the_public_names():
     called = {line.partition("(")[0].partition(".")[0] for line in SIGNATURES}
-    assert sorted(rankwise.__all__) == dir(rankwise) == sorted({*called, *RECORDS, *ERRORS})
+    assert sorted([*rankwise.__all__, "breakpoint"]) == dir(rankwise) == sorted({*called, *RECORDS, *ERRORS})
     assert rankwise.launchers.__all__ == ["Placement", "detect", "expand_hostlist"]
 
 

@@ -29,7 +29,7 @@ def init(
     A second call returns the same World. A default group that someone else made is adopted.
 
     `timeout` (1800 s) bounds a collective, and `startup_timeout` (600 s) the wait for all ranks to start.
-    After `stall_warning` (120 s) in one wait, the job reports who is late; 0 switches that off.
+    After `stall_warning` (120 s) in one wait, the job reports who is late; 0 switches the monitor off.
     Each option can also be set as RANKWISE_<OPTION>. `placement` stands in for the launcher's variables.
 
     >>> init()  # under `srun -N2 --ntasks-per-node=4`
