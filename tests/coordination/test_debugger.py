@@ -55,6 +55,21 @@ def test_one_can_step_over_a_collective(debug):
     assert (job.wait(120).returncode, "2201\n" in job.stdout) == (0, True), job
 
 
+def test_on_nccl_one_can_look_at_the_result_of_a_collective(gpu):
+    source = script("""
+        read, write = os.pipe()
+        os.write(write, b"next\\nnext\\nnext\\np x.item()\\ncontinue\\n")
+        os.dup2(read, 0)
+        x = torch.ones(1, device=rw.init().device)
+        rw.breakpoint(1)
+        dist.all_reduce(x)
+        pass
+        pass
+        pass
+    """)
+    assert "2.0\n" in gpu.output_of(source, 2)[1]
+
+
 def test_quitting_ends_the_others(jobs):
     source = script("""
         read, write = os.pipe()

@@ -51,7 +51,7 @@ SOURCE = script("""
     optimizer = torch.optim.SGD(model.parameters(), lr=0) if model_kind not in ("calls", "no optimizer") else None
 
     ends = []
-    while len(ends) % 10 or not rw.any_rank(os.path.exists("enough")):
+    while len(ends) % 20 != 10 or not rw.any_rank(os.path.exists("enough")):
         slow_rank = {"nobody": None, "anybody": turns.randrange(world.size)}.get(late, late)
         extra = 0.3 * seconds * (str(world.rank) == str(slow_rank))
         model(load()).sum().backward()
@@ -59,8 +59,9 @@ SOURCE = script("""
             optimizer.step()
         if model_kind == "calls":
             rw.all_reduce(torch.ones(1, device=world.device))
-        if where == "loader" and world.device.type == "cuda":
-            torch.cuda.synchronize()  # Or the host would load while the GPU works, and cost nothing.
+        # A host that runs ahead loads while the GPU works, which costs nothing.
+        if world.device.type == "cuda" and (where == "loader" or len(ends) % 20 == 9):
+            torch.cuda.synchronize()
         ends.append(time.perf_counter())
         if len(ends) % 50 == 0:
             rw.print("step", len(ends), flush=True)

@@ -71,6 +71,17 @@ def test_uneven_work_blames_nobody_in_a_week(size, step_seconds):
     assert (findings, tracker.balance().host) == ({}, "")
 
 
+@pytest.mark.parametrize("size", [9, 10, 12])
+def test_a_host_is_not_blamed_for_having_more_ranks(size):
+    lengths = random.Random(size)
+    assert follow(lambda *_: lengths.random(), size, seconds=5000, per_host=8)[1] == {}
+
+
+def test_two_slow_ranks_on_two_hosts_are_uneven_work():
+    found = follow(lambda rank, step: {1: 0.3, 2: 0.27}.get(rank, 0))[0].balance()
+    assert (found.host, found.cost > 0.1) == ("", True)
+
+
 def test_even_work_has_nothing_to_show():
     assert follow(lambda rank, step: 0)[0].balance() is None
 

@@ -60,7 +60,7 @@ def test_large_jobs_beat_less_often():
 
 def test_a_snapshot_has_every_ranks_last_state(small):
     small.beat([*stalled(7)[:2], training(2, ending=Ending("left"))])
-    snapshot = small.coordinator.snapshot()
+    snapshot = small.coordinator.roster.snapshot()
     assert [len(state.operations) for state in snapshot.states.values()] == [1, 1, 0]
     assert (snapshot.size, snapshot.endings, snapshot.states[1].operations[0].seconds) == (3, [2], 7)
 
@@ -123,7 +123,7 @@ def kinds_over(bench, times):
     kinds = []
     for bench.now in times:
         bench.tick()
-        ending = bench.coordinator.snapshot().states[2].ending
+        ending = bench.coordinator.roster.snapshot().states[2].ending
         kinds.append(ending and ending.kind)
     return kinds
 
@@ -131,7 +131,7 @@ def kinds_over(bench, times):
 def test_a_lost_connection_is_no_death_while_the_port_accepts(small):
     small.links[2].close()
     assert kinds_over(small, range(20)) == [None] * 20
-    assert small.coordinator.snapshot().states[2].silent == 19
+    assert small.coordinator.roster.snapshot().states[2].silent == 19
 
 
 def test_a_death_takes_three_seconds_of_refusals_and_can_be_taken_back(small):
@@ -152,9 +152,9 @@ def test_a_death_takes_three_seconds_of_refusals_and_can_be_taken_back(small):
     ],
 )
 def test_a_stranger_is_dropped(small, line):
-    before = small.coordinator.snapshot()
+    before = small.coordinator.roster.snapshot()
     with socket.create_connection(small.address, 30) as stranger:
         stranger.sendall(line + b"\n")
         small.tick()
         assert stranger.recv(1) == b""
-    assert small.coordinator.snapshot() == before
+    assert small.coordinator.roster.snapshot() == before

@@ -1,9 +1,11 @@
 """Reports that come by themselves: a standstill, a deadlock, a signal, and where a rank has left."""
 
+import os
 import re
 import signal
 import time
 
+import psutil
 import pytest
 from monitor.matrix import RECORDS_GLOO, at, last_words, script
 from support.processes import eventually
@@ -29,7 +31,7 @@ def test_a_standstill_gets_one_line_also_in_the_log_file(jobs, work, words):
         """,
         work,
     )
-    assert jobs.command(["mkfifo", "pipe"]).wait().returncode == 0
+    os.mkfifo(jobs.folder / "pipe")
     first, second = jobs.start_ranks(source, 2)
     first.wait_for(words)
     time.sleep(7)  # Twice as long again.
@@ -64,59 +66,55 @@ def test_a_deadlock_is_called_one(jobs):
 
 
 STALLED = script("""
-    import threading
+    import logging, threading
     if sys.argv[1] == "handler":
         signal.signal(signal.SIGTERM, lambda *_: touch("handled"))
     rw.init()
-    def tell_when_armed():
-        reporter = rw.runtime.current().monitor._reporter
-        while not (reporter and reporter._signals and reporter._signals._armed):
+    logging.getLogger().addHandler(logging.FileHandler(f"log {rw.rank()}; $x"))
+    def tell_when_prepared():
+        report = rw.runtime.current().monitor._reporter._last_report
+        while not (report._printer and os.fstat(report._printer._file).st_size):
             time.sleep(0.05)
-        if sys.argv[1] == "fork" and (child := os.fork()) == 0:
-            os.kill(os.getpid(), signal.SIGTERM)
-            os._exit(0)
-        elif sys.argv[1] == "fork":
-            print("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-        print("armed", flush=True)
-    threading.Thread(target=tell_when_armed, daemon=True).start()
+        if sys.argv[1] == "fork" and os.fork() == 0:
+            until("never")
+        print("prepared", flush=True)
+    if rw.is_main():
+        threading.Thread(target=tell_when_prepared, daemon=True).start()
     if rw.rank() == int(sys.argv[2]):
         open("pipe").read()
     rw.barrier()
-    while rw.is_main() and rw.runtime.current().monitor._reporter._signals._armed:
-        time.sleep(0.05)
-    print("caught", int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16) >> 14 & 1)
 """)
 
 
 def stalled(jobs, how="plain", late=1):
-    assert jobs.command(["mkfifo", "pipe"]).wait().returncode == 0
+    os.mkfifo(jobs.folder / "pipe")
     ranks = jobs.start_ranks(STALLED, 3, how, late)
-    ranks[0].wait_for("armed")
+    ranks[0].wait_for("prepared")
     return ranks
 
 
-@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize(("how", "late"), [("plain", 0), ("fork", 1)])
 @pytest.mark.parametrize(("number", "name"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGINT, "Ctrl-C")])
-def test_a_signal_during_a_stall_leaves_one_report_and_ends_the_job_as_ever(jobs, number, name, late):
-    ranks = stalled(jobs, late=late)
+def test_a_signal_during_a_stall_leaves_one_report_and_ends_the_job_as_ever(jobs, number, name, how, late):
+    ranks = stalled(jobs, how, late)
     for rank in ranks:
         rank.signal(number)
     assert ranks[late].wait().returncode == -number or "KeyboardInterrupt" in ranks[late].stderr, ranks
-    assert all(rank.wait().returncode for rank in ranks), ranks
-    assert [rank.stderr.count(f"{name} came during a stall") for rank in ranks] == [1, 0, 0], ranks
-    assert f"  waiting in barrier at {at(STALLED, 'rw.barrier')}\n" in ranks[0].stderr
-    assert f"pid {ranks[late].pid})  at {at(STALLED, 'pipe')}\n" in ranks[0].stderr
+    if how == "plain" or number == signal.SIGTERM:  # The child has gloo's sockets.
+        assert all(rank.wait().returncode for rank in ranks), ranks
+    place = f"pid {ranks[late].pid})  at {at(STALLED, 'pipe')}\n"
+    assert eventually(lambda: place in (jobs.folder / "log 0; $x").read_text()), ranks
+    assert [rank.stderr.count("during a stall") for rank in ranks] == [1, 0, 0], ranks
+    assert all(text in ranks[0].stderr for text in (name, place, f"in barrier at {at(STALLED, 'rw.barrier')}\n"))
 
 
-@pytest.mark.parametrize("how", ["handler", "fork"])
-def test_the_signals_stay_the_programs_own(jobs, how):
-    ranks = stalled(jobs, how)
-    if how == "handler":
-        ranks[0].signal(signal.SIGTERM)
+def test_a_program_with_its_own_handler_goes_on_and_nothing_is_left(jobs):
+    ranks = stalled(jobs, "handler")
+    helpers = psutil.Process(ranks[0].pid).children(recursive=True)
+    os.killpg(ranks[0].pid, signal.SIGTERM)
     (jobs.folder / "pipe").write_text("")
     assert [(rank.wait().returncode, rank.stderr) for rank in ranks] == [(0, "")] * 3, ranks
-    assert ranks[0].stdout == ("armed\ncaught 1\n" if how == "handler" else "child -15\narmed\ncaught 0\n")
-    assert eventually((jobs.folder / "handled").exists, 0) == (how == "handler")
+    assert ((jobs.folder / "handled").exists(), psutil.wait_procs(helpers, 30)[1]) == (True, [])
 
 
 @pytest.mark.parametrize(

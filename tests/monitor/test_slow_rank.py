@@ -78,24 +78,29 @@ def test_several_optimizers_make_one_step_and_nothing_stays_behind(jobs):
         assert (rank.returncode, rank.stdout, rank.stderr) == (0, "10\n", ""), rank
 
 
-def test_compiled_code_has_the_graphs_that_it_has_without_the_monitor(jobs):
+@pytest.mark.parametrize("reducer", ["c++", "python"])
+def test_compiled_code_has_the_graphs_that_it_has_without_the_monitor(jobs, reducer):
     source = script("""
+        import contextlib
         rw.init(stall_warning=float(sys.argv[1]))
-        graphs = []
+        graphs, is_whole = [], sys.argv[2] == "python"
         def backend(graph, inputs):
-            graphs.append(len(graph.graph.nodes))
+            graphs.append(graph)
             return graph
+        torch._dynamo.config.optimize_ddp = "python_reducer" if is_whole else True
         model = rw.ddp(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
         optimizer = torch.optim.Adam(model.parameters())
-        forward = torch.compile(model, backend=backend, fullgraph=True)
+        forward = torch.compile(model, backend=backend, fullgraph=is_whole)
         update = torch.compile(optimizer.step, backend=backend)
+        compiler = torch.compile(backend=backend, fullgraph=True)
         for step in range(20):
-            forward(torch.randn(4, 2)).sum().backward()
+            loss = forward(torch.randn(4, 2)).sum()
+            with torch._dynamo.compiled_autograd._enable(compiler) if is_whole else contextlib.nullcontext():
+                loss.backward()
             update()
             time.sleep(0.1)
-        print(graphs)
+        print(len(graphs))
     """)
-    with_monitor, without = (
-        [rank.wait(180) for rank in ranks] for ranks in [jobs.start_ranks(source, 2, limit) for limit in (600, 0)]
-    )
-    assert [(rank.returncode, rank.stdout) for rank in with_monitor] == [(0, without[0].stdout)] * 2, with_monitor
+    started = [jobs.start_ranks(source, 2, stall_warning, reducer) for stall_warning in (600, 0)]
+    ranks = [rank.wait(300) for job in started for rank in job]
+    assert {(rank.returncode, rank.stdout) for rank in ranks} == {(0, ranks[-1].stdout)}, ranks

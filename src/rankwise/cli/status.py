@@ -15,9 +15,10 @@ from rankwise.messages import duration, printable, table
 from rankwise.monitor.coordinator import poll_seconds
 from rankwise.monitor.status import folder, text
 from rankwise.monitor.status.folder import Entry
+from rankwise.timeouts import Deadline
 
 _SECONDS_TO_ANSWER = 2.75  # On top of the poll's own.
-_SECONDS_OF_CLOCK_ERROR = 30.0
+_SECONDS_OF_HOPE = 30.0  # A job that has not written for this much longer than it should is not asked.
 _MOST_LISTED = 20
 
 
@@ -33,9 +34,12 @@ class Record(NamedTuple):
         """A coordinator that has seen the end knows more, whatever the other wrote later."""
         return max(self.entries, key=lambda entry: (entry.overview.state != "running", entry.written))
 
+    def age(self, now: float) -> float:
+        return max(0.0, now - self.best.written)
+
     def may_answer(self, now: float) -> bool:
         limits = (entry.written + 2 * entry.interval for entry in self.entries if entry.interval)
-        return any(now < limit + _SECONDS_OF_CLOCK_ERROR for limit in limits)
+        return any(now < limit + _SECONDS_OF_HOPE for limit in limits)
 
     def state(self, now: float) -> str:
         """As far as the files show it."""
@@ -49,13 +53,15 @@ class Record(NamedTuple):
 def show_status(name: str | None, *, as_json: bool) -> int:
     root = folder.status_folder(Variables(os.environ).text("RANKWISE_STATUS_DIR"))
     records = _matching(_read_all(root), name, root)
-    chosen = _choose(records, is_named=name is not None)
+    now = folder.server_time(root)
+    records.sort(key=lambda record: record.state(now) != "running")
+    chosen = _choose(records, now, is_named=name is not None)
     if chosen is None:
-        print(_list_as_json(records) if as_json else _list_as_text(records))
+        print(_list_as_json(records, now) if as_json else _list_as_text(records, now))
         return 0
     if not chosen.entries:
         raise RankwiseError(printable(chosen.damage))
-    entry, age, is_silent = _ask(chosen)
+    entry, age, is_silent = _ask(chosen, now)
     is_silent &= entry.overview.state == "running"
     if as_json:
         state = "silent" if is_silent else entry.overview.state
@@ -105,7 +111,9 @@ def _matching(records: Sequence[Record], name: str | None, root: Path) -> list[R
         raise RankwiseError(printable(f"There is no job {name}, unless it is this one: {damaged[0]}"))
     what = "There is no job" if name is None else f"There is no job {name}"
     advice = "A job is there once it has called rankwise.init(), unless RANKWISE_STATUS or stall_warning is 0."
-    raise RankwiseError(printable(f"{what} in {root}. {'Leave it out for a list.' if records else advice}"))
+    raise RankwiseError(
+        printable(f"{what} in {root}. {'Run `rankwise status` to list the jobs.' if records else advice}")
+    )
 
 
 def _names(record: Record) -> list[str]:
@@ -114,59 +122,49 @@ def _names(record: Record) -> list[str]:
     return [record.path.name.removeprefix("job-"), *map(str, others)]
 
 
-def _choose(records: Sequence[Record], *, is_named: bool) -> Record | None:
+def _choose(records: Sequence[Record], now: float, *, is_named: bool) -> Record | None:
     """The one that is meant, if that is clear. A requeued job has one record for each start."""
-    running = [record for record in records if record.state(time.time()) == "running"]
+    running = [record for record in records if record.state(now) == "running"]
     if len(running) == 1:
         return running[0]
     return records[0] if not running and (is_named or len(records) == 1) else None
 
 
-def _ask(record: Record) -> tuple[Entry, float, bool]:
+def _ask(record: Record, now: float) -> tuple[Entry, float, bool]:
     """The freshest entry, its age, and whether the job has gone silent."""
-    now, word = time.time(), os.urandom(8).hex()
-    if any(entry.interval for entry in record.entries):
+    if record.may_answer(now):
         with contextlib.suppress(OSError):  # A full or read-only folder takes no request.
-            now, asked_at = folder.write_request(record.path, word), time.monotonic()
-            if record.may_answer(now):
-                return _wait_for_answer(record, now - asked_at)
-    return record.best, max(0.0, now - record.best.written), record.state(now) == "silent"
+            folder.write_request(record.path, os.urandom(8).hex())
+            return _wait_for_answer(record, now)
+    return record.best, record.age(now), record.state(now) == "silent"
 
 
-def _wait_for_answer(before: Record, clock_offset: float) -> tuple[Entry, float, bool]:
+def _wait_for_answer(before: Record, now: float) -> tuple[Entry, float, bool]:
     """An answer to someone else's request is as good."""
     answered = {"", *(entry.request for entry in before.entries)}
-    deadline = time.monotonic() + poll_seconds(before.best.overview.job.size) + _SECONDS_TO_ANSWER
-    record = before
-    while any(entry.interval for entry in record.entries) and time.monotonic() < deadline:
+    record, deadline = before, Deadline(poll_seconds(before.best.overview.job.size) + _SECONDS_TO_ANSWER)
+    while any(entry.interval for entry in record.entries) and deadline.left > 0:
         time.sleep(0.02)
         record = newer if (newer := _read(before.path)).entries else record
         if answer := next((entry for entry in record.entries if entry.request not in answered), None):
             return answer, 0.0, False
     has_written = record.best.written > before.best.written and bool(record.best.interval)
-    return record.best, max(0.0, time.monotonic() + clock_offset - record.best.written), not has_written
+    return record.best, record.age(now + deadline.elapsed), not has_written
 
 
-def _rows(records: Sequence[Record]) -> list[dict[str, object]]:
-    now, rows = time.time(), []
-    for record in sorted(records, key=lambda record: record.state(now) != "running"):
-        row: dict[str, object] = {"id": _names(record)[0], "state": record.state(now)}
+def _list_as_json(records: Sequence[Record], now: float) -> str:
+    jobs: list[dict[str, object]] = [{"id": _names(record)[0], "state": record.state(now)} for record in records]
+    for job, record in zip(jobs, records, strict=True):
         if record.entries:
-            row |= {**dataclasses.asdict(record.best.overview.job), "age": round(max(0, now - record.best.written), 1)}
-        rows.append(row)
-    return rows
+            job |= {**dataclasses.asdict(record.best.overview.job), "age": round(record.age(now), 1)}
+    return json.dumps({"jobs": jobs})
 
 
-def _list_as_json(records: Sequence[Record]) -> str:
-    return json.dumps({"jobs": _rows(records)})
-
-
-def _list_as_text(records: Sequence[Record]) -> str:
-    now, lines = time.time(), []
-    for record in sorted(records, key=lambda record: record.state(now) != "running"):
-        seen = f"{duration(max(0, now - record.best.written))} ago" if record.entries else ""
+def _list_as_text(records: Sequence[Record], now: float) -> str:
+    lines = []
+    for record in records:
+        seen = f"{duration(record.age(now))} ago" if record.entries else ""
         about = text.name_job(record.best.overview.job) if record.entries else record.damage
         lines.append([printable(cell) for cell in (_names(record)[0], record.state(now), seen, about)])
-    return (
-        f"There are {len(records)} jobs. Name one, as in `rankwise status {lines[0][0]}`.\n{table(lines, _MOST_LISTED)}"
-    )
+    lead = f"There are {len(records)} jobs. Name one, as in `rankwise status {lines[0][0]}`."
+    return f"{lead}\n{table(lines, _MOST_LISTED)}"

@@ -123,7 +123,7 @@ class Communicator:
         try:
             return self._run_in_step(call, body)
         finally:
-            timer.end_call(is_of_whole_job=isinstance(self.members, range))
+            timer.end_call(is_of_whole_job=isinstance(self.members, range), is_patient=call.is_patient)
 
     def _run_in_step(self, call: Call, body: Callable[[Call], Result]) -> Result:
         """Our errors are raised outside any `except`, so that an exception that the user is handling stays in view."""

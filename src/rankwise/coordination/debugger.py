@@ -1,5 +1,7 @@
 """The debugger on one rank, while the others wait."""
 
+import contextlib
+import functools
 import operator
 import os
 import pdb
@@ -7,19 +9,20 @@ import socket
 import stat
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-from rankwise import runtime, world
+from rankwise import runtime, torch_internals, world
 from rankwise.collectives.groups import run
 from rankwise.comm.call import Call
 from rankwise.errors import PeerError
 from rankwise.log import notify
-from rankwise.timeouts import FOREVER
+from rankwise.timeouts import FOREVER, ServiceThread
 
 _NAME = "breakpoint"
-_SECONDS_FOR_A_COMMAND = 1.0  # One that takes longer may have run into a collective, and needs the other ranks.
+_SECONDS_FOR_A_STEP = 10.0  # One that takes longer may wait for the others in a call that is not counted.
 
 
 class _Outcome(NamedTuple):
@@ -32,7 +35,7 @@ class _Outcome(NamedTuple):
 def breakpoint(rank: int = 0) -> None:
     """Start pdb on one rank. Every rank must call this, and the others wait with no report and no timeout.
 
-    They go on after `continue`, or once a command such as `next` has run for a second.
+    They go on after `continue`, or once that rank starts a collective.
 
     Raises:
         PeerError: On the other ranks, after `quit`.
@@ -90,6 +93,13 @@ def _sruns_pipe() -> str:
     return f"{socket.gethostname()}:{status.st_ino}" if is_copy else ""
 
 
+def _count_calls() -> int:
+    groups = torch_internals.all_groups() if runtime.default_group() else []
+    backends = (backend for group in groups for backend in torch_internals.backends_of(group).values())
+    ours = sum(runtime.current().activity.started.copy().values())
+    return ours + sum(torch_internals.sequence_number(backend) or 0 for backend in backends)
+
+
 class _Commands:
     """Standard input, read with no buffer, since the next rank to debug may share it."""
 
@@ -98,7 +108,8 @@ class _Commands:
 
     def readline(self) -> str:
         current = runtime.current()
-        with open(0, "rb", buffering=0, closefd=False) as source:
+        line = b""
+        with contextlib.suppress(OSError), open(0, "rb", buffering=0, closefd=False) as source:  # nohup closes it.
             while current.stale_input:  # What was typed for other ranks.
                 current.stale_input -= 1
                 source.readline()
@@ -119,8 +130,9 @@ class _Debugger(pdb.Pdb):
         self.prompt = f"(Pdb, rank {world.rank()})" + ("\n" if _sruns_pipe() else " ")  # srun shows only whole lines.
         self._release: Callable[[_Outcome], object] | None = release
         self._lock = threading.Lock()
-        self._timer: threading.Timer | None = None
         self._goes_on = False
+        self._stepping_since: float | None = None
+        ServiceThread(functools.partial(self._watch, _count_calls()), "rankwise-debugger").start()
 
     def message(self, msg: str, end: str = "\n") -> None:
         self.stdout.write(f"{msg}{end}")  # The builtin `print` may be muted on this rank.
@@ -133,8 +145,7 @@ class _Debugger(pdb.Pdb):
         super().set_continue()
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._stepping_since = None
         try:
             super().interaction(frame, traceback)
         except BaseException:
@@ -142,10 +153,15 @@ class _Debugger(pdb.Pdb):
             raise
         if self.quitting or self._goes_on:
             self._let_others_go(has_quit=self.quitting)
-        elif self._release:
-            self._timer = threading.Timer(_SECONDS_FOR_A_COMMAND, self._let_others_go)
-            self._timer.name = "rankwise-debugger"
-            self._timer.start()
+        self._stepping_since = time.monotonic()
+
+    def _watch(self, calls: int) -> None:
+        """A collective needs the other ranks. On nccl it returns at once, and it is the next `p x` that would hang."""
+        while self._release:
+            time.sleep(0.1)
+            since = self._stepping_since
+            if _count_calls() != calls or (since and time.monotonic() - since > _SECONDS_FOR_A_STEP):
+                self._let_others_go()
 
     def _let_others_go(self, has_quit: bool = False) -> None:
         with self._lock:

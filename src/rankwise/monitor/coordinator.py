@@ -36,7 +36,7 @@ class _Poll:
 class Coordinator:
     def __init__(self, loop: EventLoop, rank: int, size: int, token: str, threshold: float) -> None:
         self.roster = Roster(loop, size, token, self._on_state, self._alert)
-        self.rank, self.wake = rank, loop.wake
+        self.rank = rank
         self._loop, self._size, self._threshold = loop, size, threshold
         self._listeners: list[Callable[[Snapshot], None]] = []  # for the next poll
         self._poll: _Poll | None = None
@@ -58,7 +58,7 @@ class Coordinator:
         return sum(state.has_ended for state in self.roster.states.values()) == self._size
 
     @property
-    def troubles(self) -> tuple[bool, bool]:
+    def alarms(self) -> tuple[bool, bool]:
         """Whether a rank has been lost or has ended, and whether one has failed."""
         return self._is_alert, self._has_failed
 
@@ -69,10 +69,6 @@ class Coordinator:
     def speaks(self, snapshot: Snapshot) -> bool:
         first = snapshot.states.get(0)
         return self.rank == 0 or first is None or bool(first.silent) or first.has_ended
-
-    def snapshot(self) -> Snapshot:
-        """The job, as of the last heartbeats."""
-        return self.roster.snapshot()
 
     def tick(self) -> None:
         now = self._loop.now

@@ -1,17 +1,18 @@
 """What a coordinator says of the job as a whole: its status, a standstill, a slow rank, and where a signal found it."""
 
-import contextlib
 import functools
+import sys
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankwise.messages import name_ranks
-from rankwise.monitor import diagnosis, signals, standstill
+from rankwise.monitor import diagnosis, standstill
+from rankwise.monitor.connections import EventLoop
 from rankwise.monitor.coordinator import Coordinator
 from rankwise.monitor.heartbeat import beat_interval
+from rankwise.monitor.last_report import LastReport
 from rankwise.monitor.records import Snapshot
-from rankwise.monitor.signals import SignalWatch
 from rankwise.monitor.status import overview, text
 from rankwise.monitor.status.folder import Entry
 from rankwise.monitor.status.overview import Job
@@ -20,7 +21,6 @@ from rankwise.monitor.timing.tracker import Finding, Tracker
 from rankwise.timeouts import notify_in_time
 
 _SECONDS_BETWEEN_WRITES = 5.0
-_SECONDS_TO_STALL = 3.0
 _MOST_STANDSTILLS = 5
 
 
@@ -35,7 +35,9 @@ class Settings(NamedTuple):
 class Reporter:
     """For the monitor's thread."""
 
-    def __init__(self, coordinator: Coordinator, job: Job, threshold: float, settings: Settings) -> None:
+    def __init__(
+        self, loop: EventLoop, coordinator: Coordinator, job: Job, threshold: float, settings: Settings
+    ) -> None:
         self._coordinator, self._job, self._threshold, self._settings = coordinator, job, threshold, settings
         self._tracker = Tracker(job.size, threshold)
         coordinator.roster.on_times = self._tracker.add
@@ -43,11 +45,12 @@ class Reporter:
         self._write_interval = max(_SECONDS_BETWEEN_WRITES, self._beat_interval)
         self._started = time.monotonic()
         self._next_look = self._next_write = 0.0
-        self._troubles_written = coordinator.troubles
+        self._alarms_written = coordinator.alarms
         self._request = self._polled_request = self._answered_request = ""
         self._standstills: set[str] = set()
         self._sampled: Sequence[int] = ()
-        self._signals: SignalWatch | None = None
+        self._wake = loop.wake
+        self._last_report = LastReport(loop, coordinator.rank) if job.size > 1 and sys.platform == "linux" else None
         self._writer: StatusWriter | None = None
         if settings.keeps_status:
             is_first = coordinator.rank == 0
@@ -58,28 +61,29 @@ class Reporter:
             self._polled_request = request
             self._coordinator.poll(functools.partial(self._answer, request))
         # The launcher may end all ranks right after the first, so that is written at once.
-        if self._writer and (now >= self._next_write or self._coordinator.troubles != self._troubles_written):
-            self._next_write = now + min(self._write_interval, max(now, self._beat_interval))
-            self._troubles_written = self._coordinator.troubles
+        if self._writer and (now >= self._next_write or self._coordinator.alarms != self._alarms_written):
+            age = time.monotonic() - self._started  # A young job writes more often.
+            self._next_write = now + min(self._write_interval, max(age, self._beat_interval))
+            self._alarms_written = self._coordinator.alarms
             self._writer.publish(self._entry(self._last_heard()))
         if now >= self._next_look:
             self._next_look = now + self._beat_interval
             self._look(self._last_heard(), now)
 
     def close(self) -> None:
-        if self._signals:
-            self._signals.close()
+        if self._last_report:
+            self._last_report.close()
         if self._writer:
             self._writer.close(self._entry(self._last_heard()))
 
     def leave_to_parent(self) -> None:
         """In a forked child."""
-        if self._signals:
-            self._signals.leave_to_parent()
+        if self._last_report:
+            self._last_report.leave_to_parent()
 
     def _on_request(self, request: str) -> None:
         self._request = request
-        self._coordinator.wake()
+        self._wake()
 
     def _answer(self, request: str, snapshot: Snapshot) -> None:
         assert self._writer is not None
@@ -105,16 +109,9 @@ class Reporter:
             if notice and notice.topic not in self._standstills:
                 self._standstills.add(notice.topic)
                 notify_in_time(notice.text)
-        if (
-            speaks
-            and signals.is_supported()
-            and standstill.is_stalled(snapshot, min(self._threshold, _SECONDS_TO_STALL))
-        ):
-            with contextlib.suppress(OSError, RuntimeError):  # No file descriptor or thread is free.
-                self._signals = self._signals or SignalWatch()
-                self._signals.arm(functools.partial(_describe_stall, snapshot))
-        elif self._signals:
-            self._signals.disarm()
+        if self._last_report:
+            is_stalled = speaks and standstill.is_stalled(snapshot, min(self._threshold, text.SECONDS_TO_STALL))
+            self._last_report.prepare(_describe_stall(snapshot) if is_stalled else "")
 
     def _ask_for_lines(self) -> None:
         if (wanted := self._tracker.sampled) != self._sampled:
@@ -128,7 +125,7 @@ class Reporter:
         if slow.rank is not None:
             who = f"rank {slow.rank} ({slow.host}, pid {snapshot.states[slow.rank].pid})"
         part = "GPU" if self._settings.is_on_gpus else "host"
-        where = f"No one line takes longer there, so its {part} may be slower, or have more to do."
+        where = f"No single line was seen to take longer there. Its {part} may be slower, or have more to do."
         return (
             f"{who} slows the job down. For {finding.seconds:.0f} s it has been the slowest in "
             f"{slow.share_of_steps:.0%} of steps, which costs {slow.cost:.0%} of the time. "

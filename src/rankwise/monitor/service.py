@@ -93,7 +93,7 @@ class Monitor:
 
     def start(self, job: Job, settings: Settings) -> None:
         if self._coordinator:
-            self._reporter = Reporter(self._coordinator, job, self._threshold, settings)
+            self._reporter = Reporter(self._loop, self._coordinator, job, self._threshold, settings)
         self._is_running = True
         self._thread.start()
 

@@ -48,7 +48,10 @@ def start_monitor(
             introductions = (json.loads(meeting.store.get(f"coordinator/{each}")) for each in coordinators)
             contacts = [Contact(*fields) for fields in introductions if fields]
             for each in contacts:
-                _connect(monitor, rank, each, meeting.address) if size > 1 else monitor.report_to_itself(each)
+                if size > 1:
+                    _connect(monitor, rank, each, meeting.address)
+                else:
+                    monitor.report_to_itself(each)
             monitor.start(_describe_job(contacts, size, meeting.assignment.node_count), settings)
             on_error.pop_all()
     return monitor

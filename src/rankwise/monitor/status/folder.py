@@ -76,10 +76,17 @@ def read_entry(path: Path) -> Entry:
     raise ValueError(f"it has version {version!r} of the format, which needs another release of rankwise")
 
 
-def write_request(folder: Path, word: str) -> float:
-    """Returns the time by the file server's clock."""
+def server_time(root: Path) -> float:
+    """By the clock that dates the files. In a read-only folder, by this host's."""
+    try:
+        os.utime(root)
+        return root.stat().st_mtime
+    except OSError:
+        return time.time()
+
+
+def write_request(folder: Path, word: str) -> None:
     _write(folder / REQUEST, word, os.O_TRUNC)
-    return (folder / REQUEST).stat().st_mtime
 
 
 def read_request(folder: Path) -> str:
@@ -90,9 +97,10 @@ def read_request(folder: Path) -> str:
 def remove_old_jobs(root: Path) -> None:
     """Only our own files. Other jobs may be doing the same."""
     ages = {}
+    now = server_time(root)
     for folder in job_folders(root):
         with contextlib.suppress(OSError):
-            ages[folder] = time.time() - folder.stat().st_mtime
+            ages[folder] = now - folder.stat().st_mtime
     for newer, folder in enumerate(sorted(ages, key=ages.__getitem__)):
         if ages[folder] > (_SECONDS_TO_KEEP if newer < _JOBS_TO_KEEP else _SECONDS_TO_COUNT_AS_RUNNING):
             with contextlib.suppress(OSError):

@@ -93,16 +93,22 @@ def summarize_job(job: Job, snapshot: Snapshot, seconds: float, balance: Balance
 def places_in(snapshot: Snapshot) -> list[Place]:
     """Of very many, those with the most ranks are kept, and those with the fewest."""
     by_spot = ranks_by((rank, _spot(snapshot.states.get(rank))) for rank in range(snapshot.size))
-    spots = sorted(by_spot, key=lambda spot: (-len(by_spot[spot]), spot.kind != "waiting"))
-    kept = spots[:1] + sorted(spots[1:], key=lambda spot: interest(spot.kind, len(by_spot[spot])))[: _MOST_PLACES - 1]
-    places = [_place(spot, by_spot.pop(spot), snapshot) for spot in spots if spot in set(kept)]
+
+    def by_size(spot: _Spot) -> tuple[int, bool]:
+        return -len(by_spot[spot]), spot.kind != "waiting"
+
+    spots = sorted(by_spot, key=by_size)
+    kept = (
+        spots[:1] + sorted(spots[1:], key=lambda spot: culprit_first(spot.kind, len(by_spot[spot])))[: _MOST_PLACES - 1]
+    )
+    places = [_place(spot, by_spot.pop(spot), snapshot) for spot in sorted(kept, key=by_size)]
     if rest := [rank for ranks in by_spot.values() for rank in ranks]:
         places.append(Place(runs_of(rest), "working", "elsewhere"))
     return places
 
 
-def interest(kind: Kind, rank_count: int) -> tuple[int, int]:
-    """Sorts the likeliest culprit first."""
+def culprit_first(kind: Kind, rank_count: int) -> tuple[int, int]:
+    """A sort key."""
     return ["failed", "silent", "working", "finished", "waiting"].index(kind), rank_count
 
 
@@ -174,7 +180,9 @@ def _activity(thread: Thread, operation: Operation | None) -> tuple[Kind, str]:
 
 def _spot_of_ending(ending: Ending) -> _Spot:
     if ending.cause:
-        return _Spot("finished", f"ended because of {name_ranks(ending.cause.ranks) if ending.cause.ranks else 'that'}")
+        return _Spot(
+            "finished", f"ended because of {name_ranks(ending.cause.ranks) if ending.cause.ranks else 'a failed call'}"
+        )
     if ending.kind == "raised":
         return _Spot("failed", f"raised {_first_line(ending.error)}")
     if ending.kind == "vanished":

@@ -38,6 +38,11 @@ class StatusWriter:
         self._thread.wait_for_end(max(0, _SECONDS_AT_EXIT - (time.monotonic() - busy_since if busy_since else 0)))
 
     def _run(self) -> None:
+        if self._is_first:
+            self._busy_since = time.monotonic()
+            with contextlib.suppress(OSError, RuntimeError):
+                folder.remove_old_jobs(folder.status_folder(self._root))
+            self._busy_since = None
         written: Entry | None = None
         request, requested_at = "", None
         while written is None or written.interval:
@@ -49,8 +54,6 @@ class StatusWriter:
                 own = folder.job_folder(folder.status_folder(self._root), self._job_id)
                 if written and written is not before:
                     folder.write_entry(own / (folder.FIRST if self._is_first else folder.SECOND), written)
-                    if self._is_first and before is None:
-                        folder.remove_old_jobs(own.parent)
                 if (word := folder.read_request(own)) not in ("", request):
                     request, requested_at = word, time.monotonic()
                 if requested_at and (self._is_first or time.monotonic() >= requested_at + _SECONDS_FOR_THE_FIRST):

@@ -15,7 +15,7 @@ from rankwise.monitor.records import LineCounts, StepTime
 
 WORTH_A_REPORT = 0.10
 _WORTH_A_MENTION = 0.05
-_MOST = 0.75
+_MOST_OF_THE_LOSS = 0.75
 _BEYOND_CHANCE = 4.5  # In standard deviations. Even work gets there less than once in 20,000 times.
 
 
@@ -29,6 +29,7 @@ class Step(NamedTuple):
     rank_lead: float
     host: str
     host_lead: float
+    """That of the host's fastest rank, if any. Its slowest would lead more often on a host with more ranks."""
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,16 @@ def compare(times: Mapping[int, StepTime], hosts: Mapping[int, str]) -> Step | N
     if len(counts) > 1 or counts == {0}:
         return None
     (least, rank), *others = sorted((time.waited, rank) for rank, time in times.items())
-    elsewhere = next((waited for waited, other in others if hosts[other] != hosts[rank]), least)
+    elsewhere = min((time.waited for other, time in times.items() if hosts[other] != hosts[rank]), default=0)
+    at_home = max(time.waited for other, time in times.items() if hosts[other] == hosts[rank])
     seconds, waited = fmean(time.seconds for time in times.values()), fmean(time.waited for time in times.values())
-    return Step(seconds, waited - least, rank, others[0][0] - least, hosts[rank], elsewhere - least)
+    return Step(seconds, waited - least, rank, others[0][0] - least, hosts[rank], max(0, elsewhere - at_home))
 
 
 def assess(steps: Sequence[Step]) -> Balance | None:
     """None if the work is even, or it is too early to say."""
-    if slow := suspect(steps):
-        return slow if slow.cost >= _WORTH_A_MENTION and is_beyond_chance(slow, steps) else None
+    if (slow := suspect(steps)) and slow.cost >= _WORTH_A_MENTION:
+        return slow if is_beyond_chance(slow, steps) else None
     idle = _share_of_time(sum(step.idle for step in steps), steps)
     return Balance(idle) if idle >= _WORTH_A_MENTION and len(steps) >= _BEYOND_CHANCE**2 else None
 
@@ -71,12 +73,12 @@ def suspect(steps: Sequence[Step]) -> Balance | None:
     for step in steps:
         by_rank[step.host, step.rank] += step.rank_lead
         by_host[step.host, None] += step.host_lead
-    is_whole_host = max(by_rank.values(), default=0) < _MOST * max(by_host.values(), default=0)
+    is_whole_host = max(by_rank.values(), default=0) < _MOST_OF_THE_LOSS * max(by_host.values(), default=0)
     losses = by_host if is_whole_host else by_rank
     if not any(losses.values()):
         return None
     (host, rank), loss = max(losses.items(), key=lambda item: item[1])
-    if loss < _MOST * sum(losses.values()):
+    if loss < _MOST_OF_THE_LOSS * sum(losses.values()):
         return None
     leads = _leads(Balance(0, host, rank), steps)
     return Balance(_share_of_time(loss, steps), host, rank, fmean(lead > 0 for lead in leads))

@@ -86,5 +86,5 @@ class TorchHooks:
             trained = [
                 each for each in model.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each)
             ]
-            for parameter in trained[:1] + trained[1:][-1:]:  # One of them may be unused.
+            for parameter in {*trained[:1], *trained[-1:]}:  # One of the two may be unused.
                 self._undo.enter_context(parameter.register_post_accumulate_grad_hook(on_gradient))

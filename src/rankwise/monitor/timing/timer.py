@@ -7,6 +7,8 @@ read once they have passed. A wait thus counts only as far as it leaves the GPU 
 import collections
 import contextlib
 import enum
+import itertools
+import sys
 import threading
 import time
 from typing import Any
@@ -16,9 +18,11 @@ import torch
 from rankwise.monitor.records import StepTime
 
 _GOLDEN_RATIO = 0.6180339887  # Its multiples choose steps evenly, and in no rhythm that a loop could share.
+_STEPS_PER_RESTART = 1_000_003
 _MOST_MARKS = 10_000
+_MOST_STEPS_AHEAD = 64
 _SECONDS_OF_RATE = 30
-_SECONDS_PER_EVENT = 0.005  # An event costs some 15 µs. So much time passes for each before the next timed step.
+_PAUSE_PER_EVENT = 0.005  # An event costs some 15 µs. So much time passes for each before the next timed step.
 
 
 class StepEnd(enum.IntEnum):
@@ -50,9 +54,10 @@ class StepTimer:
         self._module: Any = None if device.index is None else torch.get_device_module(device)
         self._least_interval = self._interval = interval
         self._marks: list[Any] | None = None  # Of a timed step: its start, and each wait's start and end.
-        self._unread: collections.deque[tuple[int, list[Any]]] = collections.deque(maxlen=16)
+        self._unread: collections.deque[tuple[int, list[Any]]] = collections.deque()
         self._counts: collections.deque[tuple[float, int]] = collections.deque(maxlen=_SECONDS_OF_RATE)
         self._share_to_time = 0.0
+        self._number = self._restarts = 0  # The step's number is the same on all ranks.
         self._main_thread = threading.main_thread().ident
 
     @property
@@ -80,8 +85,13 @@ class StepTimer:
             self._marks = None
         return self.begin_wait()
 
-    def end_call(self, *, is_of_whole_job: bool) -> None:
-        self.end_step(StepEnd.RANKWISE_CALL) if is_of_whole_job else self.end_wait()
+    def end_call(self, *, is_of_whole_job: bool, is_patient: bool) -> None:
+        self.end_wait()
+        if is_of_whole_job and is_patient:  # The main rank may have taken steps of its own meanwhile.
+            self._restarts += 1
+            self._number = self._restarts * _STEPS_PER_RESTART
+        if is_of_whole_job:
+            self.end_step(StepEnd.RANKWISE_CALL)
 
     def end_step(self, kind: StepEnd) -> None:
         self.end_wait()
@@ -92,22 +102,26 @@ class StepTimer:
             self._counts.clear()
         self._mark()
         if marks := self._marks:
-            self._unread.append((self.steps, marks))
+            self._unread.append((self._number, marks))
         self.steps += 1
+        self._number += 1
         now = time.monotonic()
         if not self._counts or now >= self._counts[-1][0] + 1:
             self._update_figures(now)
         if self._unread:
             self._read_marks()
-        self._marks = [] if self.steps * _GOLDEN_RATIO % 1 < self._share_to_time else None
+        is_chosen = self._number * _GOLDEN_RATIO % 1 < self._share_to_time
+        self._marks = [] if is_chosen and len(self._unread) < _MOST_STEPS_AHEAD else None
         self._mark()
 
     def _update_figures(self, now: float) -> None:
         self._counts.append((now, self.steps))
-        then, steps_then = self._counts[0]
-        if now > then:
-            rate = (self.steps - steps_then) / (now - then)
-            self._share_to_time = 1 / (rate * self._interval)
+        spans = sorted((end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(self._counts))
+        if spans := spans[:-1] or spans:  # The longest may hold an evaluation.
+            rate = sum(steps for _, steps in spans) / sum(seconds for seconds, _ in spans)
+            # A pipeline's first stage ends last in every step, and we do not see for whom it has waited.
+            has_stages = "torch.distributed.pipelining" in sys.modules
+            self._share_to_time = 0 if has_stages else 1 / (rate * self._interval)
             self.steps_per_second = rate if self.step_end > StepEnd.RANKWISE_CALL else 0.0
         # Not from the monitor's thread, which would hold the GIL while it waits for the allocator's lock.
         with contextlib.suppress(RuntimeError, AttributeError):
@@ -117,8 +131,10 @@ class StepTimer:
         if (marks := self._marks) is None:
             return
         mark = self._record_event() if self._module else time.perf_counter()
-        if mark is None or len(marks) >= _MOST_MARKS:
+        if mark is None:
             self._marks = None
+        elif len(marks) >= _MOST_MARKS:
+            self._marks, self._interval = None, max(self._least_interval, len(marks) * _PAUSE_PER_EVENT)
         else:
             marks.append(mark)
 
@@ -138,7 +154,7 @@ class StepTimer:
                 waits = [end - start for start, end in zip(times[1:-1:2], times[2::2], strict=False)]
                 self.times.append(StepTime(step, len(waits), round(times[-1] - times[0], 6), round(sum(waits), 6)))
                 if self._module:
-                    self._interval = max(self._least_interval, len(marks) * _SECONDS_PER_EVENT)
+                    self._interval = max(self._least_interval, len(marks) * _PAUSE_PER_EVENT)
         except (RuntimeError, IndexError):  # A fault on the GPU, or a second thread that trains.
             self._unread.clear()
 
@@ -147,4 +163,4 @@ class StepTimer:
 
     def _is_capturing(self) -> bool:
         """An event would become a part of the graph, and asking for one would spoil it."""
-        return bool(getattr(self._module, "is_current_stream_capturing", bool)())
+        return hasattr(self._module, "is_current_stream_capturing") and self._module.is_current_stream_capturing()
