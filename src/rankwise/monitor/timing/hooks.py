@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankwise import torch_internals
@@ -70,21 +71,46 @@ class TorchHooks:
         return timed
 
     def _watch_backward(self, model: Module) -> None:
-        """DDP waits in a callback at the end of backward. One of ours comes before it, and one after."""
+        """DDP's wait begins with the last gradient, and ends in a callback after backward. Ours comes after that."""
         timer = self._timer
 
-        def on_gradient(parameter: torch.Tensor) -> None:
-            if not torch.compiler.is_compiling() and (timer.needs_waits or timer.step_end <= StepEnd.BACKWARD):
-                torch_internals.call_after_backward(before_ddp)
+        def on_last_gradient() -> None:
+            if (timer.needs_waits or timer.step_end <= StepEnd.BACKWARD) and timer.begin_wait():
+                torch_internals.call_after_backward(queue_behind_ddp)
 
-        def before_ddp() -> None:
-            if timer.begin_wait():
-                torch_internals.call_after_backward(functools.partial(timer.end_step, StepEnd.BACKWARD))
+        def queue_behind_ddp() -> None:
+            torch_internals.call_after_backward(functools.partial(timer.end_step, StepEnd.BACKWARD))
 
         if model not in self._watched:
             self._watched.add(model)
-            trained = [
-                each for each in model.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each)
-            ]
-            for parameter in {*trained[:1], *trained[-1:]}:  # One of the two may be unused.
-                self._undo.enter_context(parameter.register_post_accumulate_grad_hook(on_gradient))
+            self._undo.callback(_LastGradient(model, on_last_gradient).remove)
+
+
+class _LastGradient:
+    """It hooks all parameters for one backward pass, and from then on only the one whose gradient came last."""
+
+    def __init__(self, model: Module, call: Callable[[], None]) -> None:
+        self._call = call
+        self._order: dict[int, None] | None = {}  # of the first pass
+        trained = (each for each in model.parameters() if each.requires_grad and not is_lazy(each))
+        self._handles = {
+            index: parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index))
+            for index, parameter in enumerate(trained)
+        }
+
+    def remove(self, *, but: int | None = None) -> None:
+        for index in self._handles.keys() - {but}:
+            if handle := self._handles.pop(index, None):
+                handle.remove()
+
+    def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if (order := self._order) is not None:
+            if index not in order:
+                order[index] = None
+                return
+            self._order = None
+            self.remove(but=[*order][-1])
+        if index in self._handles:
+            self._call()
