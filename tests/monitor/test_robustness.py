@@ -139,7 +139,8 @@ def test_with_no_free_file_descriptor_there_is_one_traceback(jobs):
     for rank in jobs.run_ranks(source, 2):
         shown, _, later = rank.stderr.partition("ValueError: the user's\n")
         assert (rank.returncode, rank.stdout, shown.count("Traceback")) == (1, "2 True\n", 1), rank
-        assert not later or ("tempfile.py" in later and "rankwise" not in later), rank  # torch 2.6 removes a folder.
+        assert "src/rankwise" not in later, rank  # torch 2.6's own exit handlers fail.
+        assert "rankwise:" not in later, rank
 
 
 def test_only_torchs_own_teardown_has_a_limit(jobs):
