@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 def test_it_is_named(simulated, model, where):
     """Ranks that share a real GPU slow each other down."""
     ranks = slow_jobs.start(simulated, model, 1, where)
-    ranks[0].wait_for("slows the job down", 180)
+    ranks[0].wait_for("slows the job down", 120)
     slow_jobs.finish(simulated, ranks)
     ((rank, _, line),) = slow_jobs.REPORT.findall(ranks[0].stderr)
     assert rank == "1"
