@@ -176,3 +176,81 @@ def test_models_and_checkpoints():
     with pytest.raises(pickle.UnpicklingError) as caught:
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert internals.refused_global(caught.value).endswith("Path")
+
+
+def test_a_call_that_is_asked_for_after_backward_comes_last():
+    order = []
+    x = torch.ones(1, requires_grad=True)
+
+    def on_gradient(_):
+        internals.call_after_backward(lambda: internals.call_after_backward(lambda: order.append("behind")))
+        internals.call_after_backward(lambda: order.append("first"))
+
+    x.register_hook(on_gradient)
+    x.backward()
+    assert order == ["first", "behind"]
+
+
+def noting_in(called):
+    def wrap(method):
+        def noting(*args, **kwargs):
+            called.add(method.__name__)
+            return method(*args, **kwargs)
+
+        return noting
+
+    return wrap
+
+
+@pytest.mark.ranks(2)
+def test_ddp_broadcasts_its_buffers_in_the_method_that_we_wrap():
+    model, called = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1)), set()
+    undo = internals.wrap_ddps_broadcast(noting_in(called))
+    model(torch.ones(2, 1)).sum().backward()
+    undo()
+    assert called == {"_sync_buffers"}
+    called.clear()
+    model(torch.ones(2, 1)).sum().backward()
+    assert not called
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 needs a GPU")
+@pytest.mark.ranks(2)
+def test_fsdp_waits_in_the_methods_that_we_wrap():
+    from torch.distributed.fsdp import fully_shard
+
+    model, called = fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (2,))), set()
+    undo = internals.wrap_fsdps_waits(noting_in(called))
+    (model(torch.ones(2, 2)) * 2).sum().backward()
+    undo()
+    assert internals.fsdp_is_loaded()
+    assert called == {"pre_forward", "pre_backward", "post_backward", "_root_post_backward_final_callback"}
+
+
+def test_a_wait_for_a_loader_is_known_by_its_frames(jobs):
+    source = """
+        import multiprocessing, os, sys, threading, time, torch
+        from rankwise import torch_internals as internals
+        from rankwise.monitor import stacks
+        may_go_on = multiprocessing.Event()
+        def collate(batch):
+            if batch == [1]:
+                may_go_on.wait()
+            frames = internals.frames_of_loading(stacks.frames_in(stacks.chain_of(sys._getframe())))
+            return os.getpid(), [function for _, _, function in frames]
+        def look(found):
+            while not found:
+                time.sleep(0.01)
+                chain = stacks.chain_of(sys._current_frames()[threading.main_thread().ident])
+                if internals.waits_for_loader(stacks.frames_in(chain)):
+                    found += internals.awaited_workers(chain)
+            may_go_on.set()
+        loader = torch.utils.data.DataLoader([0, 1], num_workers=2, collate_fn=collate, multiprocessing_context="fork")
+        batches, found = iter(loader), []
+        first, functions = next(batches)
+        threading.Thread(target=look, args=[found]).start()
+        second, _ = next(batches)
+        print(found == [(1, second), (0, first)], functions)
+    """
+    (rank,) = jobs.run_ranks(source, 1)
+    assert rank.stdout == "True ['fetch', 'collate']\n", rank

@@ -14,6 +14,7 @@ from rankwise.monitor.activity import Activity
 
 if TYPE_CHECKING:
     import weakref
+    from collections.abc import Callable
     from concurrent.futures import Future
 
     from torch.distributed import ProcessGroup, Store
@@ -53,6 +54,8 @@ class Runtime:
         self.exit_line: ExitLine | None = None
         self.muted_print = ""
         """The last, and where it was."""
+        self.release_from_debugger: Callable[[], None] | None = None
+        """Lets the ranks go on that wait for this one's last `breakpoint`."""
         self.stale_input = 0
         """The lines on standard input that were typed for another rank's debugger."""
         self.is_exiting = False

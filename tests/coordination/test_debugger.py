@@ -55,6 +55,12 @@ def test_one_can_step_over_a_collective(debug):
     assert (job.wait(120).returncode, "2201\n" in job.stdout) == (0, True), job
 
 
+def test_one_can_step_over_the_next_breakpoint(debug):
+    job, type_in = debug(SOURCE.replace("rw.breakpoint(1)", "for _ in range(20): rw.breakpoint(1)"))
+    type_in("next\n" * 19 + "continue\n" * 20)
+    assert (job.wait(120).returncode, job.stderr, "sum 2201 2" in job.stdout) == (0, "", True), job
+
+
 def test_on_nccl_one_can_look_at_the_result_of_a_collective(gpu):
     source = script("""
         read, write = os.pipe()

@@ -1,8 +1,10 @@
 """Reports that come by themselves: a standstill, a deadlock, a signal, and where a rank has left."""
 
 import os
+import pickle
 import re
 import signal
+import sys
 import time
 
 import psutil
@@ -150,3 +152,14 @@ main()
     assert (
         printed == f"  Its last muted print, at {at(source, 'no data')}: no data: FileNotFoundError: shard 7 3 <Tensor>"
     )
+
+
+@pytest.mark.ranks(1)
+def test_sys_exit_behaves_like_the_builtin():
+    class Program:
+        leave = sys.exit
+
+    with pytest.raises(SystemExit, match="3"):
+        Program().leave(3)
+    assert (pickle.loads(pickle.dumps(sys.exit)), sys.exit.__name__) == (sys.exit, "exit")
+    assert sys.exit is not sys.exit.__wrapped__

@@ -49,6 +49,8 @@ def breakpoint(rank: int = 0) -> None:
             raise ValueError(f"There is no rank {rank} in a job of {size}.")
         call.agree(subject=f"{_NAME}({operator.index(rank)})")
 
+    if release_earlier := runtime.current().release_from_debugger:  # The user may have stepped to here.
+        release_earlier()
     run(_NAME, None, agree)
     release = _prepare_release()
     if world.rank() != rank:
@@ -129,9 +131,10 @@ class _Debugger(pdb.Pdb):
         super().__init__(stdin=stdin, stdout=None if is_typed_here else sys.stdout, nosigint=True)
         self.prompt = f"(Pdb, rank {world.rank()})" + ("\n" if _sruns_pipe() else " ")  # srun shows only whole lines.
         self._release: Callable[[_Outcome], object] | None = release
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The user can step into the code that holds it.
         self._goes_on = False
         self._stepping_since: float | None = None
+        runtime.current().release_from_debugger = self._let_others_go
         ServiceThread(functools.partial(self._watch, _count_calls()), "rankwise-debugger").start()
 
     def message(self, msg: str, end: str = "\n") -> None:
@@ -168,3 +171,4 @@ class _Debugger(pdb.Pdb):
             release, self._release = self._release, None
             if release:
                 release(_Outcome(has_quit, _sruns_pipe(), self._commands.lines))
+                runtime.current().release_from_debugger = None

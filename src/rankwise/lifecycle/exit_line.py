@@ -1,7 +1,9 @@
 """The line at which the program has ended. Python has dropped the stack by the time that exit handlers run."""
 
 import functools
+import pkgutil
 import sys
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from rankwise.monitor import stacks
@@ -21,17 +23,7 @@ class ExitLine:
         modules = (frame for frame in stacks.chain_of(sys._getframe()) if frame.f_code.co_name == "<module>")
         self._script = [frame for frame in modules if frame.f_globals.get("__name__") == "__main__"]
         self._original = sys.exit
-
-        @functools.wraps(sys.exit)
-        def noting_exit(*code: object) -> NoReturn:
-            try:
-                self._original(*code)  # type: ignore[arg-type]
-            except SystemExit as error:
-                frames = stacks.frames_in(stacks.chain_of(sys._getframe().f_back))
-                vars(error)["_rankwise"] = _Witness(self, Exit(frames, error.code not in (None, 0)))
-                raise
-
-        self._wrapper = sys.exit = noting_exit
+        self._wrapper = sys.exit = _NotingExit(self, sys.exit)
 
     def read(self) -> Exit:
         return self._exit or Exit(stacks.frames_in(self._script))
@@ -39,6 +31,25 @@ class ExitLine:
     def close(self) -> None:
         if sys.exit is self._wrapper:
             sys.exit = self._original
+
+
+class _NotingExit:
+    """It is no function, since that would become a method in a class, and the builtin does not."""
+
+    def __init__(self, line: ExitLine, original: Callable[..., NoReturn]) -> None:
+        functools.update_wrapper(self, original)
+        self._line, self._original = line, original
+
+    def __call__(self, *code: object) -> NoReturn:
+        try:
+            self._original(*code)
+        except SystemExit as error:
+            frames = stacks.frames_in(stacks.chain_of(sys._getframe().f_back))
+            vars(error)["_rankwise"] = _Witness(self._line, Exit(frames, error.code not in (None, 0)))
+            raise
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pkgutil.resolve_name, ("sys:exit",)
 
 
 class _Witness:

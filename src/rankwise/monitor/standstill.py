@@ -33,7 +33,7 @@ def notice_of_standstill(snapshot: Snapshot, threshold: float) -> Notice | None:
         return _all_stand_still(places, threads[0], still) if still >= threshold else None
     if snapshot.size == 1 or len(living) < snapshot.size:  # Nobody is left to communicate with.
         return None
-    example = f"rank {living[0].rank} is at {threads[0].site}"
+    example = f"rank {living[0].rank} is at {_place_of(threads[0])}"
     return Notice("", f"no step or collective for {seconds:.0f} s. The ranks are busy: {example}.")
 
 
@@ -53,7 +53,11 @@ def _all_stand_still(places: list[overview.Place], first: Thread, seconds: float
     lines = text.describe_places(places, is_stalled=True)
     if len(places) > 1 or places[0].workers:
         return Notice(first.site, "\n".join([f"{lead}. {comfort}", *lines]))
-    return Notice(first.site, f"{lead}: all are at {' > '.join(first.stack[-3:]) or first.site}. {comfort}")
+    return Notice(first.site, f"{lead}: all are at {_place_of(first)}. {comfort}")
+
+
+def _place_of(thread: Thread) -> str:
+    return " > ".join(thread.stack[-3:]) or thread.site
 
 
 def _someone_waits(snapshot: Snapshot, threshold: float) -> bool:
