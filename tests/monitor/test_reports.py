@@ -85,6 +85,8 @@ STALLED = script("""
     if rw.rank() == int(sys.argv[2]):
         open("pipe").read()
     rw.barrier()
+    if sys.argv[1] == "os._exit":
+        os._exit(0)
 """)
 
 
@@ -117,6 +119,14 @@ def test_a_program_with_its_own_handler_goes_on_and_nothing_is_left(jobs):
     (jobs.folder / "pipe").write_text("")
     assert [(rank.wait().returncode, rank.stderr) for rank in ranks] == [(0, "")] * 3, ranks
     assert ((jobs.folder / "handled").exists(), psutil.wait_procs(helpers, 30)[1]) == (True, [])
+
+
+def test_a_program_that_ends_itself_right_after_a_stall_leaves_no_report(jobs):
+    ranks = stalled(jobs, "os._exit")
+    helpers = psutil.Process(ranks[0].pid).children(recursive=True)
+    (jobs.folder / "pipe").write_text("")
+    assert psutil.wait_procs(helpers, 30)[1] == []
+    assert [(rank.wait().returncode, rank.stderr) for rank in ranks] == [(0, "")] * 3, ranks
 
 
 @pytest.mark.parametrize(

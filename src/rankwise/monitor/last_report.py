@@ -10,7 +10,9 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from collections.abc import Callable
+from typing import NoReturn
 
 from rankwise import log
 from rankwise.monitor.connections import EventLoop
@@ -79,12 +81,20 @@ class _Printer:
         except OSError:
             os.close(self._file)
             raise
+        self._lock = threading.RLock()
+        self._is_open = True
+        self._restore_exit = self._wrap_exit()
 
     def set_text(self, text: str) -> None:
-        os.ftruncate(self._file, os.pwrite(self._file, text.encode(errors="replace"), 0))
+        with self._lock:
+            if self._is_open:
+                os.ftruncate(self._file, os.pwrite(self._file, text.encode(errors="replace"), 0))
 
     def close(self) -> None:
-        self.set_text("")
+        self._restore_exit()
+        with self._lock:
+            self.set_text("")
+            self._is_open = False
         os.close(self._file)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=1)
@@ -93,6 +103,25 @@ class _Printer:
         assert self._process.stdin is not None
         self._process.stdin.close()
         self._process.returncode = 0  # It is not this process's child.
+        self._lock, self._is_open = threading.RLock(), False
+
+    def _wrap_exit(self) -> Callable[[], None]:
+        """A program may call `os._exit` right after a long wait, before the monitor has seen that the wait is over."""
+        original = os._exit
+
+        @functools.wraps(original)
+        def exit_quietly(status: int) -> NoReturn:
+            with self._lock:
+                self.set_text("")
+                original(status)
+
+        def restore() -> None:
+            if os._exit is exit_quietly:
+                os._exit = original
+
+        exit_quietly.__module__ = "os"  # where pickle finds it
+        os._exit = exit_quietly
+        return restore
 
 
 def _on_ctrl_c(loop: EventLoop, call: Callable[[], None]) -> None:
