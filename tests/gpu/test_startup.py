@@ -94,6 +94,24 @@ def test_a_rank_may_be_done_long_before_the_others(gpu, then):
         assert (rank.returncode, rank.stdout, complaints) == (0, "" if then == "pass" else "2\n", []), rank
 
 
+def test_a_rank_survives_that_another_leaves_while_its_python_shuts_down(gpu):
+    """A thread that still waited for the other in nccl would then return, which aborts the process."""
+    source = script("""
+        class SlowToFree:
+            def __del__(self, sleep=time.sleep, mkdir=os.mkdir, access=os.access):
+                mkdir(f"{self.rank} shuts down")
+                while not access("0 shuts down", 0):
+                    sleep(0.02)
+                sleep(1)
+
+        last = SlowToFree()
+        last.rank = rw.init().rank
+        if rw.is_main():
+            until("1 shuts down")
+    """)
+    assert gpu.output_of(source, 2) == [""] * 2
+
+
 def test_a_rank_that_is_done_lets_its_last_collective_finish(gpu):
     source = script("""
         rw.init()

@@ -52,7 +52,9 @@ def leave(
     old.communicators.close()
 
     if has_devices:
-        _end_device_groups(old, aborts=bool(stuck or cause or error), ends_well=ends_well)
+        # Destroying would wait for a rank that goes on, and might return as Python shuts down, which aborts it.
+        exits_alone = old.is_exiting and not (old.monitor and old.monitor.all_leave_together)
+        _end_device_groups(old, aborts=bool(stuck or cause or error or exits_alone), ends_well=ends_well)
     elif ends_groups and in_trouble:
         _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
@@ -123,7 +125,7 @@ def _end_device_groups(old: Runtime, *, aborts: bool, ends_well: bool) -> None:
             graph.reset()
         torch_internals.abort_groups() if aborts else dist.destroy_process_group()
 
-    # A program that goes on may join again, so it waits for the others. At exit, that they still work is no news.
+    # A program that goes on may join again, so it waits for the others.
     is_patient = ends_well and not (aborts or graphs or old.is_exiting)
     limit = old.communicators.timeout if is_patient else _SECONDS_TO_TEAR_DOWN
     _tear_down(accelerators.on_device(old.world, end_groups), limit, is_quiet=old.is_exiting and not aborts)

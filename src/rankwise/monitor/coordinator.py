@@ -86,10 +86,16 @@ class Coordinator:
         if self._recovery and now >= self._recovery[0] + _SECONDS_TO_CONFIRM_A_RECOVERY:
             self._report_recovery()
 
-    def close(self, farewell: RankState) -> None:
+    def close(self, farewell: RankState) -> bool:
+        """Without the `farewell`, the ranks would take the closed sockets for a death.
+
+        Returns whether all ranks leave together: all have ended, and none has gone yet. The ranks are told that too.
+        """
         self.roster.record(farewell)
         self._report_recovery()
-        self.roster.close(farewell)
+        together = self.all_have_ended and len(self.roster.links) == self._size
+        self.roster.close({"farewell": farewell, "together": together})
+        return together
 
     def _on_state(self, state: RankState, poll: int) -> None:
         if self._poll and (poll == self._poll.number or state.has_ended):

@@ -85,10 +85,9 @@ class Roster:
             else:
                 check.tick()
 
-    def close(self, farewell: RankState) -> None:
-        """Or the ranks would take the closed sockets for a death."""
+    def close(self, last_message: dict[str, Any]) -> None:
         for link in self._ranks:
-            link.send({"farewell": farewell})
+            link.send(last_message)
             link.close()
 
     def _silent(self, last: RankState) -> RankState:

@@ -74,6 +74,8 @@ class Monitor:
         self._told: set[str] = set()
         self.obstacle: Cause | None = None
         """Why a wait in torch may never end, once the user has been told. Our own waits for torch then give up."""
+        self.all_leave_together = False
+        """After `stop`: whether every other rank is known to be leaving right now too."""
         self._farewell: tuple[Ending, float] | None = None
 
     # Before the thread starts
@@ -263,6 +265,7 @@ class Monitor:
     def _receive(self, message: dict[str, Any]) -> None:
         self._is_alert |= bool(message.get("alert"))
         self._job_has_failed |= "failed" in message
+        self.all_leave_together |= bool(message.get("together"))
         if "sample_lines" in message:
             self._sample_lines(message["sample_lines"])
         if decision := message.get("decision"):
@@ -310,7 +313,7 @@ class Monitor:
             self._serve(_BUSY_TICK)
         if self._coordinator:
             self._accept()
-            self._coordinator.close(farewell)
+            self.all_leave_together |= self._coordinator.close(farewell)
         for heartbeat in self._heartbeats:
             heartbeat.close()
         if self._probe.worker_stacks:
