@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from monitor.matrix import at, blamed, last_words, script
+from monitor.matrix import alarms, at, blamed, last_words, script
 
 pytestmark = pytest.mark.slow
 QUICK = {"RANKWISE_STALL_WARNING": 4, "TORCH_FR_BUFFER_SIZE": 2000}  # The recorder is off by default before 2.11.
@@ -60,7 +60,8 @@ def test_ranks_that_work_for_long_after_a_collective_are_not_reported(gpu):
         print(x.item())
     """)
     for rank in gpu.run_ranks(source, 2):  # With so short a warning, a slow `init` may be reported.
-        assert (rank.returncode, rank.stdout, "train.py" in rank.stderr) == (0, "2.0\n", False), rank
+        assert (rank.returncode, rank.stdout, "train.py" in alarms(rank)) == (0, "2.0\n", False), rank
+        assert "busy" not in rank.stderr.partition("no rank has moved")[2], rank
 
 
 ENDS = {

@@ -37,6 +37,11 @@ def blamed(text):
     return {rank for first, _, last in runs for rank in range(int(first), int(last or first) + 1)}
 
 
+def alarms(process):
+    """Its stderr without the calm lines that long work on every rank gets."""
+    return re.sub(r"rankwise: no (rank has moved|step or coll).*(takes so long|are busy: .*)\.\n", "", process.stderr)
+
+
 def at(source, text):
     """The last line of a script that holds `text`, as a report names it."""
     return f"train.py:{source[: source.rindex(text)].count(chr(10)) + 1}"

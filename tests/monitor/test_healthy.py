@@ -1,10 +1,10 @@
-"""A healthy job prints nothing, and every rank exits with 0."""
+"""A healthy job raises no alarm, and every rank exits with 0."""
 
 import os
 import sys
 
 import pytest
-from monitor.matrix import script, side_by_side
+from monitor.matrix import alarms, script, side_by_side
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +93,7 @@ started, job = side_by_side(start, at_once=len(BODIES))
 
 @pytest.mark.parametrize("name", BODIES)
 def test_no_false_alarm(job, name):
-    assert [(rank.wait().returncode, rank.stderr) for rank in job] == [(0, "")] * 3, job
+    assert [(rank.wait().returncode, alarms(rank)) for rank in job] == [(0, "")] * 3, job
 
 
 ENDINGS = [

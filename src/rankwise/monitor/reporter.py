@@ -105,7 +105,7 @@ class Reporter:
             if finding:
                 notify_in_time(self._describe(finding, snapshot))
         if speaks and len(self._standstills) < _MOST_STANDSTILLS and not self._settings.is_interactive:
-            notice = standstill.notice_of_standstill(snapshot, self._threshold)
+            notice = standstill.notice_of_standstill(snapshot, self._threshold, is_first=not self._standstills)
             if notice and notice.topic not in self._standstills:
                 self._standstills.add(notice.topic)
                 notify_in_time(notice.text)

@@ -15,7 +15,7 @@ class Notice(NamedTuple):
     text: str
 
 
-def notice_of_standstill(snapshot: Snapshot, threshold: float) -> Notice | None:
+def notice_of_standstill(snapshot: Snapshot, threshold: float, *, is_first: bool) -> Notice | None:
     """It cannot be told from long honest work, so it claims no fault."""
     seconds = diagnosis.seconds_without_progress(snapshot)
     if seconds < threshold or _someone_waits(snapshot, threshold):
@@ -32,6 +32,8 @@ def notice_of_standstill(snapshot: Snapshot, threshold: float) -> Notice | None:
     if still >= threshold / 2:
         return _all_stand_still(places, threads[0], still) if still >= threshold else None
     if snapshot.size == 1 or len(living) < snapshot.size:  # Nobody is left to communicate with.
+        return None
+    if not is_first:  # The user knows that this job works for long, and has been shown where.
         return None
     example = f"rank {living[0].rank} is at {_place_of(threads[0])}"
     return Notice("", f"no step or collective for {seconds:.0f} s. The ranks are busy: {example}.")
@@ -51,9 +53,11 @@ def is_stalled(snapshot: Snapshot, seconds: float) -> bool:
 def _all_stand_still(places: list[overview.Place], first: Thread, seconds: float) -> Notice:
     lead, comfort = f"no rank has moved for {seconds:.0f} s", "That is fine if this step takes so long."
     lines = text.describe_places(places, is_stalled=True)
-    if len(places) > 1 or places[0].workers:
+    running = [place for place in places if place.kind != "finished"]
+    if len(running) > 1 or running[0].workers:
         return Notice(first.site, "\n".join([f"{lead}. {comfort}", *lines]))
-    return Notice(first.site, f"{lead}: all are at {_place_of(first)}. {comfort}")
+    who = "all" if len(places) == 1 else "all that still run"
+    return Notice(first.site, f"{lead}: {who} are at {_place_of(first)}. {comfort}")
 
 
 def _place_of(thread: Thread) -> str:
