@@ -10,7 +10,11 @@ from support.probe import PROBE, check_job, noise
 
 from rankwise.cli import main
 
-COMMAND = "import runpy; runpy.run_module('rankwise', run_name='__main__')"
+COMMAND = """
+import runpy, signal
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The suite may run under nohup.
+runpy.run_module("rankwise", run_name="__main__")
+"""
 SAY = "import json, os, signal, sys, time\nsay = lambda *told: os.write(1, json.dumps(told).encode() + b'\\n')\n"
 
 

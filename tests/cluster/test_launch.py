@@ -60,7 +60,7 @@ def test_srun_and_torchrun(cluster, jobs):
 
 def test_open_mpi_across_nodes(cluster):
     check_job(cluster.run(f"{cluster.openmpi} -x PATH -n 3 -H {B}:2,{C}:1 python probe.py"), "openmpi", [B, B, C])
-    assert list(cluster.home.glob(".cache/rankwise/*")) == []
+    assert [path.name for path in cluster.home.glob(".cache/rankwise/*")] == ["status"]
 
 
 def test_mpich_across_nodes(cluster):

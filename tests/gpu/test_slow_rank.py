@@ -16,7 +16,7 @@ def test_it_is_named(simulated, model, where):
     slow_jobs.finish(simulated, ranks)
     ((rank, _, line),) = slow_jobs.REPORT.findall(ranks[0].stderr)
     assert rank == "1"
-    assert (at(slow_jobs.SOURCE, "# slow loader") if where == "loader" else "its GPU may be slower") in line
+    assert (at(slow_jobs.SOURCE, "# slow loader") if where == "loader" else "Its GPU may be slower") in line
 
 
 def test_a_host_that_is_late_while_its_gpu_has_work_costs_nothing(simulated):

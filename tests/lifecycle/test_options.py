@@ -7,6 +7,7 @@ from rankwise import LaunchError
 from rankwise.lifecycle.options import Options, read_options
 
 VARIABLES = {"DEVICE": "cuda:1", "BACKEND": "NCCL", "SHARE_GPU": "True"}
+VARIABLES |= {"STATUS": "off", "STATUS_DIR": "/status"}
 VARIABLES |= {"TIMEOUT": "1.5", "STARTUP_TIMEOUT": "2", "STALL_WARNING": "0"}
 
 
@@ -17,12 +18,12 @@ def unset(monkeypatch):
 
 
 def test_an_argument_beats_its_variable_which_beats_the_default(monkeypatch):
-    assert read_options(None, None) == Options(None, None, False, 1800, 600, 120)
+    assert read_options(None, None) == Options(None, None, False, True, None, 1800, 600, 120)
     for name, value in VARIABLES.items():
         monkeypatch.setenv(f"RANKWISE_{name}", value)
-    assert read_options(None, None) == Options(torch.device("cuda:1"), "nccl", True, 1.5, 2, 0)
+    assert read_options(None, None) == Options(torch.device("cuda:1"), "nccl", True, False, "/status", 1.5, 2, 0)
     given = read_options("cpu", "gloo", timeout=timedelta(minutes=1), startup_timeout=7, stall_warning=8)
-    assert given == Options(torch.device("cpu"), "gloo", True, 60, 7, 8)
+    assert given == Options(torch.device("cpu"), "gloo", True, False, "/status", 60, 7, 8)
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,13 @@ def test_looking_at_the_threads_never_starts_a_collection(jobs):
         gc.set_threshold(1)
         sys.setswitchinterval(1e-5)
         for _ in range(1500):
-            describe_threads(sample_threads(None), with_exceptions=True)
+            samples = sample_threads(None)
+            describe_threads(samples, dict.fromkeys(samples, 0), with_exceptions=True)
         print(gc.isenabled(), gc.get_threshold()[0], flush=True)
         os._exit(0)
     """)
-    assert jobs.start(source).wait().stdout == "True 1\n"
+    process = jobs.start(source).wait()
+    assert process.stdout == "True 1\n", process
 
 
 @pytest.mark.parametrize("size", [2, 3])
