@@ -8,6 +8,7 @@ from unittest import mock
 
 import rankwise as rw
 from benchmarks import collectives, memory, monitor, resuming, scale, startup, status
+from rankwise.monitor.timing.tracker import steps_to_time
 
 PARTS = ("collectives", "scheduling", "memory", "startup", "monitor", "status", "slow_ranks", "resuming", "scale")
 
@@ -70,7 +71,10 @@ def report_monitor(options):
 
 def report_status(options):
     with mock.patch.dict(os.environ, RANKWISE_STALL_WARNING="0"):  # It sets up the hooks itself.
-        print(f"The hooks add {on_ranks(2, status.measure_hooks) * 1e6:.0f} µs to a step that is timed.")
+        timed, other = (on_ranks(2, status.measure_hooks, is_timed) for is_timed in (True, False))
+    share = steps_to_time(2) * 0.01 / 120  # of steps of 10 ms, with the default `stall_warning`
+    print(f"The hooks add {timed * 1e6:.0f} µs to a step that is timed, and {other * 1e6:.0f} µs to any other.")
+    print(f"That is {(share * timed + (1 - share) * other) / 0.01:.2%} of a step of 10 ms.")
     print(f"The status of 16,384 ranks is built in {ms(status.measure_snapshot())} ms.")
     for name, seconds in status.measure_answers().items():
         print(f"`rankwise status` answers for {name} within {seconds:.2f} s.")

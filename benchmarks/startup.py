@@ -1,6 +1,7 @@
 """What rankwise adds to the start of a two-rank job. Run as a script, this is one rank of one sample."""
 
 import compileall
+import gc
 import importlib.util
 import json
 import os
@@ -55,6 +56,7 @@ def _wait_for_go():
 def _be_rank(way):
     import torch.distributed as dist
 
+    gc.collect()  # Importing torch leaves a full collection due, which would fall on whatever comes next.
     seconds, start = {}, _wait_for_go()
     if way == "rankwise":
         import rankwise

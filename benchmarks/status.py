@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import random
 import signal
 import statistics
@@ -31,14 +32,14 @@ JOBS = {"slow": 20, "nobody": 50, "anybody": 20}
 _WORK, _STALL_WARNING = 0.05, 3
 
 
-def measure_hooks():
-    """The CPU seconds that the hooks add to a DDP step, if every step is timed. This runs on every rank.
+def measure_hooks(is_timed):
+    """The CPU seconds that the hooks add to a DDP step that is timed, or to one that is not. This runs on every rank.
 
     They are lost in the noise of a real step, so the model is tiny, and blocks with and without them take turns.
     """
     net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
     model, optimizer, x = rw.ddp(net), torch.optim.SGD(net.parameters(), lr=0), torch.randn(4, 4)
-    timer = StepTimer(torch.device("cpu"), interval=1e-9)
+    timer = StepTimer(torch.device("cpu"), interval=1e-9 if is_timed else math.inf)
 
     def block():
         start = time.thread_time()
@@ -54,7 +55,7 @@ def measure_hooks():
         with_hooks = block()
         hooks.remove()
         differences.append(with_hooks - block())
-    assert timer.times
+    assert bool(timer.times) == is_timed
     return statistics.median(differences)
 
 
