@@ -41,15 +41,19 @@ def measure_hooks(is_timed):
     model, optimizer, x = rw.ddp(net), torch.optim.SGD(net.parameters(), lr=0), torch.randn(4, 4)
     timer = StepTimer(torch.device("cpu"), interval=1e-9 if is_timed else math.inf)
 
-    def block():
-        start = time.thread_time()
-        for _ in range(20):
+    def train(steps):
+        for _ in range(steps):
             model(x).sum().backward()
             optimizer.step()
+
+    def block():
+        train(2)  # New hooks settle in these. A job pays for that once.
+        start = time.thread_time()
+        train(20)
         return (time.thread_time() - start) / 20
 
     differences = []
-    for _ in range(300):
+    for _ in range(600):
         hooks = TorchHooks(timer, times_waits=True)
         hooks._watch_backward(net)
         with_hooks = block()
