@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 from collections.abc import Callable
 from typing import NoReturn
@@ -42,7 +43,7 @@ class LastReport:
         if text == self._text:
             return
         self._text, self._has_reported = text, self._has_reported and bool(text)
-        with contextlib.suppress(OSError):  # No process or file descriptor is free, or there is no shell.
+        with contextlib.suppress(OSError):  # No process or descriptor is free, or there is no shell or /dev/shm.
             self._printer = self._printer or _Printer()
             is_due = text and not self._has_reported and not log.is_muted()
             lead = f"rankwise: rank {self._rank} was ended during a stall, as by SIGTERM."
@@ -72,7 +73,9 @@ class _Printer:
     """A small process that prints a text if this one dies."""
 
     def __init__(self) -> None:
-        self._file = os.memfd_create("rankwise")
+        # In memory, since the usual temporary folder may be on the file server that the job waits for.
+        self._file, path = tempfile.mkstemp(prefix="rankwise-", dir="/dev/shm")
+        os.unlink(path)
         try:
             command = ["/bin/sh", "-c", _PRINTER, "rankwise-last-report", *log.file_names()]
             self._process = subprocess.Popen(
