@@ -15,10 +15,15 @@ pytest_plugins = ["pytester"]
 HEADER = "import os, signal, subprocess, time, warnings, pytest, torch, rankwise as rw\n"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def torch_is_loaded():
+    """pytester unloads whatever is imported once it exists, and torch cannot be loaded twice."""
+    processes._warm_up()
+
+
 @pytest.fixture
 def run(pytester):
     """Runs a suite in this process, and checks that it leaves no child."""
-    processes._warm_up()  # pytester unloads whatever a run imports, and torch cannot be loaded twice.
 
     def run(source, *options):
         pytester.makepyfile(test_user=HEADER + textwrap.dedent(source))
@@ -259,3 +264,31 @@ def test_a_forked_rank_keeps_a_fixtures_seed_and_can_use_threads(run):
             assert torch.zeros(1_000_000).exp().sum() == 1_000_000
     """
     run(source).assert_outcomes(passed=1)
+
+
+def test_a_forked_rank_runs_no_finalizer_of_what_pytest_left(run, pytester):
+    source = """
+        import gc, weakref
+
+        class Loop:
+            def __init__(self):
+                self.itself = self
+
+        def record():
+            with open("finalized", "a") as file:
+                print(os.getpid(), file=file)
+
+        @pytest.fixture
+        def garbage():
+            gc.disable()
+            weakref.finalize(Loop(), record)
+            yield
+            gc.enable()
+            gc.collect()
+
+        @pytest.mark.ranks(2)
+        def test_it(garbage):
+            gc.collect()
+    """
+    run(source).assert_outcomes(passed=1)
+    assert (pytester.path / "finalized").read_text() == f"{os.getpid()}\n"

@@ -1,6 +1,7 @@
 """Starting a test's ranks: forked from pytest where that is safe, and as new pytest runs elsewhere."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -63,10 +64,8 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
     environment = supervisor.environment(rank, size)
     random_state = random.getstate()  # Python reseeds a forked child, but a fixture may have chosen the seed.
     flush_output()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `can_fork` has looked at
-        if pid := os.fork():
-            return Fork(pid)
+    if pid := _fork_without_garbage():
+        return Fork(pid)
     code = 1
     try:
         os.setsid()
@@ -105,6 +104,19 @@ def rerun(job: Job, rank: int, size: int, item: pytest.Function, shares_gpu: boo
         stdin=subprocess.DEVNULL,
         start_new_session=True,
     )
+
+
+def _fork_without_garbage() -> int:
+    """What earlier tests left is pytest's to collect. In a rank, finalizers would act on pytest's children."""
+    parent = os.getpid()
+    gc.freeze()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which `can_fork` has looked at
+            return os.fork()
+    finally:
+        if os.getpid() == parent:
+            gc.unfreeze()
 
 
 def _end_openmp_threads() -> None:
