@@ -9,15 +9,15 @@ import rankwise as rw
 
 # Task 0 is rank 0 alone, as it would be in a job. Each other task holds a quarter of the ranks, as threads.
 ROLL_CALL = """
-    import json, os, resource, sys
+    import json, os, resource, sys, time
     from concurrent.futures import ThreadPoolExecutor
 
     from rankwise import Placement
-    from rankwise.rendezvous import devices, meeting, roll_call
+    from rankwise.rendezvous import devices, meeting, roll_call, store
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))  # as is usual
     size, task = int(sys.argv[1]), int(os.environ["SLURM_PROCID"])
-    requests, real_round = [], roll_call._round
+    requests, real_round, real_serve = [], roll_call._round, store.serve
 
     class Counted:
         def __init__(self, store, number):
@@ -27,23 +27,31 @@ ROLL_CALL = """
             requests.append(name)
             return getattr(self.store, name)
 
+    def serve(*arguments, **options):
+        connection = real_serve(*arguments, **options)
+        open("serving", "w").close()
+        return connection
+
     def join(rank):
         placement = Placement(rank=rank, world_size=size, launcher="test", host="gpu-a01", job_id="large")
         return meeting.meet(placement, devices.DeviceRequest("cpu", "gloo"), 100)
 
-    roll_call._round = Counted
+    roll_call._round, store.serve = Counted, serve
+    while task and not os.path.exists("serving"):  # A thousand threads that knock would leave rank 0 no core to start.
+        time.sleep(0.05)
     ranks = range(task, size, 4) if task else [0]
     with ThreadPoolExecutor(len(ranks)) as pool:
         meetings = list(pool.map(join, ranks))  # All stay connected.
     assignments = [[each.node_rank, each.local_rank, each.local_size] for _, _, each, _ in meetings]
     json.dump({"assignments": assignments, "requests": len(requests)}, open(f"task-{task}.json", "w"))
-    store = meetings[0].store.store
-    store.set(f"done/{task}", "")
+    keys = meetings[0].store.store
+    keys.set(f"done/{task}", "")
     if task == 0:
-        store.wait([f"done/{other}" for other in range(5)])
+        keys.wait([f"done/{other}" for other in range(5)])
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it can abort when many threads each make a TCPStore")
 def test_the_roll_call_assigns_1024_ranks_under_the_usual_limit_on_open_files(cluster, jobs):
     job = cluster.run(f"srun -N3 -n5 -m block python {jobs.script(ROLL_CALL)} 1024")
     assert job.returncode == 0, job
