@@ -5,7 +5,7 @@ import re
 from monitor.matrix import script
 
 SOURCE = script("""
-    import json, random
+    import ctypes, json, random
     model_kind, late, where, seconds, limit = *sys.argv[1:4], *map(float, sys.argv[4:])
     world = rw.init(stall_warning=limit)
     rw.seed(0, per_rank=False)
@@ -35,6 +35,8 @@ SOURCE = script("""
     def load():
         if extra and where == "loader":
             time.sleep(extra)  # slow loader
+        if extra and where == "gil":
+            ctypes.PyDLL(None).usleep(int(extra * 1e6))  # slow gil
         until = time.perf_counter() + extra * (where == "python")
         while time.perf_counter() < until: pass  # slow python
         return torch.randn(4, 4, device=world.device)

@@ -22,6 +22,7 @@ started, job = side_by_side(start, at_once=2)
         ("ddp", 1, "loader"),
         ("plain", 0, "backward"),
         ("buffers", 2, "python"),
+        ("plain", 1, "gil"),
         ("no optimizer", 1, "loader"),
         ("calls", 2, "loader"),
         pytest.param(

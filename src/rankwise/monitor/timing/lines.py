@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+import time
 
 from rankwise.monitor import threads
 from rankwise.monitor.records import LineCounts
@@ -21,15 +22,17 @@ class LineSampler:
     def __init__(self, timer: StepTimer, interval: float) -> None:
         self._timer, self._interval = timer, interval
         self._samples = 0
-        self._counts: dict[str, int] = {}
+        self._seconds = 0.0
+        self._seconds_at: dict[str, float] = {}
         self._stopped = threading.Event()
         ServiceThread(self._run, "rankwise-lines").start()
         timer.is_sampled = True
         _change_switch_interval(_USUAL_SWITCH_INTERVAL, _SHORT_SWITCH_INTERVAL)
 
     def counts(self) -> LineCounts:
-        most_seen = sorted(self._counts.copy().items(), key=lambda item: -item[1])[:_MOST_LINES]
-        return LineCounts(self._samples, dict(most_seen))
+        most_seen = sorted(self._seconds_at.copy().items(), key=lambda item: -item[1])[:_MOST_LINES]
+        samples, total = self._samples, self._seconds
+        return LineCounts(samples, {line: round(samples * seconds / total) for line, seconds in most_seen})
 
     def stop(self) -> None:
         _change_switch_interval(_SHORT_SWITCH_INTERVAL, _USUAL_SWITCH_INTERVAL)
@@ -42,11 +45,18 @@ class LineSampler:
 
     def _run(self) -> None:
         pauses = random.Random()  # Regular ones could fall in step with the loop.
-        while not self._stopped.wait(pauses.uniform(0, 2 * self._interval)):
+        while True:
+            pause = pauses.uniform(0, 2 * self._interval)
+            due = time.monotonic() + pause
+            if self._stopped.wait(pause):
+                return
+            # A line that keeps the GIL or the core holds this thread up, and is seen too seldom. So the delay counts.
+            seconds = self._interval + max(0, time.monotonic() - due)
             self._samples += 1
+            self._seconds += seconds
             if not self._timer.is_waiting:
                 line = threads.line_of_main_thread()
-                self._counts[line] = self._counts.get(line, 0) + 1
+                self._seconds_at[line] = self._seconds_at.get(line, 0) + seconds
 
 
 def _change_switch_interval(old: float, new: float) -> None:
