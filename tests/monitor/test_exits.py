@@ -94,7 +94,12 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(jobs):
 
 @pytest.mark.slow
 def test_torchrun_names_the_culprit(jobs):
-    path = jobs.script(script(WORK, "rw.init()\nwork()"))
+    slow_exit = """
+        import weakref, rankwise.lifecycle.exits
+        rankwise.lifecycle.exits._HEAD_START = 100  # On a busy machine, Python itself takes seconds to exit.
+        weakref.finalize(sys, time.sleep, 3 * int(os.environ["RANK"]))
+    """
+    path = jobs.script(script(WORK, slow_exit, "rw.init()\nwork()"))
     torchrun = jobs.command(["torchrun", "--nproc-per-node=2", "--master-port", jobs.free_port(), path]).wait(120)
     assert torchrun.returncode == 1
     assert "[rank1]: ValueError: bad batch" in torchrun.stderr
