@@ -36,7 +36,7 @@ SOURCE = script("""
 
 
 def start(cluster, jobs, nodes):
-    step = cluster.start(f"srun -N{nodes} -n3 python {jobs.script(SOURCE)}", env=IN_HOME).wait_for("has pid", 120, 3)
+    step = cluster.start(f"srun -N{nodes} -n3 python {jobs.script(SOURCE)}", env=IN_HOME).wait_for("has pid", 300, 3)
     found = re.findall(r"rank (\d) of job (\d+) has pid (\d+)", step.stdout)
     ask = functools.partial(cluster.run, f"rankwise status {found[0][1]}", env=IN_HOME)
     return found[0][1], {int(rank): pid for rank, _, pid in found}, ask

@@ -41,7 +41,8 @@ def debug(jobs):
 def test_the_others_wait_with_no_report_and_no_timeout(debug):
     job, type_in = debug(timeout=8)
     job.wait_for("(Pdb, rank 1)", 120)
-    type_in("p own\nprint('typed', own)\nnext\n")
+    after_adding = at(SOURCE, "total =").partition(":")[2]  # Since Python 3.13, pdb stops a line earlier.
+    type_in(f"p own\nprint('typed', own)\nuntil {after_adding}\n")
     job.wait_for("(Pdb, rank 1)", count=4)
     time.sleep(10)  # Past the timeout.
     type_in("own = 0\ncontinue\n")
