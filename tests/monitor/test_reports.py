@@ -101,8 +101,12 @@ def stalled(jobs, how="plain", late=1):
 @pytest.mark.parametrize(("number", "name"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGINT, "Ctrl-C")])
 def test_a_signal_during_a_stall_leaves_one_report_and_ends_the_job_as_ever(jobs, number, name, how, late):
     ranks = stalled(jobs, how, late)
+    # The signals go out one by one. If the second coordinator ran on after the first, it would rightly take over.
+    ranks[2].signal(signal.SIGSTOP)
+    assert eventually(lambda: psutil.Process(ranks[2].pid).status() == psutil.STATUS_STOPPED)
     for rank in ranks:
         rank.signal(number)
+    ranks[2].signal(signal.SIGCONT)
     assert ranks[late].wait().returncode == -number or "KeyboardInterrupt" in ranks[late].stderr, ranks
     if how == "plain" or number == signal.SIGTERM:  # The child has gloo's sockets.
         assert all(rank.wait().returncode for rank in ranks), ranks
