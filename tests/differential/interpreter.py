@@ -47,6 +47,7 @@ def checked(name, own, group, root):
 
 def raw(name, own, group, root, asynchronous=False):
     parts = [own.clone() for _ in range(group.size())] if name == "gather" and root == RANK else None
+    kept.append(parts)
     function, *arguments = {
         "sum": (dist.all_reduce, own),
         "broadcast": (dist.broadcast, own, root),
