@@ -3,6 +3,7 @@
 import functools
 import re
 
+import torch
 from monitor.matrix import at, script
 from support.processes import eventually
 from support.status import shown_with
@@ -61,9 +62,11 @@ def test_each_state_of_a_job(cluster, jobs):
         shown_with(ask, *texts)
         (jobs.folder / name).unlink()
 
+    # A stop may leave the others in the backward pass, where only the flight recorder shows that they wait.
+    others = ["waiting in"] if torch.__version__ >= "2.11" else []
     for rank, host in enumerate(cluster.nodes):  # The first and the last are the coordinators.
         cluster.run(f"kill -STOP {pids[rank]}")
-        shown_with(ask, f"rank {rank} ({host}, pid {pids[rank]})  not answering", "waiting in", "are 0 s old")
+        shown_with(ask, f"rank {rank} ({host}, pid {pids[rank]})  not answering", *others, "are 0 s old")
         cluster.run(f"kill -CONT {pids[rank]}")
     shown_with(ask, *healthy)
 
