@@ -76,7 +76,7 @@ class Runtime:
     @property
     def failure(self) -> Cause | None:
         """Why the job has failed: the cause for which this rank first gave up a group."""
-        return next(iter(self.activity.failures.copy().values()), None)
+        return self.activity.first_failure
 
     def finish_writing(self) -> bool:
         """Wait for the last checkpoint's write. False if it has failed."""

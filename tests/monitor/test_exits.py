@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from monitor.matrix import last_words, script, side_by_side
 
 WORK = """
@@ -124,6 +125,33 @@ def test_torch_multiprocessing_names_the_culprit(jobs):
     assert "Process 1 terminated with the following error" in parent.stderr, parent
     if sys.version_info < (3, 12):  # Later ones have dropped the exception by the time the rank leaves.
         assert ") raised ValueError: bad batch" in parent.stderr, parent
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the flight recorder is off by default")
+def test_an_interrupted_rank_knows_the_cause_as_soon_as_it_wakes(jobs):
+    """Or it would leave as if all were well, and race the culprit to the launcher."""
+    source = script("""
+        from rankwise import runtime, torch_internals
+        from rankwise.lifecycle import leaving
+        break_gloo = torch_internals.break_gloo
+
+        def break_and_hold_the_monitor(*arguments):
+            is_broken = break_gloo(*arguments)
+            until("looked")
+            return is_broken
+
+        torch_internals.break_gloo = break_and_hold_the_monitor
+        leaving._LINGER = 100  # Rank 1 keeps its connections open.
+        if rw.init().rank == 0:
+            try:
+                dist.barrier()
+            except RuntimeError:
+                print(*runtime.current().failure.ranks, *runtime.current().activity.fresh_failure.ranks)
+            finally:
+                open("looked", "w").close()
+    """)
+    survivor, _ = jobs.run_ranks(source, 2)
+    assert survivor.stdout == "1 1\n", survivor
 
 
 def test_with_the_monitor_off_a_death_is_still_an_error(jobs):

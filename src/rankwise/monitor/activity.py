@@ -32,10 +32,20 @@ class Activity:
     """The one record of failure: the groups, ours or torch's, that this rank has given up, and why. In order."""
     survived: int = 0
     """How many of those came before the last of our calls that worked."""
+    interruption: Cause | None = None
+    """Why the monitor interrupts a call right now. The caller may wake before that is among the failures."""
     timer: StepTimer | None = None
     """While the monitor is on."""
 
     @property
+    def first_failure(self) -> Cause | None:
+        return self._failure_after(0)
+
+    @property
     def fresh_failure(self) -> Cause | None:
         """The first that the program has not moved on from."""
-        return next(iter(list(self.failures.copy().values())[self.survived :]), None)
+        return self._failure_after(self.survived)
+
+    def _failure_after(self, count: int) -> Cause | None:
+        interruption = self.interruption  # Read first, since it is cleared last.
+        return next(iter(list(self.failures.copy().values())[count:]), interruption)

@@ -293,9 +293,13 @@ class Monitor:
                         self._interrupt(operation, decision)
 
     def _interrupt(self, operation: Operation, decision: Decision) -> None:
-        is_broken = self._probe.interrupt(operation, decision.peers)
-        if is_broken:
-            self._activity.failures.setdefault(operation.group, decision.cause)
+        self._activity.interruption = decision.cause
+        try:
+            is_broken = self._probe.interrupt(operation, decision.peers)
+            if is_broken:
+                self._activity.failures.setdefault(operation.group, decision.cause)
+        finally:
+            self._activity.interruption = None
         if operation.owner == "torch":  # Its error names nobody, and the program may catch it.
             self._announce(operation, decision.cause, is_sure=is_broken)
 
