@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Many tests mostly wait, so this pays even on two cores.
 WORKERS := -n 3
-CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables
+CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables procps
 
 .PHONY: demo test test-gpu quick lint bench versions cluster-packages
 

@@ -128,5 +128,6 @@ class Cluster:
 
     def close(self):
         """Cancel the jobs that are left, then end what MPI launchers left on the nodes."""
+        print(self.run("ps -e --forest -o etimes,time,stat,wchan:20,args").stdout)  # Shown if the test has failed.
         self.run("scancel --me --full --signal=KILL; scancel --me; while [[ $(squeue -h) ]]; do sleep 0.1; done")
         kill(set(self._init.children(recursive=True)) - self._daemons)
