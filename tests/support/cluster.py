@@ -16,6 +16,7 @@ from support.processes import Process, eventually, kill
 
 SCRIPT = Path(__file__).with_name("cluster.sh")
 NODES = ("gpu-a01", "gpu-a02", "gpu-b7")
+SECONDS_TO_HANG = 300  # Beside the largest tests on two cores, a rank gets a tenth of a core.
 PROGRAMS = (
     "slurmctld",
     "slurmd",
@@ -96,11 +97,11 @@ class Cluster:
         shell = ["env", f"--chdir={self._jobs.folder}", SCRIPT, "on", host, "bash", "-c", command]
         return self._jobs.command([*enter, *shell], env=env, kind=_Entered)
 
-    def run(self, command, *, host="login", env=None, timeout=120):
+    def run(self, command, *, host="login", env=None, timeout=SECONDS_TO_HANG):
         """`start`, waited for. The return code is the caller's to check."""
         return self.start(command, host=host, env=env).wait(timeout)
 
-    def sbatch(self, script, *options, env=None, timeout=120):
+    def sbatch(self, script, *options, env=None, timeout=SECONDS_TO_HANG):
         """Run a batch script to its end. The Process has the job's stdout, stderr and return code."""
         job = Path(tempfile.mkdtemp(prefix="sbatch-", dir=self._jobs.folder)).name
         (self._jobs.folder / job / "job.sh").write_text("#!/bin/bash\n" + textwrap.dedent(script))
