@@ -124,6 +124,7 @@ def test_a_plain_torch_file_loads_as_it_is(tmp_path):
         assert_identical(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 def test_plain_torch_opens_it_without_rankwise(jobs):
     rw.save_checkpoint({"step": 3}, jobs.folder / "last.pt")
     source = """

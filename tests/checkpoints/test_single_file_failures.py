@@ -147,6 +147,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(jobs):
     assert process.stdout == "[Errno 28] No space left on device: 'disk/last.pt' ['last.pt'] earlier\n", process
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_loses_nothing_and_the_next_save_cleans_up(jobs):
     source = """
         import resource, signal, torch, rankwise as rw

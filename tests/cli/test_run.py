@@ -30,6 +30,7 @@ def told(process):
     return sorted(map(json.loads, process.stdout.splitlines()))
 
 
+@pytest.mark.slow
 def test_its_ranks_form_a_job(jobs, run):
     process = run("-n", 2, jobs.script(PROBE))
     check_job(process, "torchrun", [socket.gethostname()] * 2)

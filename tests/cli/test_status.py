@@ -38,6 +38,7 @@ def test_a_job_runs_and_has_finished(jobs, size):
 
 
 @pytest.mark.parametrize(("end", "words"), [("1 / 0", "raised ZeroDivisionError"), ("sys.exit(3)", "has left the job")])
+@pytest.mark.slow
 def test_a_failed_job_shows_its_cause(jobs, end, words):
     source = script(f"""
         def main():
@@ -53,6 +54,7 @@ def test_a_failed_job_shows_its_cause(jobs, end, words):
     assert f"  {at(source, end)} in main" in rest
 
 
+@pytest.mark.slow
 def test_of_several_jobs_the_one_that_runs_is_meant_and_else_they_are_listed(jobs):
     jobs.start(script("rw.init()"), env={"PBS_JOBID": "77.head"}).wait()
     for name in ("first.py", "second.py"):

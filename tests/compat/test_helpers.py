@@ -118,6 +118,7 @@ def test_the_replaced_print():
     assert pickle.loads(pickle.dumps(print)) is builtins.print
 
 
+@pytest.mark.slow
 def test_numba_imports_and_compiles_a_print_after_it_was_replaced(jobs):
     pytest.importorskip("numba")
     source = """

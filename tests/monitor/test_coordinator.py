@@ -82,6 +82,7 @@ def test_beats_that_piled_up_are_no_grounds_for_a_report(bench, capsys):
     assert (bench.coordinator.is_busy, capsys.readouterr().err) == (False, "")
 
 
+@pytest.mark.slow
 def test_a_wait_that_needs_no_decision_is_polled_less_and_less_often(small):
     waiter = small.heard[small.links[0]]
     for seconds in range(1, 100):

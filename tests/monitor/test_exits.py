@@ -65,6 +65,7 @@ def test_a_clean_exit_tears_down_but_not_in_a_forked_child(jobs):
     assert [(rank.returncode, rank.stdout, rank.stderr) for rank in ranks] == [(0, "True 1\nFalse 1\n", "")] * 2
 
 
+@pytest.mark.slow
 def test_after_a_death_every_call_raises_and_the_program_can_save(jobs):
     source = script("""
         rw.init()

@@ -88,6 +88,7 @@ def test_a_pinned_rank_warns_and_stays_pinned():
     assert os.sched_getaffinity(0) == one
 
 
+@pytest.mark.slow
 def test_a_mask_per_rank_is_not_divided_again_even_behind_a_wrapper(jobs):
     script = jobs.script(
         DESCRIBE
@@ -104,6 +105,7 @@ print(rw.configure_threads())
     assert wrapped.wait().stdout == "8\n", wrapped
 
 
+@pytest.mark.slow
 def test_torchruns_default_is_not_the_users_own_1(jobs):
     script = jobs.script(DESCRIBE + "import rankwise as rw\nrw.print(rw.configure_threads(), rw.configure_threads())")
     torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -70,6 +70,7 @@ def test_both_commands_run_the_example(origin, request, jobs):
         assert f"after 1 epochs on {size} rank(s)" in process.stdout
 
 
+@pytest.mark.slow
 def test_mypy_sees_the_type_of_every_public_name(from_wheel, tmp_path):
     (tmp_path / "user.py").write_text(
         "import rankwise\n" + "".join(f"reveal_type(rankwise.{n})\n" for n in rankwise.__all__)
@@ -87,6 +88,7 @@ def test_mypy_sees_the_type_of_every_public_name(from_wheel, tmp_path):
     assert "return_sizes: " in types["all_gather"]
 
 
+@pytest.mark.slow
 def test_an_editor_finds_every_public_name(from_wheel, tmp_path):
     (site,) = from_wheel.parent.glob("lib/python*/site-packages")
     project = jedi.Project(tmp_path, environment_path=str(from_wheel / "python"))
