@@ -7,10 +7,13 @@ import tempfile
 from unittest import mock
 
 import rankwise as rw
-from benchmarks import collectives, memory, monitor, resuming, scale, startup, status
+from benchmarks import checks, collectives, memory, monitor, resuming, scale, startup, status
 from rankwise.monitor.timing.tracker import steps_to_time
 
-PARTS = ("collectives", "scheduling", "memory", "startup", "monitor", "status", "slow_ranks", "resuming", "scale")
+PARTS = (
+    *("collectives", "scheduling", "memory", "startup", "monitor"),
+    *("status", "slow_ranks", "checks", "resuming", "scale"),
+)
 
 
 def main():
@@ -90,6 +93,16 @@ def report_slow_ranks(options):
             lines.append([device, f"{len(errors)} of {status.JOBS['slow']}", f"{max(errors, default=0):.1f}", *wrong])
     named = ["Even jobs with a report", "Uneven jobs with a report"]
     print_table(["", "Slow rank named", "Largest error of the cost, points", *named], lines)
+
+
+def report_checks(options):
+    lines = []
+    for tensors, megabytes in [(1, 100), (100, 100), (100, 1000)]:
+        check, copy, extra = on_ranks(2, checks.measure_replicas, tensors, megabytes)
+        lines.append([f"{megabytes:,} MB in {tensors}", ms(check), f"{check / copy:.2f}", f"{extra / 1e6:.1f}"])
+    print_table(["Parameters", "ms per 100 MB", "Over one copy", "Extra memory, MB"], lines)
+    ours, by_hand = on_ranks(2, checks.measure_loop)
+    print(f"until_shortest takes {ours * 1e6:.0f} µs an item, and dist.all_reduce of a flag {by_hand * 1e6:.0f} µs.")
 
 
 def report_resuming(options):

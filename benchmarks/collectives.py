@@ -41,7 +41,7 @@ def measure(same_scheduling: bool, only: str) -> list[Row]:
     warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
     peers.prepare()
     if same_scheduling:
-        _give_every_gloo_thread_our_policy()
+        give_every_gloo_thread_our_policy()
     rows = []
     for workload in workloads.workloads():
         if only.lower() in workload.name.lower():
@@ -74,7 +74,7 @@ def _sample(call, repeats):
     return rw.all_reduce((time.perf_counter() - start) / repeats, "max")
 
 
-def _give_every_gloo_thread_our_policy():
+def give_every_gloo_thread_our_policy():
     for task in Path("/proc/self/task").iterdir():
         if (task / "comm").read_text().startswith("gloo_tcp_loop"):
             os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))

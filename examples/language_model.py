@@ -63,14 +63,14 @@ def train_step(model, optimizer, batch, micro_batches):
 def main(args):
     world = rw.init()
     rw.configure_threads()
-    rw.seed(0, per_rank=False)
+    rw.seed(0, per_rank=False)  # Set-up: one model.
     model, mesh = Transformer(), init_device_mesh(world.device.type, (world.size,))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     loader = rw.TrainLoader(Sums(), global_batch_size=96)
-    rw.seed(0)
+    rw.seed(0)  # Training: dropout of its own on each rank.
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
 
     with rw.StopSignal(requeue=True) as stop, rw.Checkpoints(args.directory, state) as checkpoints:

@@ -26,7 +26,7 @@ args = parser.parse_args()
 
 world = rw.init()
 rw.configure_threads()
-rw.seed(0)
+rw.seed(0, per_rank=False)  # Set-up: one split, one model.
 
 images, labels = load_digits(return_X_y=True)
 digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
@@ -38,6 +38,7 @@ test_loader = DataLoader(test_set, batch_size=64, sampler=rw.ShardSampler(test_s
 net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
 model = rw.ddp(net)
 optimizer = torch.optim.Adam(model.parameters())
+rw.seed(0)  # Training: dropout of its own on each rank.
 # DDP adds up its first gradients in another order than later ones. Get that over with, so that a resume is exact.
 model(torch.zeros(1, 64, device=world.device)).sum().backward()
 

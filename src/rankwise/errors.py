@@ -26,3 +26,15 @@ class PeerError(RankwiseError):
         super().__init__(message)
         self.ranks = tuple(ranks)
         self.recoverable = recoverable
+
+
+class NonFiniteError(RankwiseError):
+    """`assert_finite` has found a NaN or an infinity on `ranks`. Every rank gets it, and the job stays usable."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+
+
+class RankwiseWarning(UserWarning):
+    """A check that runs by itself has found a mistake that spoils results."""

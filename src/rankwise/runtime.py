@@ -5,21 +5,25 @@ The public functions look it up, and pass down what the layers below need. Loadi
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import sys
+import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankwise.monitor.activity import Activity
 
 if TYPE_CHECKING:
-    import weakref
     from collections.abc import Callable
     from concurrent.futures import Future
 
     from torch.distributed import ProcessGroup, Store
+    from torch.nn import Module
+    from torch.nn.parallel import DistributedDataParallel
 
     from rankwise.comm.pool import Communicators
+    from rankwise.coordination.turns import Turns
     from rankwise.lifecycle.exit_line import ExitLine
     from rankwise.monitor.records import Cause
     from rankwise.monitor.service import Monitor
@@ -31,6 +35,8 @@ class Turn(NamedTuple):
 
     name: str
     thread: int
+    turns: Turns | None = None
+    """How far the ranks are, if the others run the block too."""
 
 
 class Runtime:
@@ -63,6 +69,15 @@ class Runtime:
         """Whether the last call of `init` was the one that joined."""
         self.open_blocks: list[bool] = []
         """For each `with` block on the world, whether it is the one that joined."""
+        self.wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, tuple[str, ...]] = weakref.WeakKeyDictionary()
+        """Those from `ddp`, each with a key that is the same on the ranks of its group."""
+        self.wrapper_counts: collections.Counter[str] = collections.Counter()
+        """By group."""
+        self.warned_models: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
+        """With the causes of their warnings."""
+        self.splits: dict[str, tuple[int, int, int, str]] = {}
+        """By line, what this rank has split since the last collective."""
+        self.warned_splits: set[str] = set()
         self._communicators: dict[None, Communicators] = {}  # Made on first use. `setdefault` needs no lock.
 
     @property

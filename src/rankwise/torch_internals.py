@@ -18,7 +18,7 @@ import struct
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from math import prod
 from types import FrameType
@@ -484,6 +484,48 @@ def set_ddp_bucket_order(wrapper: Any, order: Sequence[int]) -> None:
         parameter.grad = gradient
 
 
+# Which parameters are replicas
+
+
+def is_dtensor(value: object) -> bool:
+    """Without the import, which takes a second."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_fsdp(module: torch.nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return any(isinstance(module, getattr(fsdp, name, ())) for name in ("FSDPModule", "FullyShardedDataParallel"))
+
+
+@_optional("checking FSDP2's parameters while they are unsharded", lambda model: {})
+def fsdp_shards(model: torch.nn.Module) -> dict[tuple[int, str], torch.Tensor]:
+    """By the module's id and the parameter's name. After a forward pass, a module may hold a whole copy instead."""
+    shards = {}
+    sharded: list[Any] = [each for each in model.modules() if hasattr(type(each), "reshard") and is_fsdp(each)]
+    for module in sharded:
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for each in (each for group in groups if group for each in group.fsdp_params):
+            shards[id(each._module_info.module), each._module_info.param_name] = each.sharded_param
+    return shards
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """By name, the parameters that a DDP wrapper leaves alone, or that one around this module would."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        module = module.module
+    names = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    return (
+        {name: each for name, each in module.named_parameters(remove_duplicate=False) if name in names} if names else {}
+    )
+
+
+def pass_on_ignored(model: torch.nn.Module, holder: Any, prefix: str) -> None:
+    """Make DDP ignore in `holder` what it would in its child `model`."""
+    names = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    holder._ddp_params_and_buffers_to_ignore = [*names, *(prefix + name for name in names)]
+
+
 # Where DDP and FSDP2 wait
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -606,6 +648,23 @@ def loader_workers() -> list[Any]:
     return [
         worker for each in gc.get_objects() if issubclass(type(each), kind) for worker in vars(each).get("_workers", ())
     ]
+
+
+@contextlib.contextmanager
+def hiding_loader_worker() -> Iterator[None]:
+    """Inside, `get_worker_info` gives None."""
+    earlier = _swap_worker_info(None)
+    try:
+        yield
+    finally:
+        _swap_worker_info(earlier)
+
+
+@_optional("sharding a stream that divides itself among loader workers", lambda info: None)
+def _swap_worker_info(info: object) -> object:
+    worker: Any = torch.utils.data._utils.worker
+    earlier, worker._worker_info = worker._worker_info, info
+    return earlier
 
 
 @_optional("shielding the workers of torch's DataLoader", lambda call: None)

@@ -28,7 +28,9 @@ SMALL_CALLS = {
     "all_gather of strings": (lambda rank, group: rw.all_gather((ROW, ["name"]), group=group), 100),
     "all_gather_object": (lambda rank, group: rw.all_gather_object({"rank": 1}, group=group), 50),
     "gather_object": (lambda rank, group: rw.gather_object({"rank": 1}, group=group), 50),
-    "average_metrics of 20": (lambda rank, group: rw.average_metrics(METRICS, group=group), 220),
+    "average_metrics of 20": (lambda rank, group: rw.average_metrics(METRICS, group=group), 4),
+    "until_shortest": (lambda rank, group: next(rw.until_shortest([1], group=group)), 12),
+    "until_longest": (lambda rank, group: next(rw.until_longest([1], group=group)), 12),
 }
 
 

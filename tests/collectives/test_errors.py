@@ -161,7 +161,7 @@ def local_failures():
         ),
         (rw.all_gather, ONE, [ONE], TypeError, "Pass a tuple if they are fields"),
         (rw.all_gather, ONE, np.ma.ones(1), TypeError, "value is a masked array"),
-        (rw.all_gather, ONE, loop, RecursionError, "recursion"),
+        (rw.all_gather, ONE, loop, ValueError, "contains itself"),
         (rw.all_gather, {"a": [1]}, {"a": [1, Unpicklable()]}, TypeError, 'value["a"][1] cannot be pickled (OSError'),
         (lambda dim: rw.all_gather(ONE, dim=dim), 0, 1, IndexError, "dim=1 is out of range for value"),
         (lambda dim: rw.all_gather(ONE, dim=dim), 0, "rows", TypeError, "'str' object cannot be interpreted"),

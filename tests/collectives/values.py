@@ -1,6 +1,7 @@
 """Seeded random values, and strict comparisons. Each rank draws every rank's value, so it knows the right result."""
 
 import collections
+import dataclasses
 import math
 
 import numpy as np
@@ -62,6 +63,8 @@ def contents(value):
         is_plain = value.dtype.kind in "biufc"
         native = value.astype(value.dtype.newbyteorder("=")) if is_plain else value
         return type(value), native.dtype, value.shape, native.tobytes() if is_plain else value.tolist()
+    if dataclasses.is_dataclass(value):
+        return type(value), contents(vars(value))
     if isinstance(value, dict):
         return type(value), {key: contents(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -74,6 +77,8 @@ def assert_equal(actual, expected, note=""):
 
 
 def blocks_in(value):
+    if dataclasses.is_dataclass(value):
+        return blocks_in(vars(value))
     if isinstance(value, dict | list | tuple):
         return [block for item in (value.values() if isinstance(value, dict) else value) for block in blocks_in(item)]
     return [value] if isinstance(value, torch.Tensor | np.ndarray) else []

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import rankwise as rw
 
@@ -48,17 +48,9 @@ def test_a_shard_is_a_slice_or_a_subset():
     assert list(rw.shard(Table())) == [{"id": index} for index in own]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(range(5))
-
-    def __len__(self):
-        return 5
-
-
-@pytest.mark.parametrize("value", [{0: 1}, {1}, iter([1]), Stream(), 3], ids=lambda value: type(value).__name__)
-def test_what_has_no_positions_cannot_be_sharded(value):
-    with pytest.raises(TypeError, match=f"a length, not {type(value).__name__}"):
+@pytest.mark.parametrize("value", [{0: 1}, {1}, {0: 1}.values(), 3], ids=lambda value: type(value).__name__)
+def test_what_has_no_order_cannot_be_sharded(value):
+    with pytest.raises(TypeError, match=f"a stream, not {type(value).__name__}"):
         rw.shard(value)
 
 
@@ -90,9 +82,9 @@ def test_batches_that_differ_are_named():
         rw.concat_batches(batches)
 
 
-def test_a_list_of_tensors_is_ambiguous():
-    with pytest.raises(TypeError, match="Pass a tuple"):
-        rw.concat_batches([[torch.ones(2), torch.ones(2)]])
+def test_a_list_of_sequences_is_not_taken_for_fields():
+    with pytest.raises(TypeError, match="pad_sequence"):
+        rw.concat_batches([[torch.ones(2), torch.ones(3)]])
 
 
 @pytest.mark.parametrize("batch", [torch.ones(2, 3), np.ones((2, 3)), {"x": [1]}], ids=["tensor", "array", "dict"])

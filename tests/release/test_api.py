@@ -25,7 +25,7 @@ device()
 node_group()
 launchers.detect(env)
 launchers.expand_hostlist(text)
-all_gather(value, *, dim=0, return_sizes=False, group=None)
+all_gather(value, *, dim=0, return_sizes=False, group=None, pad=None)
 all_reduce(value, op='sum', *, group=None)
 broadcast(value, source=0, *, group=None)
 all_gather_object(value, *, group=None)
@@ -43,7 +43,11 @@ TrainLoader(dataset, global_batch_size, *, seed=0, shuffle=True, drop_last=True,
 Checkpoints(directory, state, *, per_rank=None, keep=3, background=True)
 shard(sequence)
 ShardSampler(dataset)
-concat_batches(batches)
+concat_batches(batches, *, dim=0, pad=None)
+until_shortest(iterable, *, group=None)
+until_longest(iterable, *, group=None)
+check_replicas(model)
+assert_finite(value)
 ddp(model, **options)
 unwrap(model)
 evaluating(model)
@@ -56,13 +60,14 @@ progress(iterable, **tqdm_options)
 configure_threads(*, workers=0)
 spawn(fn, *args, nprocs, device=None)
 PeerError(message, ranks=(), recoverable=False)
+NonFiniteError(message, ranks=())
 """.strip().splitlines()
 RECORDS = {
     "World": "rank size local_rank local_size node_rank node_count device backend launcher",
     "Placement": "rank world_size launcher local_rank local_size node_rank node_count host port store_file job_id "
     "opens_store variables notice",
 }
-ERRORS = ["RankwiseError", "LaunchError", "MismatchError", "PeerError"]
+ERRORS = ["RankwiseError", "LaunchError", "MismatchError", "PeerError", "NonFiniteError", "RankwiseWarning"]
 REFERENCE = (Path(__file__).parents[2] / "docs/api.md").read_text().replace('"', "'")
 
 
@@ -91,7 +96,7 @@ def test_record(name):
 
 def test_errors():
     bases = [getattr(rankwise, name).__base__ for name in ERRORS]
-    assert bases == [RuntimeError, *[rankwise.RankwiseError] * 3]
+    assert bases == [RuntimeError, *[rankwise.RankwiseError] * 4, UserWarning]
 
 
 def test_importing_does_nothing(jobs):

@@ -1,6 +1,7 @@
 """Jobs whose ranks have GPUs: the `gpu` and `simulated` fixtures, and `on_gpus` for a test that is a rank's code."""
 
 import contextlib
+import inspect
 import os
 import warnings
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import rankwise as rw
 from support.processes import Jobs
 
 _KEPT = ("NCCL_", "TORCH_", "CUDA_", "PYTHONPATH", "SIMULATED_GPU_")  # The last is for a rehearsal.
@@ -86,6 +88,20 @@ def on_gpus(*sizes, only_simulated=False, **env):
         return pytest.mark.parametrize("size", sizes)(test)
 
     return decorate
+
+
+def run_marked(module):
+    """Inside `on_gpus`: those of a module's `ranks` tests that are for this size. They must use `rw.device()`."""
+    tests = [test for name, test in vars(module).items() if name.startswith("test_") and _is_for_this_size(test)]
+    assert tests
+    for test in tests:
+        folder = Path(test.__name__).absolute()
+        folder.mkdir(exist_ok=True)
+        test(*[folder for _ in inspect.signature(test).parameters])
+
+
+def _is_for_this_size(test):
+    return any(mark.name == "ranks" and rw.world_size() in mark.args for mark in getattr(test, "pytestmark", ()))
 
 
 @contextlib.contextmanager

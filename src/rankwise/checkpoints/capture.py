@@ -29,7 +29,7 @@ class Capture(NamedTuple):
 
     shared: Mapping[str, Leaf]
     buffers: frozenset[str]
-    """The keys of those that are a module's buffers, and not sharded."""
+    """The keys of those that may differ between ranks: plain buffers, and what DDP ignores."""
     items: Mapping[str, list[Item]]
     """For each shared key, all that this rank could write."""
     own_items: list[Item]
@@ -66,7 +66,8 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, si
     if rank == 0:
         own_items.append(_index((OURS, "index"), {"world_size": size, "state": nodes, "bucket_orders": orders}))
     buffers = {(name, key) for name, owner in state.items() for key in stateful.buffer_names(owner)}
-    is_buffer = (key for key, leaf in shared.items() if leaf.path in buffers and leaf.kind == "tensor")
+    may_differ = buffers | stateful.ignored_paths(state, names)
+    is_buffer = (key for key, leaf in shared.items() if leaf.path[:3] in may_differ and leaf.kind == "tensor")
     return Capture(shared, frozenset(is_buffer), items, own_items)
 
 

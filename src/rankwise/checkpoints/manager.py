@@ -16,16 +16,20 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
+from torch.nn import Module
+
 from rankwise import runtime, torch_internals, world
 from rankwise.checkpoints import folders, sharing
 from rankwise.checkpoints.atomic import local_path
 from rankwise.checkpoints.folders import Checksum, DamagedError
 from rankwise.checkpoints.phases import Phases
 from rankwise.collectives.groups import run
+from rankwise.collectives.structure import name_path
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import MismatchError, RankwiseError
 from rankwise.log import notify
 from rankwise.messages import summarize
+from rankwise.training import checks
 
 if TYPE_CHECKING:
     from rankwise.checkpoints.capture import Capture
@@ -101,18 +105,17 @@ class Checkpoints:
     def save(self, step: int) -> None:
         """Copy the state, and write it as `step`. An earlier write is waited for first.
 
+        If a model's replicas have drifted apart, or its weights are NaN, it first gives a RankwiseWarning.
+
         Raises:
-            MismatchError: If `state` differs between the ranks.
+            MismatchError: If anything else in `state` differs between the ranks.
             TypeError: If a value cannot be saved.
             OSError: If a write has failed, on the ranks where it has. The others raise a PeerError.
         """
         step = _whole_number(step, "step", least=0)
         phases = self._begin(f"Checkpoints.save({step})")
         captured, digests = phases.on_all(self._capture)
-        try:
-            peers = _compare(phases, digests)
-        except MismatchError as error:
-            raise MismatchError(f"{error}{self._keep_refused(phases, step, captured)}") from error.__context__
+        peers = self._check(phases, step, captured, digests)
         write = self._copy(phases, step, captured, peers)
         self._damaged.discard(step)
         is_new_run, self._has_saved = not self._has_saved, True
@@ -170,6 +173,23 @@ class Checkpoints:
 
         captured = capture.capture(self._state, self._per_rank, world.rank(), world.world_size())
         return captured, replicas.digests_of(captured, world.world_size())
+
+    def _check(self, phases: Phases, step: int, captured: Capture, digests: Digests) -> Peers | None:
+        """None if a model's replicas have drifted apart. Such a job goes on under plain torch, so it must here too."""
+        models: checks.Models = {
+            (name_path((name,), "state"),): each for name, each in self._state.items() if isinstance(each, Module)
+        }
+        findings = run(phases.name, None, lambda call: checks.look_for_nan(call, models))
+        try:
+            peers = _compare(phases, digests)
+        except MismatchError as error:
+            drift = run(phases.name, None, lambda call: checks.look_for_drift(call, models, only_synchronized=True))
+            if not drift:
+                raise MismatchError(f"{error}{self._keep_refused(phases, step, captured)}") from error.__context__
+            findings += [each._replace(text=f"{each.text}\nThe checkpoint holds rank 0's values.") for each in drift]
+            peers = None
+        checks.warn_once(findings, models, is_shown=phases.rank == 0)
+        return peers
 
     def _copy(self, phases: Phases, step: int, captured: Capture, peers: Peers | None) -> Write:
         from rankwise.checkpoints import replicas, writing

@@ -3,23 +3,17 @@
 import hashlib
 import heapq
 import marshal
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
-
-import torch
 
 from rankwise.checkpoints.capture import Capture, as_own_buffer
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.trees import Leaf
-from rankwise.collectives import buffers
+from rankwise.collectives.checksums import checksums
 from rankwise.collectives.fingerprints import fingerprints
 from rankwise.collectives.structure import name_path
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
-
-_WORDS_IN_A_SUM = 1024
-_MOST_BYTES_READ_WHOLE = 64 << 10
 
 
 class Digests(NamedTuple):
@@ -59,10 +53,9 @@ def digests_of(captured: Capture, size: int) -> Digests:
             pending += [(shards, name, items)] if _has_replicas(leaf, size) else []
         elif leaf.kind not in ("value", "sharded"):
             pending.append((everywhere, name, items))
-    summaries = iter([_summary(_chunk(item).values) for _, _, items in pending for item in items])
+    sums = iter(checksums([_chunk(item).values for _, _, items in pending for item in items]))
     for texts, name, items in pending:
-        crc32 = zlib.crc32(b"".join(buffers.read(next(summaries).cpu()) for _ in items))
-        texts[name] = f"{texts[name]} (digest {crc32:08x})".lstrip()
+        texts[name] = f"{texts[name]} (digest {_hash([next(sums) for _ in items]).hex()[:16]})".lstrip()
     return Digests(everywhere, shards, of_buffers)
 
 
@@ -136,18 +129,6 @@ def _has_replicas(leaf: Leaf, size: int) -> bool:
 def _chunk(item: Item) -> Chunk:
     assert isinstance(item.content, Chunk)
     return item.content
-
-
-def _summary(tensor: torch.Tensor) -> torch.Tensor:
-    """Bytes that change if the tensor does. Summing runs on the device, as fast as its memory can be read."""
-    data = buffers.as_bytes(buffers.dense(tensor))
-    if len(data) <= _MOST_BYTES_READ_WHOLE:
-        return data
-    if data.storage_offset() % 8:
-        data = data.clone()
-    summed = len(data) - len(data) % (8 * _WORDS_IN_A_SUM)
-    sums = data[:summed].view(torch.int64).view(-1, _WORDS_IN_A_SUM).sum(1)
-    return torch.cat([sums.view(torch.uint8), data[summed:]])
 
 
 def _hash(value: object) -> bytes:

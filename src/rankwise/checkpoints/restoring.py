@@ -73,6 +73,11 @@ class Restoration:
         ]
         self._saved.sort(key=lambda saved: not isinstance(saved.owner, Module))
         self._names = stateful.parameter_names({**per_rank, **state})
+        for path in stateful.ignored_paths(state, self._names) if not self._is_same_size else ():
+            if any(
+                key_of(own_path(each, "buffers", key_of(path))) in self._reader.entries for each in range(saved_size)
+            ):
+                raise self._misfit(f"each of its {saved_size} ranks had its own {name_path(path, 'state')}")
         self._values: dict[str, Any] = {}
         self._targets: dict[str, tuple[str, torch.Tensor]] = {}  # by key, each with the key to read it from
         self._memory_in_use: dict[int, list[range]] = {}  # by storage

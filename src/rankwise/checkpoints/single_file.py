@@ -28,7 +28,7 @@ from rankwise.comm.call import Call
 from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import summarize
-from rankwise.training import seeds
+from rankwise.training import checks, seeds
 
 _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
@@ -39,6 +39,7 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
 
     It returns once the file is there. If it raises, which it then does on every rank, the file is whole: the
     earlier one, or the new one. With `weights_only`, it refuses whatever `torch.load(weights_only=True)` would.
+    If a model from `ddp` differs between the ranks or has NaN weights, it first gives a RankwiseWarning.
 
     After a failure, such as a rank's death or Ctrl-C in a collective, the main rank still writes `state`, with its
     own random state only. The PeerError is then raised only if the program has not met the failure before.
@@ -52,7 +53,10 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         _write_file(local_path(path), state, random_states, weights_only)
 
     try:
-        names, arrived = run("save_checkpoint", None, lambda call: _collect_random_states(call, local_path(path)))
+        # After a failure, all that counts is the file, and reading the device's weights could raise.
+        models = {} if is_after_failure else checks.wrapped_models()
+        findings, names, arrived = run("save_checkpoint", None, lambda call: _exchange(call, local_path(path), models))
+        checks.warn_once(findings, models, is_shown=world.is_main())
         _on_main("save_checkpoint", lambda: write([payloads.unpack(payload) for payload in arrived if payload]))
     except (PeerError, MismatchError) as error:
         # An exception can leave the ranks in different calls. Otherwise a mismatch is a mistake in the program.
@@ -109,11 +113,14 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     return state
 
 
-def _collect_random_states(call: Call, target: Path) -> tuple[tuple[bytes, ...], list[payloads.Payload | None]]:
-    """The distinct file names; and on the main rank, every rank's random state."""
+def _exchange(
+    call: Call, target: Path, models: checks.Models
+) -> tuple[list[checks.Finding], tuple[bytes, ...], list[payloads.Payload | None]]:
+    """What is wrong with the models; the distinct file names; and on the main rank, every rank's random state."""
     own = payloads.pack(call, seeds.capture())
+    findings = [*checks.look_for_drift(call, models), *checks.look_for_nan(call, models)]
     replies = call.agree(os.fsencode(target.name), own.label)
-    return replies.forms, payloads.deliver(call, own, replies.details, destination=0)
+    return findings, replies.forms, payloads.deliver(call, own, replies.details, destination=0)
 
 
 def _write_file(target: Path, state: Any, random_states: list[Any], weights_only: bool) -> None:

@@ -86,6 +86,24 @@ def buffer_names(owner: Any) -> set[str]:
     return {_plain(key) for key, _ in buffers}
 
 
+def ignored_paths(state: Mapping[str, Any], names: ParameterNames) -> set[tuple[str, ...]]:
+    """Where the state has the parameters that DDP ignores, and their optimizers' state. Each rank has its own."""
+    modules = {name: unwrap(owner) for name, owner in state.items() if isinstance(owner, Module)}
+    ignored = {
+        (name, _plain(key)): parameter
+        for name, module in modules.items()
+        for key, parameter in torch_internals.ignored_by_ddp(module).items()
+    }
+    paths: set[tuple[str, ...]] = set(ignored)
+    parameters = set(ignored.values())
+    for name, owner in state.items() if ignored else ():
+        if isinstance(owner, Optimizer):
+            paths |= {
+                (name, "state", key) for key, each in named_parameters(owner, names).items() if each in parameters
+            }
+    return paths
+
+
 def named_parameters(optimizer: Optimizer, names: ParameterNames) -> dict[str, torch.Tensor]:
     """In the optimizer's order. One that is in no module of the state goes by its number."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

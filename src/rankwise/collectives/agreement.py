@@ -4,8 +4,10 @@ import hashlib
 import marshal
 import operator
 from datetime import timedelta
+from typing import Any
 
-from rankwise.collectives.fingerprints import fingerprints
+from rankwise.collectives import buffers, differences
+from rankwise.collectives.fingerprints import differ_only_in_values, fingerprints
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
@@ -34,7 +36,7 @@ def any_rank(flag: object, *, group: Group | None = None) -> bool:
     >>> any_rank(loss.isnan())  # only rank 2 has a NaN
     True                        # on every rank
     """
-    return run("any_rank", group, lambda call: call.combine(bool(flag), operator.or_))
+    return run("any_rank", group, lambda call: call.combine(_truth(flag, "sum", "max"), operator.or_))
 
 
 @uncompiled
@@ -44,26 +46,42 @@ def all_ranks(flag: object, *, group: Group | None = None) -> bool:
     >>> all_ranks(batch is not None)  # rank 2 has run out of data
     False                             # on every rank
     """
-    return run("all_ranks", group, lambda call: call.combine(bool(flag), operator.and_))
+    return run("all_ranks", group, lambda call: call.combine(_truth(flag, "product", "min"), operator.and_))
 
 
 @uncompiled
 def assert_same(value: object, *, group: Group | None = None) -> None:
     """Raise a MismatchError that names the first path at which the ranks' values differ, if they do.
 
-    Tensors are compared bit for bit, and a model by its `state_dict`. Only digests travel.
+    Tensors are compared bit for bit, and a model by its layers and its `state_dict`. Only digests travel,
+    unless a tensor differs: then the error gives the largest difference.
 
     >>> assert_same({"config": vars(args), "model": model})
     """
-    run("assert_same", group, lambda call: _compare(call, fingerprints(value)))
+    run("assert_same", group, lambda call: _compare(call, value))
 
 
-def _compare(call: Call, own: dict[str, str]) -> None:
+def _truth(flag: Any, *combinations: str) -> bool:
+    """Of a DTensor, a rank sees only its part. That will do if the parts combine as the call combines the flags."""
+    if buffers.is_only_a_part(flag):
+        parts = (getattr(each, "reduce_op", None) for each in flag.placements if not each.is_replicate())
+        if any(part not in combinations for part in parts):
+            raise TypeError("flag is a DTensor of which this rank has only a part. Call .full_tensor().")
+    return bool(flag)
+
+
+def _compare(call: Call, value: object) -> None:
+    blocks: dict[str, buffers.Block] = {}
+    own = fingerprints(value, blocks)
     digest = hashlib.sha256(marshal.dumps(sorted(own.items()), 2)).digest()
     if len(call.agree(digest).forms) == 1:
         return
-    versions = [marshal.loads(form) for form in call.agree(marshal.dumps(own, 2)).forms]
+    replies = call.agree(marshal.dumps(own, 2))
+    versions = [*map(marshal.loads, replies.forms)]
     for path in (path for version in versions for path in version):
         passed = {variant: version.get(path, "missing") for variant, version in enumerate(versions)}
         if len(set(passed.values())) > 1:
+            if differ_only_in_values(passed.values()):
+                by_rank = {rank: passed[variant] for rank, variant in enumerate(replies.variants)}
+                passed = differences.by_variant(call, differences.measure(call, by_rank, blocks[path]))
             raise DisagreementError(f"{path} differs", passed, "Give every rank the same, or broadcast one rank's.")

@@ -7,64 +7,77 @@ import collections
 import copyreg
 import enum
 import hashlib
+import re
 import types
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-from rankwise.collectives import buffers
+from rankwise.collectives import buffers, structure
 from rankwise.collectives.structure import Field, Path, name_path
 from rankwise.messages import summarize
 
-_BY_REPR = (str, bytes, bytearray, int, float, complex, types.NoneType, range, enum.Enum, PurePath, torch.dtype)
+_BY_REPR = (str, bytes, bytearray, int, float, complex, types.NoneType, range, PurePath, torch.dtype)
 _BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_NUMBERS = re.compile(r"((?:torch\.\w+|bool|u?int\d+|float\d+|complex\d+) \[[\d, ]*\]) \(digest \w+\)")
 
 
-def fingerprints(value: object) -> dict[str, str]:
-    """By path, outermost first."""
+def fingerprints(value: object, blocks: dict[str, buffers.Block] | None = None) -> dict[str, str]:
+    """By path, outermost first. The tensors and arrays are also put into `blocks`."""
     found: dict[str, str] = {}
     repeats: collections.Counter[str] = collections.Counter()
-    for path, text in _walk(value, (), ()):
+    for path, text, part in _walk(value, (), ()):
         name = name_path(path)
         repeats[name] += 1  # Keys can look alike: an optimizer's are its parameters.
-        found[name if repeats[name] == 1 else f"{name} (number {repeats[name]})"] = text
+        if repeats[name] > 1:
+            name += f" (number {repeats[name]})"
+        found[name] = text
+        if blocks is not None and isinstance(part, torch.Tensor | np.ndarray | np.generic):
+            blocks[name] = part if isinstance(part, torch.Tensor) else np.asarray(part)
     return found
 
 
-def _walk(value: Any, path: Path, owners: tuple[int, ...]) -> Iterator[tuple[Path, str]]:
+def differ_only_in_values(texts: Iterable[str]) -> bool:
+    """Whether they are all of tensors or arrays of numbers, with one dtype and shape."""
+    layouts = {match and match[1] for match in map(_NUMBERS.fullmatch, texts)}
+    return len(layouts) == 1 and None not in layouts
+
+
+def _walk(value: Any, path: Path, owners: tuple[int, ...]) -> Iterator[tuple[Path, str, Any]]:
     if id(value) in owners:
-        yield path, f"a reference to level {owners.index(id(value))}"
+        yield path, f"a reference to level {owners.index(id(value))}", None
         return
     text, parts = _take_apart(value, path)
-    yield path, text
+    yield path, text, value
     for key, part in parts.items():
+        structure.require_shallow(path)
         yield from _walk(part, (*path, key), (*owners, id(value)))
 
 
 def _take_apart(value: Any, path: Path) -> tuple[str, Mapping[Any, Any]]:
-    if isinstance(value, np.generic) and not isinstance(item := value.item(), np.generic):
-        value = item
+    if isinstance(value, np.generic):
+        value = np.asarray(value) if isinstance(item := value.item(), np.generic) else item
+    if isinstance(value, enum.Enum):
+        return f"{_name(type(value))}.{value.name}", {Field("value"): value.value}
     if isinstance(value, _BY_REPR):
         text = repr(value)
         return text if len(text) <= 60 else f"{text[:40]}... {_digest(text.encode(errors='replace'))}", {}
     if isinstance(value, types.FunctionType) and "<" in value.__qualname__:  # Its name does not say which it is.
-        cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
-        return f"{value.__qualname__} of line {value.__code__.co_firstlineno}", {
-            Field(name): cell.cell_contents for name, cell in cells.items()
-        }
+        return f"{_name(value)} of line {value.__code__.co_firstlineno}", _parts_of_function(value)
+    if isinstance(value, types.CodeType):
+        return f"code {_digest(value.co_code)}", {Field("constants"): value.co_consts, Field("names"): value.co_names}
     if isinstance(value, _BY_NAME):
-        return getattr(value, "__qualname__", value.__name__), {}
+        return _name(value), {}
     if isinstance(value, torch.Tensor):
         return _tensor(value, path), {}
     if isinstance(value, np.ndarray):
-        if value.dtype.hasobject:
-            return f"objects {list(value.shape)}", dict(enumerate(value.flat))
-        return f"{value.dtype} {list(value.shape)} {_digest(value.tobytes())}", {}
+        return _array(value)
     if isinstance(value, torch.nn.Module):
-        return "a module", value.state_dict()
+        layers = {Field(name): _layer(layer) for name, layer in value.named_modules(remove_duplicate=False) if name}
+        return _layer(value), layers | value.state_dict()
     if isinstance(value, Mapping):
         return "a dict", value
     if isinstance(value, list | tuple):
@@ -72,7 +85,37 @@ def _take_apart(value: Any, path: Path) -> tuple[str, Mapping[Any, Any]]:
     if isinstance(value, Set):
         items = sorted(repr(sorted(fingerprints(item).items())) for item in value)
         return f"a set of {len(value)} {_digest(repr(items).encode())}", {}
-    return type(value).__name__, _state(value, path)
+    return _name(type(value)), _state(value, path)
+
+
+def _name(value: Any) -> str:
+    """With its module. A spawned process knows the main script by another name."""
+    name, module = getattr(value, "__qualname__", value.__name__), getattr(value, "__module__", None)
+    return str(name) if module in (None, "builtins", "__main__", "__mp_main__") else f"{module}.{name}"
+
+
+def _parts_of_function(function: types.FunctionType) -> dict[Field, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    parts = {name: getattr(function, name) for name in ("__defaults__", "__kwdefaults__", "__code__")}
+    return {Field(name): part for name, part in ({name: cell.cell_contents for name, cell in cells} | parts).items()}
+
+
+def _layer(module: torch.nn.Module) -> str:
+    """torch's layers show their options. Another's text may name its rank or its device."""
+    options = module.extra_repr() if type(module).__module__.startswith("torch.nn.") else ""
+    return f"{_name(type(module))}({re.sub(r' at 0x[0-9a-f]+', '', options)})"
+
+
+def _array(array: buffers.Array) -> tuple[str, Mapping[Any, Any]]:
+    """Only the bytes that hold values count. Those between a record's fields, or after a long double, are arbitrary."""
+    if array.dtype.names:
+        return f"records {list(array.shape)}", {name: array[name] for name in array.dtype.names}
+    if array.dtype.hasobject:
+        return f"objects {list(array.shape)}", dict(enumerate(array.flat))
+    data = array.tobytes()
+    if array.dtype.char in "gG" and np.finfo(np.longdouble).nmant == 63:  # x86's has ten bytes.
+        data = np.frombuffer(data, np.uint8).reshape(-1, np.dtype(np.longdouble).itemsize)[:, :10].tobytes()
+    return f"{array.dtype} {list(array.shape)} {_digest(data)}", {}
 
 
 def _tensor(tensor: torch.Tensor, path: Path) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rankwise.collectives import accelerator, buffers, gradients, payloads, rows, structure
+from rankwise.collectives import accelerator, advice, buffers, gradients, padding, payloads, rows, structure
 from rankwise.collectives.buffers import Block
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.payloads import Payload
@@ -58,18 +58,21 @@ class _Gathered(NamedTuple):
 
 
 @uncompiled
-def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: Group | None = None) -> Any:
+def all_gather(
+    value: Any, *, dim: int = 0, return_sizes: bool = False, group: Group | None = None, pad: Any = None
+) -> Any:
     """Every rank's rows, concatenated in rank order, with their gradient. Sizes may differ along `dim`.
 
-    Tensors, NumPy arrays, lists and tuples of strings are concatenated; dicts and other tuples are
-    structure. `None`, `{}`, `[]` and an empty tensor mean "no rows here".
+    Tensors, NumPy arrays, lists and tuples of strings are concatenated; dicts, dataclasses and other tuples are
+    structure. `None`, `{}`, `[]` and an empty tensor mean "no rows here". With `pad`, a number or numbers nested like
+    the value, the other dimensions are filled at their end to the largest size.
 
     >>> all_gather({"id": ids, "name": names})  # rank 0 has two rows, and rank 1 has one
     {'id': tensor([4, 5, 9]), 'name': ['a', 'b', 'c']}
     >>> all_gather(ids, return_sizes=True)
     (tensor([4, 5, 9]), [2, 1])
     """
-    gathered = run("all_gather", group, lambda call: _exchange(call, value, operator.index(dim), return_sizes))
+    gathered = run("all_gather", group, lambda call: _exchange(call, value, operator.index(dim), pad, return_sizes))
     if not isinstance(gathered, _Gathered):
         return gathered
     outputs = gathered.outputs
@@ -83,10 +86,10 @@ def all_gather(value: Any, *, dim: int = 0, return_sizes: bool = False, group: G
     return result
 
 
-def _exchange(call: Call, value: Any, dim: int, needs_sizes: bool) -> _Gathered | torch.Tensor:
+def _exchange(call: Call, value: Any, dim: int, pad: Any, needs_sizes: bool) -> _Gathered | torch.Tensor:
     """All the communication. For the commonest call, one small tensor, it gives the result at once."""
-    is_small_tensor = dim == 0 and _is_small_tensor(call, value)
-    own = _contribute_tensor(value) if is_small_tensor else _contribute(call, value, dim)
+    is_small_tensor = dim == 0 and pad is None and _is_small_tensor(call, value)
+    own = _contribute_tensor(value) if is_small_tensor else _contribute(call, value, dim, pad)
     counts = [len(leaf) for leaf in own.leaves]
     replies = call.agree(own.spec, (counts, _inline(call, own.blocks), own.payload and own.payload.label))
     if is_small_tensor and not needs_sizes and (result := _join_small_tensors(value, replies)) is not None:
@@ -94,6 +97,7 @@ def _exchange(call: Call, value: Any, dim: int, needs_sizes: bool) -> _Gathered 
 
     counts_by_rank, inlined_by_rank, labels = zip(*replies.details, strict=True)
     tree, plan = rows.plan(replies.forms)
+    _pad_own_rows(call, own, plan, replies.variants[call.rank])
     outputs = [_plan_output(call, joined, replies.variants, counts_by_rank, own) for joined in plan]
     _receive_blocks(call, [output for output in outputs if output.joined.is_block], inlined_by_rank)
     arrived = payloads.deliver(call, own.payload, labels) if any(labels) else ()
@@ -113,16 +117,16 @@ def _contribute_tensor(tensor: torch.Tensor) -> _Contribution:
     return _Contribution(rows.spec_of_tensor(tensor.dtype, tensor.shape[1:]), [tensor], [buffers.dense(tensor)])
 
 
-def _contribute(call: Call, value: Any, dim: int) -> _Contribution:
-    spec, leaves = rows.flatten(value, dim)
+def _contribute(call: Call, value: Any, dim: int, pad: Any) -> _Contribution:
+    try:
+        spec, leaves = rows.flatten(value, dim, pad)
+    except rows.AmbiguousListError as error:
+        raise advice.for_ambiguous_list(error) from error.__context__
     blocks = [_as_block(call, leaf) for leaf in leaves]
     objects = {index: leaf for index, leaf in enumerate(leaves) if blocks[index] is None}
     payload = payloads.pack(call, objects, shown_as=value) if objects else None
     if payload and payload.cuts_graph and torch.is_grad_enabled():
-        raise TypeError(
-            "A list holds tensors that require grad, but gradients cannot flow through a list's items. "
-            "Join them with concat_batches first, or call .detach()."
-        )
+        raise advice.for_lost_gradient(objects.values())
     return _Contribution(spec, leaves, blocks, payload)
 
 
@@ -163,6 +167,13 @@ def _join_small_tensors(own: torch.Tensor, replies: Replies) -> torch.Tensor | N
     return output
 
 
+def _pad_own_rows(call: Call, own: _Contribution, plan: Sequence[Joined], variant: int) -> None:
+    for joined in plan:
+        if joined.pad is not None and (index := joined.sources.get(variant)) is not None:
+            own.leaves[index] = padding.fill(own.leaves[index], joined.row_shape, joined.pad)
+            own.blocks[index] = _as_block(call, own.leaves[index])
+
+
 def _plan_output(
     call: Call, joined: Joined, variants: Sequence[int], counts_by_rank: Sequence[Sequence[int]], own: _Contribution
 ) -> _Output:
@@ -184,7 +195,7 @@ def _receive_blocks(call: Call, outputs: Sequence[_Output], inlined_by_rank: Seq
         senders = [rank for rank, size in enumerate(sizes) if size]
         if not buffers.is_on_host(block):
             accelerator.gather(call, output.value, output.own, sizes)  # type: ignore[arg-type]
-        elif all(inlined_by_rank[rank] for rank in senders):
+        elif joined.pad is None and all(inlined_by_rank[rank] for rank in senders):  # A header's rows are not padded.
             buffers.write(block, 0, b"".join([inlined_by_rank[rank][output.sources[rank]] for rank in senders]))
         else:
             to_transfer.append(output)

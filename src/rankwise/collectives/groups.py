@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import runtime, torch_internals, world
+from rankwise.collectives import splits
 from rankwise.comm.call import Call
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
@@ -29,7 +30,13 @@ def run(
     if isinstance(group, Communicator):
         return group.run(Call(name, group, None, patient), body)
     communicator = communicator_for(group, name)
-    return communicator.run(Call(name, communicator, group, patient), body)
+    if runtime.current().splits:
+        splits.send_along(communicator)
+    call = Call(name, communicator, group, patient)
+    result = communicator.run(call, body)
+    if call.differing_notes:
+        splits.warn_of_differences(call.differing_notes, call.rank)
+    return result
 
 
 def communicator_for(group: Group | None, call: str) -> Communicator:

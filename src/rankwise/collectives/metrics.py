@@ -3,55 +3,73 @@
 import functools
 import marshal
 import math
+import operator
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
 
+from rankwise.collectives import buffers
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.structure import decode_key, encode_key, name_path
-from rankwise.comm.call import Call
-from rankwise.comm.headers import Replies
+
+Totals = tuple[bytes, list[float], list[float]]
+"""The encoded keys; and for each key, the sum of the weights and that of the weighted values."""
 
 
 @uncompiled
 def average_metrics(
-    metrics: Mapping[str, SupportsFloat], *, weight: SupportsFloat = 1, group: Group | None = None
+    metrics: Mapping[str, SupportsFloat],
+    *,
+    weight: SupportsFloat | Mapping[str, SupportsFloat] = 1,
+    group: Group | None = None,
 ) -> dict[str, float]:
     """Each metric's mean over the ranks that have it, weighted by each rank's `weight`, in float64.
 
-    A rank with weight 0 adds nothing: neither a NaN, nor a key that only it has.
+    `weight` is one number, or a mapping with one for each metric. Weight 0 adds nothing: neither a NaN, nor a key that
+    only this rank has.
 
     >>> average_metrics({"loss": loss}, weight=len(batch))  # 1.0 for three samples, 3.0 for one
     {'loss': 1.5}
     """
-    replies = run("average_metrics", group, lambda call: _exchange(call, metrics, weight))
-    # Ranks with the same keys are summed as lists first. Usually that is all of them.
-    by_variant: dict[int, tuple[float, list[float]]] = {}
-    for variant, (share, values) in zip(replies.variants, replies.details, strict=True):
-        if share:
-            so_far, sums = by_variant.get(variant) or (0.0, [0.0] * len(values))
-            by_variant[variant] = so_far + share, [total + share * v for total, v in zip(sums, values, strict=True)]
-    totals: dict[str, tuple[float, float]] = {}
-    for variant, (share, sums) in by_variant.items():
-        pairs = zip(_decode(replies.forms[variant]), sums, strict=True)
-        if len(by_variant) == 1:
-            return {key: total / share for key, total in pairs}
-        for key, total in pairs:
-            so_far, earlier = totals.get(key, (0.0, 0.0))
-            totals[key] = so_far + share, earlier + total
-    return {key: total / share for key, (share, total) in totals.items()}
+    keys, weights, sums = run("average_metrics", group, lambda call: call.combine(_totals(metrics, weight), _add))
+    return dict(zip(_decode(keys), map(operator.truediv, sums, weights), strict=True))
 
 
-def _exchange(call: Call, metrics: Mapping[str, SupportsFloat], weight: SupportsFloat) -> Replies:
+def _totals(metrics: Mapping[str, SupportsFloat], weight: Any) -> Totals:
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a dict of numbers, not {type(metrics).__name__}.")
-    own_weight = _number(weight, "weight")
-    if not 0 <= own_weight < math.inf:
-        raise ValueError(f"weight must be finite and not negative, not {own_weight}.")
+    if isinstance(weight, Mapping):
+        if missing := [key for key in metrics if key not in weight]:
+            raise ValueError(f"weight has no entry for {name_path((missing[0],), 'metrics')}. Give each metric one.")
+        weights = [_weight(weight[key], name_path((key,), "weight")) for key in metrics]
+    else:
+        weights = [_weight(weight, "weight")] * len(metrics)
     values = [v if type(v) is float else _number(v, name_path((k,), "metrics")) for k, v in metrics.items()]
-    return call.agree(_encode(tuple(metrics)), (own_weight, values))
+    keys = tuple(metrics)
+    if not all(weights):
+        keys, values, weights = tuple(compress(keys, weights)), [*compress(values, weights)], [*filter(None, weights)]
+    return _encode(keys), weights, [*map(operator.mul, weights, values)]
+
+
+def _add(earlier: Totals, later: Totals) -> Totals:
+    if earlier[0] == later[0]:
+        return earlier[0], [*map(operator.add, earlier[1], later[1])], [*map(operator.add, earlier[2], later[2])]
+    weights: dict[str, float] = {}
+    sums: dict[str, float] = {}
+    for keys, own_weights, own_sums in earlier, later:
+        for key, weight, total in zip(_decode(keys), own_weights, own_sums, strict=True):
+            weights[key], sums[key] = weights.get(key, 0.0) + weight, sums.get(key, 0.0) + total
+    return _encode(tuple(weights)), [*weights.values()], [*sums.values()]
+
+
+def _weight(value: Any, name: str) -> float:
+    weight = _number(value, name)
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {weight}.")
+    return weight
 
 
 @functools.lru_cache(maxsize=64)
@@ -70,6 +88,8 @@ def _number(value: Any, name: str) -> float:
     if isinstance(value, torch.Tensor | np.ndarray):
         if math.prod(value.shape) != 1:
             raise TypeError(f"{name} has shape {list(value.shape)}, but must be one number. Take its mean first.")
+        if buffers.is_only_a_part(value):
+            raise TypeError(f"{name} is a DTensor of which this rank has only a part. Call .full_tensor().")
         value = value.item()
     if isinstance(value, str | bytes | np.complexfloating) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a real number, not {type(value).__name__}.")

@@ -76,11 +76,13 @@ def _describe(op: str, value: Any, path: Path) -> tuple[OperandForm, Any] | None
         raise TypeError(f"{name_path(path)} is complex, so it has no {op}.")
     if isinstance(leaf, torch.Tensor):
         if obstacle := buffers.obstacle(leaf):
-            raise TypeError(f"{name_path(path)} is {obstacle}, or use all_gather_object.")
+            raise TypeError(f"{name_path(path)} is {obstacle}{buffers.or_as_object(leaf)}.")
         needs_grad = leaf.requires_grad and op in ("sum", "mean") and torch.is_grad_enabled()
         return (buffers.kind_of(value), buffers.dtype_of(value), tuple(leaf.shape), needs_grad), leaf
     for number in _NUMBERS:
         if isinstance(value, number):
             return ("number", "", (), False), number(value)
+    if structure.is_dataclass(value):
+        return None
     what = f"an array of {value.dtype}" if type(value) is np.ndarray else f"of type {type(value).__name__}"
     raise TypeError(f"{name_path(path)} is {what}, which all_reduce cannot combine. Use all_gather_object.")

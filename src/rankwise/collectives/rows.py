@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise.collectives import buffers, structure
+from rankwise.collectives import buffers, padding, structure
 from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
 
-RowsForm = tuple[str, str, tuple[int, ...], bool, bool]
-"""Kind; dtype; shape, with ROWS for the axis to join along; whether it has no rows; whether it needs grad."""
+RowsForm = tuple[str, str, tuple[int, ...], bool, bool, str | None]
+"""Kind; dtype; shape, with ROWS for the axis to join along; whether it has no rows; whether it needs grad; its pad."""
 
 ROWS = -1
 _BLANKS = ("None", "{}", "strings", "list")  # If all are blank, the later one is returned.
@@ -34,11 +34,20 @@ class Joined:
     """The index of the leaf that gives rows, by spec."""
     indices: Mapping[int, int]
     """The same, with the blank leaves."""
+    pad: str | None
+    """If some leaves' rows are smaller than `row_shape`."""
 
 
-def flatten(value: Any, dim: int) -> tuple[bytes, list[Any]]:
+class AmbiguousListError(TypeError):
+    """A list holds tensors or arrays."""
+
+    def __init__(self, path: Path, items: list[Any]) -> None:
+        self.path, self.items = path, items
+
+
+def flatten(value: Any, dim: int, pad: Any = None, *, lists_are_fields: bool = False) -> tuple[bytes, list[Any]]:
     """A value's spec, and its leaves, each turned so that its rows come first."""
-    return structure.flatten(value, functools.partial(_describe, dim))
+    return structure.flatten(value, functools.partial(_describe, dim, pad, lists_are_fields), list_tag="tuple")
 
 
 @functools.lru_cache(maxsize=64)
@@ -64,6 +73,8 @@ def concatenate(joined: Joined, parts: Sequence[Any]) -> Any:
         return None if joined.kind == "None" else {}
     if joined.kind in ("list", "strings"):
         return (list if joined.kind == "list" else tuple)(chain.from_iterable(parts))
+    if joined.pad is not None:
+        parts = [padding.fill(part, joined.row_shape, joined.pad) for part in parts]
     return turn_back(joined, np.concatenate(parts) if joined.kind == "numpy" else torch.cat(list(parts)))
 
 
@@ -75,39 +86,43 @@ def turn_back(joined: Joined, rows: Any) -> Any:
     return rows.movedim(0, joined.axis).contiguous()
 
 
-def _describe(dim: int, value: Any, path: Path) -> tuple[RowsForm, Any] | None:
+def _describe(dim: int, pad: Any, lists_are_fields: bool, value: Any, path: Path) -> tuple[RowsForm, Any] | None:
     if isinstance(value, torch.Tensor):
         if obstacle := buffers.obstacle(value):
-            raise TypeError(f"{name_path(path)} is {obstacle}, or use all_gather_object.")
+            raise TypeError(f"{name_path(path)} is {obstacle}{buffers.or_as_object(value)}.")
         needs_grad = value.requires_grad and torch.is_grad_enabled()
-        return _describe_rows(value, buffers.dtype_of(value), dim, path, needs_grad)
+        return _describe_rows(value, buffers.dtype_of(value), dim, pad, path, needs_grad)
     if isinstance(value, Mapping):
-        return None if value else (("{}", "", (), True, False), ())
+        return None if value else (_form("{}", is_blank=True), ())
     if isinstance(value, list):
-        if any(issubclass(kind, torch.Tensor | np.ndarray) for kind in set(map(type, value))):
-            raise TypeError(
-                f"{name_path(path)} is a list of tensors or arrays, which could be fields or rows. Pass a "
-                "tuple if they are fields, as in a DataLoader's [x, y]; join them with concat_batches if each is a "
-                "batch; or use all_gather_object to keep the list as it is."
-            )
-        return ("list", "", (), not value, False), value
+        if not any(issubclass(kind, torch.Tensor | np.ndarray) for kind in set(map(type, value))):
+            return _form("list", is_blank=not value), value
+        if lists_are_fields and _are_fields(value):
+            return None
+        raise AmbiguousListError(path, value)
     if isinstance(value, tuple):
         is_strings = type(value) is tuple and all(isinstance(item, str) for item in value)
-        return (("strings", "", (), not value, False), value) if is_strings else None
+        return (_form("strings", is_blank=not value), value) if is_strings else None
     if value is None:
-        return ("None", "", (), True, False), ()
+        return _form("None", is_blank=True), ()
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes | np.ma.MaskedArray):
         array = np.asarray(value)
         # Strings of any width go together.
         dtype = array.dtype.str if buffers.is_plain(array) else array.dtype.type.__name__.rstrip("_")
-        return _describe_rows(array, repr(array.dtype) if dtype == "void" else dtype, dim, path, False)
+        return _describe_rows(array, repr(array.dtype) if dtype == "void" else dtype, dim, pad, path, False)
+    if structure.is_dataclass(value):
+        return None
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name_path(path)} is a masked array. Call .filled(), or use all_gather_object.")
     what = "a bare string" if isinstance(value, str) else f"of type {type(value).__name__}"
     raise TypeError(f"{name_path(path)} is {what}, which has no rows. Put it in a list, or use all_gather_object.")
 
 
-def _describe_rows(block: Any, dtype: str, dim: int, path: Path, needs_grad: bool) -> tuple[RowsForm, Any]:
+def _form(kind: str, *, is_blank: bool) -> RowsForm:
+    return kind, "", (), is_blank, False, None
+
+
+def _describe_rows(block: Any, dtype: str, dim: int, pad: Any, path: Path, needs_grad: bool) -> tuple[RowsForm, Any]:
     if not block.ndim:
         block = block.reshape(1)
     shape = list(block.shape)
@@ -118,8 +133,17 @@ def _describe_rows(block: Any, dtype: str, dim: int, path: Path, needs_grad: boo
         block, shape, dim = block.reshape(0), [0], 0
     if axis := dim % len(shape):
         block = np.moveaxis(block, axis, 0) if isinstance(block, np.ndarray) else block.movedim(axis, 0)
+    own_pad = None if pad is None or not shape[axis] else padding.value_for(pad, path, block)
     shape[axis] = ROWS
-    return (buffers.kind_of(block), dtype, tuple(shape), is_blank, needs_grad), block
+    is_blank = is_blank and own_pad is None  # An empty sequence is still a row.
+    return (buffers.kind_of(block), dtype, tuple(shape), is_blank, needs_grad, own_pad), block
+
+
+def _are_fields(items: Sequence[Any]) -> bool:
+    """Fields have one row for each sample. Sequences have any number."""
+    blocks = [item for item in items if isinstance(item, torch.Tensor | np.ndarray)]
+    lengths = {() if getattr(block, "is_nested", False) else block.shape[:1] for block in blocks}
+    return len(lengths) == 1 and () not in lengths
 
 
 def _join(column: Column) -> Joined:
@@ -129,9 +153,12 @@ def _join(column: Column) -> Joined:
     require_same(path, "types", kinds, "Convert it to one type, on one kind of device, before gathering.")
     dtypes = {variant: name_dtype(form[1]) for variant, form in full.items()}
     require_same(path, "dtypes", dtypes, "Convert it to one dtype before gathering.")
-    shapes = {variant: str(list(form[2])).replace(str(ROWS), "*") for variant, form in full.items()}
-    require_same(path, "shapes", shapes, "Sizes may differ only along dim (*), which must be the same axis.")
-    kind, dtype, shape, _, _ = max((full or forms).values(), key=_information)
+    pads = {variant: f"pad={form[5]}" for variant, form in full.items()}
+    require_same(path, "pads", pads, "Pass the same pad on every rank.")
+    kind, dtype, shape, _, _, pad = max((full or forms).values(), key=_information)
+    is_uneven = len({form[2] for form in full.values()}) > 1
+    if is_uneven:
+        shape = _padded_shape(path, full)
     is_differentiable = dtype.startswith(("torch.float", "torch.bfloat", "torch.complex"))
     axis = shape.index(ROWS) if shape else 0
     return Joined(
@@ -139,11 +166,31 @@ def _join(column: Column) -> Joined:
         dtype=dtype,
         axis=axis,
         row_shape=shape[:axis] + shape[axis + 1 :],
-        is_block=dtype.startswith(("torch.", "<", ">", "|")),
+        is_block=_is_plain(dtype),
         needs_grad=is_differentiable and any(form[4] for form in forms.values()),
-        sources={v: column.indices[v] for v, form in forms.items() if form[:3] == (kind, dtype, shape)},
+        sources={v: column.indices[v] for v, form in forms.items() if v in full or form[:3] == (kind, dtype, shape)},
         indices=column.indices,
+        pad=pad if is_uneven else None,
     )
+
+
+def _padded_shape(path: Path, forms: Mapping[int, RowsForm]) -> tuple[int, ...]:
+    shapes = [form[2] for form in forms.values()]
+    _, dtype, _, _, _, pad = next(iter(forms.values()))
+    can_pad = _is_plain(dtype) and len({(len(shape), shape.index(ROWS)) for shape in shapes}) == 1
+    if pad is None or not can_pad:
+        advice = "Sizes may differ only along dim (*), which must be the same axis. " + (
+            "To fill the other dimensions at their end, pass pad=0, or another number."
+            if can_pad
+            else "To keep each as it is, use all_gather_object."
+        )
+        shown = {variant: str(list(form[2])).replace(str(ROWS), "*") for variant, form in forms.items()}
+        require_same(path, "shapes", shown, advice)
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
+def _is_plain(dtype: str) -> bool:
+    return dtype.startswith(("torch.", "<", ">", "|"))
 
 
 def name_dtype(dtype: str) -> str:
@@ -151,5 +198,5 @@ def name_dtype(dtype: str) -> str:
 
 
 def _information(form: RowsForm) -> tuple[int, int]:
-    kind, _, shape, _, _ = form
+    kind, _, shape, *_ = form
     return len(shape), _BLANKS.index(kind) if kind in _BLANKS else len(_BLANKS)

@@ -3,11 +3,12 @@
 A *spec* describes a value in what `marshal` takes, so that it can travel in a header:
 
     (LEAF, index, form)       what a form says is up to the collective
-    (tag, keys, children)     a dict, a list, a tuple, or a named tuple, whose tag is "module:name"
+    (tag, keys, children)     a dict, a list, a tuple; or a named tuple or dataclass, whose tag is "module:name"
 """
 
 import collections
 import copy
+import dataclasses
 import functools
 import marshal
 import pickle
@@ -22,6 +23,10 @@ Path = tuple[Hashable, ...]
 Spec = tuple[str, Any, Any]
 
 LEAF = ""
+MOST_LEVELS = 200
+
+Describe = Callable[[Any, Path], tuple[Any, Any] | None]
+"""Gives a leaf's form, and what to keep of it; None for a container."""
 
 
 class Field(str):
@@ -46,10 +51,39 @@ class Branch:
     children: "dict[Any, Branch | int]"
 
 
-def flatten(value: Any, describe: Callable[[Any, Path], tuple[Any, Any] | None]) -> tuple[bytes, list[Any]]:
-    """A value's spec and leaves. `describe` gives a leaf's form and what to keep of it; None for a container."""
+def flatten(value: Any, describe: Describe, *, list_tag: str = "list") -> tuple[bytes, list[Any]]:
+    """A value's spec and leaves."""
     leaves: list[Any] = []
-    return marshal.dumps(_spec(value, (), describe, leaves), 2), leaves  # Version 2 has one spelling per value.
+    spec = _spec(value, (), (), describe, leaves, list_tag)
+    return marshal.dumps(spec, 2), leaves  # Version 2 has one spelling per value.
+
+
+def enter(container: Any, path: Path, owners: tuple[int, ...]) -> tuple[int, ...]:
+    """`owners`, the ids of the containers around, with this one's. It refuses what would never end."""
+    if id(container) in owners:
+        raise ValueError(f"{name_path(path)} contains itself. Take it out, or use all_gather_object.")
+    require_shallow(path)
+    return *owners, id(container)
+
+
+def require_shallow(path: Path) -> None:
+    if len(path) >= MOST_LEVELS:
+        raise ValueError(f"{name_path(path[:4])}... is nested more than {MOST_LEVELS} levels deep. Make it flatter.")
+
+
+def is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
+
+
+def children_of(container: Any) -> Mapping[Any, Any]:
+    if isinstance(container, Mapping):
+        return container
+    fields = _fields(type(container))
+    if fields is None:
+        return dict(enumerate(container))
+    if isinstance(container, tuple | list):
+        return dict(zip(map(Field, fields), container, strict=True))
+    return {Field(name): getattr(container, name, None) for name in fields}
 
 
 def match(specs: Sequence[bytes], is_blank: Callable[[Any], bool]) -> tuple[Branch | int, list[Column]]:
@@ -66,18 +100,17 @@ def rebuild(node: Branch | int, results: Sequence[Any], like: Any) -> Any:
         own = like if isinstance(like, Mapping) else {}
         items = {key: rebuild(node.children[key], results, own.get(key)) for key in own or node.children}
         # The copy of another mapping may share its items with the original.
-        if type(own) is dict or not isinstance(own, dict | collections.UserDict):
-            return items
-        own = copy.copy(own)
-        for key, item in items.items():
-            own[key] = item
-        return own
-    has_own = isinstance(like, tuple | list) and len(like) == len(node.children)
-    parts = [rebuild(child, results, like[i] if has_own else None) for i, child in enumerate(node.children.values())]
+        is_plain = type(own) is dict or not isinstance(own, dict | collections.UserDict)
+        return items if is_plain else _copy_with(own, items)
+    own_parts = [*children_of(like).values()] if isinstance(like, tuple | list) or is_dataclass(like) else []
+    has_own = like is not None and len(own_parts) == len(node.children) and not isinstance(like, Mapping)
+    parts = [
+        rebuild(child, results, own_parts[i] if has_own else None) for i, child in enumerate(node.children.values())
+    ]
     if node.tag in ("list", "tuple"):
-        return type(like)(parts) if has_own else tuple(parts)
-    kind: Any = type(like) if has_own else _named_tuple(node.tag, tuple(node.children))
-    return getattr(kind, "_make", kind)(parts)
+        return type(like)(parts) if has_own and isinstance(like, list) == (node.tag == "list") else tuple(parts)
+    fields = tuple(map(str, node.children))
+    return _make_record(type(like) if _fields(type(like)) == fields else _record_class(node.tag, fields), fields, parts)
 
 
 def require_same(path: Path, what: str, passed: Mapping[int, str], advice: str) -> None:
@@ -98,28 +131,62 @@ def decode_key(key: Any) -> Any:
     return pickle.loads(key) if type(key) is bytes else key
 
 
-def _fields(value: Any) -> tuple[str, ...] | None:
-    """Of a named tuple, or of one of torch's, such as `max` returns."""
-    return getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
+def _fields(kind: Any) -> tuple[str, ...] | None:
+    """Of a dataclass, of a named tuple, or of one of torch's, such as `max` returns."""
+    if kind is tuple or kind is list:
+        return None
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    return getattr(kind, "_fields", None) or getattr(kind, "__match_args__", None) or None
+
+
+def _copy_with(mapping: Any, items: Mapping[Any, Any]) -> Any:
+    """Many such classes also have their items as attributes, which a plain copy would leave at this rank's part."""
+    result = copy.copy(mapping)
+    for key, item in items.items():
+        result[key] = item
+    if getattr(mapping, "__dict__", None) is mapping:
+        object.__setattr__(result, "__dict__", result)
+        return result
+    # Python shares numbers and None between unrelated names, so those count only under the item's own.
+    by_id = {
+        id(old): items[key] for key, old in mapping.items() if hasattr(old, "__getitem__") and not isinstance(old, str)
+    }
+    attributes = getattr(result, "__dict__", {})
+    for name, old in [*attributes.items()]:
+        if name in items and old is mapping[name]:
+            attributes[name] = items[name]
+        elif id(old) in by_id:
+            attributes[name] = by_id[id(old)]
+    return result
+
+
+def _make_record(kind: Any, fields: Sequence[str], parts: Sequence[Any]) -> Any:
+    if not dataclasses.is_dataclass(kind):
+        return getattr(kind, "_make", kind)(parts)
+    record = object.__new__(kind)  # type: ignore[arg-type]  # Its `__post_init__` has already worked on each part.
+    for name, part in zip(fields, parts, strict=True):
+        object.__setattr__(record, name, part)
+    return record
 
 
 def _name_key(key: Hashable) -> str:
     return f'"{key}"' if isinstance(key, str) else repr(key)
 
 
-def _spec(value: Any, path: Path, describe: Callable[[Any, Path], tuple[Any, Any] | None], leaves: list[Any]) -> Spec:
+def _spec(
+    value: Any, path: Path, owners: tuple[int, ...], describe: Describe, leaves: list[Any], list_tag: str
+) -> Spec:
     if leaf := describe(value, path):
         leaves.append(leaf[1])
         return LEAF, len(leaves) - 1, leaf[0]
+    owners, parts = enter(value, path, owners), children_of(value)
+    children = [_spec(part, (*path, key), owners, describe, leaves, list_tag) for key, part in parts.items()]
     if isinstance(value, Mapping):
-        children = [_spec(item, (*path, key), describe, leaves) for key, item in value.items()]
         return "dict", [*map(encode_key, value)], children
-    fields = _fields(value)
-    keys = map(Field, fields) if fields else range(len(value))
-    children = [_spec(item, (*path, key), describe, leaves) for key, item in zip(keys, value, strict=True)]
-    if fields:
+    if (fields := _fields(type(value))) is not None:
         return f"{type(value).__module__}:{type(value).__qualname__}", fields, children
-    return "list" if isinstance(value, list) else "tuple", None, children
+    return list_tag if isinstance(value, list) else "tuple", None, children
 
 
 def _match(specs: dict[int, Spec], path: Path, is_blank: Callable[[Any], bool], columns: list[Column]) -> Branch | int:
@@ -176,7 +243,7 @@ def _has_and_lacks(own: Mapping[Any, Any], disputed: Sequence[Any]) -> str:
 
 
 @functools.cache
-def _named_tuple(tag: str, fields: tuple[str, ...]) -> Any:
+def _record_class(tag: str, fields: tuple[str, ...]) -> Any:
     """The class that other ranks passed, or one like it if this rank has no name for it."""
     module, _, name = tag.partition(":")
     found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))

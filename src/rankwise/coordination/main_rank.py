@@ -8,10 +8,12 @@ from typing import ParamSpec, TypeVar
 
 from rankwise import runtime, world
 from rankwise.collectives import payloads
-from rankwise.collectives.groups import run
+from rankwise.collectives.groups import communicator_for, run
 from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
+from rankwise.coordination.turns import Turns
 from rankwise.errors import RankwiseError
+from rankwise.monitor.threads import call_site
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -22,24 +24,31 @@ def main_first(*, per_node: bool = False) -> Iterator[None]:
     """A block that the main rank runs first, and the others after it. Every rank must enter it.
 
     With `per_node`, each node's first rank goes first. The others wait past any timeout, and raise a
-    PeerError if it fails.
+    PeerError if it fails. Such blocks nest, and `run_on_main` works inside them.
 
     >>> with main_first():
     ...     data = load_or_download()
     """
-    name = "main_first(per_node=True)" if per_node else "main_first()"
-    if _is_inside(name):  # The ranks are already taking these turns.
+    turn = _own_turn()
+    if turn is None:
+        with _outermost(per_node):
+            yield
+    elif turn.turns is None:  # The main rank is alone here.
         yield
-        return
-    is_first = world.is_local_main() if per_node else world.is_main()
-    _meet(name)
-    if is_first:
-        with _passing_failure_on(name):
+    else:
+        with turn.turns.nested(f"main_first() at {call_site()}", per_node=per_node):
             yield
-    _meet(name, patient=True)
-    if not is_first:
-        with _taking_turns(name):
-            yield
+
+
+@contextlib.contextmanager
+def _outermost(per_node: bool) -> Iterator[None]:
+    name = "main_first(per_node=True)" if per_node else "main_first()"
+    if per_node:
+        world.is_local_main()  # It raises if the launcher does not tell.
+    run(name, None, Call.meet)
+    turns = Turns(name, communicator_for(None, name), per_node=per_node)
+    with turns.own_turn(), _taking_turns(name, turns):
+        yield
 
 
 def run_on_main(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -50,15 +59,22 @@ def run_on_main(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwa
     >>> run_on_main(make_run_folder, "runs")
     'runs/2026-03-14-a'  # on every rank
     """
-    return once("run_on_main", lambda: fn(*args, **kwargs))
+    turn = _own_turn()
+    if turn is None:
+        return once("run_on_main", lambda: fn(*args, **kwargs))
+
+    def work_alone() -> Result:
+        with _taking_turns(turn.name):
+            return fn(*args, **kwargs)
+
+    result: Result = turn.turns.result_of(f"run_on_main at {call_site()}", work_alone) if turn.turns else work_alone()
+    return result
 
 
 def once(name: str, work: Callable[[], Result]) -> Result:
     """`run_on_main`, under the name of the public call that it serves."""
-    if _is_inside(name):
-        return work()
     result = None
-    _meet(name)
+    run(name, None, Call.meet)
     if world.is_main():
         with _passing_failure_on(name):
             result = work()
@@ -66,23 +82,21 @@ def once(name: str, work: Callable[[], Result]) -> Result:
     return result if payload is None else payloads.unpack(payload)  # type: ignore[return-value]
 
 
-def _meet(name: str, *, patient: bool = False) -> None:
-    run(name, None, Call.meet, patient=patient)
-
-
-def _is_inside(name: str) -> bool:
-    return runtime.current().turn == (name, threading.get_ident())
+def _own_turn() -> runtime.Turn | None:
+    turn = runtime.current().turn
+    return turn if turn and turn.thread == threading.get_ident() else None
 
 
 @contextlib.contextmanager
-def _taking_turns(name: str) -> Iterator[None]:
+def _taking_turns(name: str, turns: Turns | None = None) -> Iterator[None]:
     """Meanwhile, collectives are refused: they could never complete."""
     current = runtime.current()
+    earlier = current.turn
     try:
-        current.turn = runtime.Turn(name, threading.get_ident())
+        current.turn = runtime.Turn(name, threading.get_ident(), turns)
         yield
     finally:
-        current.turn = None
+        current.turn = earlier
 
 
 @contextlib.contextmanager

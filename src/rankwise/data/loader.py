@@ -4,21 +4,26 @@ import contextlib
 import functools
 import multiprocessing
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from rankwise import runtime, world
+from rankwise.collectives import splits
 from rankwise.collectives.groups import Group
 from rankwise.coordination import workers
 from rankwise.coordination.stop import caught_signals
+from rankwise.data import identity
 from rankwise.data.order import Order, Sample
 from rankwise.data.seeded import SeededDataset, keeping_streams
 from rankwise.data.shards import part_of
 from rankwise.log import notify
 from rankwise.monitor.loader_workers import send_stacks_and_call
+from rankwise.monitor.threads import call_site
 
 
 class _Place(NamedTuple):
@@ -77,13 +82,18 @@ class TrainLoader:
             or not hasattr(dataset, "__len__")
             or not hasattr(dataset, "__getitem__")
         ):
-            raise TypeError(f"TrainLoader needs a dataset with a length and indices, not {type(dataset).__name__}.")
+            raise TypeError(
+                f"TrainLoader needs a dataset with a length and indices, not {type(dataset).__name__}."
+                + " For a stream, use until_shortest(DataLoader(shard(stream)))." * isinstance(dataset, Iterable)
+            )
         self.dataset = dataset
         self._length, self._batch_size = len(dataset), _integer(global_batch_size, "global_batch_size")
         self._seed, self._shuffle, self._drop_last = _integer(seed, "seed"), bool(shuffle), bool(drop_last)
         self._group, self._options = group, _checked(loader_options)
         self._place, self._sampler = _Place(), _BatchSampler()
         self._check_sizes(world.world_size(group))
+        if world.world_size() > 1:
+            self._note_split()
         self._shielded_from: Sequence[int] = ()
         self._loader = self._new_loader()
 
@@ -132,6 +142,12 @@ class TrainLoader:
 
     def _identity(self) -> dict[str, int]:
         return {"length": self._length, "seed": self._seed, "shuffle": self._shuffle}
+
+    def _note_split(self) -> None:
+        options = f"global_batch_size={self._batch_size}, seed={self._seed}, shuffle={self._shuffle}"
+        digest = zlib.crc32(options.encode(), identity.digest_of(self.dataset))
+        group = 0 if self._group is None else min(dist.get_process_group_ranks(self._group))
+        splits.note(f"TrainLoader at {call_site()}", digest, f"{self._length} samples, {options}", group)
 
     def _starts(self, position: int) -> range:
         """Where each batch that is left in the epoch starts."""

@@ -1,33 +1,50 @@
-"""Evaluating each sample exactly once: contiguous shards, which `all_gather` puts back in order."""
+"""Each sample exactly once: contiguous shards, which `all_gather` puts back in order."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
+from typing import Any, TypeVar, overload
 
 from torch.utils.data import IterableDataset, Sampler, Subset
 
 from rankwise import world
-from rankwise.collectives import rows, structure
-from rankwise.comm.headers import DisagreementError
-from rankwise.messages import table
+from rankwise.collectives import splits
+from rankwise.data import identity
+from rankwise.data.streams import IteratorShard, StreamShard
+from rankwise.monitor.threads import call_site
 
 Items = TypeVar("Items", bound=Sized)
+Item = TypeVar("Item")
 
 
-def shard(sequence: Items) -> Items:
-    """This rank's contiguous part of `sequence`: a slice, or of a dataset a Subset. Nothing is padded.
+@overload
+def shard(sequence: Items) -> Items: ...
+@overload
+def shard(sequence: Iterable[Item]) -> IterableDataset[Item]: ...
+def shard(sequence: Any) -> Any:
+    """This rank's part. Nothing is padded, and nothing is communicated.
+
+    Args:
+        sequence: The same on all ranks, in the same order. If it is not, the next collective gives a RankwiseWarning.
+
+    Returns:
+        A contiguous slice, or of a dataset a Subset. An IterableDataset, or an iterable with no length, is dealt out
+        item by item: over the ranks, and inside a loader worker over the workers too. That part is an IterableDataset.
 
     >>> shard([0, 1, 2, 3, 4])
     [3, 4]  # on rank 1 of 2
     """
-    is_indexed = hasattr(sequence, "__len__") and hasattr(sequence, "__getitem__")
-    if not is_indexed or isinstance(sequence, Mapping | IterableDataset):
-        raise TypeError(f"shard needs a sequence or a dataset with a length, not {type(sequence).__name__}.")
+    if isinstance(sequence, IterableDataset) or (isinstance(sequence, Iterable) and not isinstance(sequence, Sized)):
+        kind = IteratorShard if isinstance(sequence, Iterator) else StreamShard
+        return kind(sequence, world.rank(), world.world_size())
+    if not isinstance(sequence, Sized) or not hasattr(sequence, "__getitem__") or isinstance(sequence, Mapping):
+        raise TypeError(
+            f"shard needs a sequence, a dataset or a stream, not {type(sequence).__name__}.{_fix(sequence)}"
+        )
     own = _own_indices(len(sequence))
+    _note_split(f"shard at {call_site()}", sequence)
     items: Any = sequence
     # A dataset may take no slice, or answer one with its columns.
     can_slice = isinstance(items, Sequence) or hasattr(items, "__array__")
-    part: Items = items[own.start : own.stop] if can_slice else Subset(items, own)  # type: ignore[assignment]
-    return part
+    return items[own.start : own.stop] if can_slice else Subset(items, own)
 
 
 class ShardSampler(Sampler[int]):
@@ -38,41 +55,16 @@ class ShardSampler(Sampler[int]):
 
     def __init__(self, dataset: Sized) -> None:
         if not isinstance(dataset, Sized):
-            raise TypeError(f"ShardSampler needs a dataset with a length, not {type(dataset).__name__}.")
+            fix = " For a stream, use shard(stream)." * isinstance(dataset, Iterable)
+            raise TypeError(f"ShardSampler needs a dataset with a length, not {type(dataset).__name__}.{fix}")
         self._dataset = dataset
+        _note_split(f"ShardSampler at {call_site()}", dataset)
 
     def __iter__(self) -> Iterator[int]:
         return iter(_own_indices(len(self._dataset)))
 
     def __len__(self) -> int:
         return len(_own_indices(len(self._dataset)))
-
-
-def concat_batches(batches: Iterable[Any]) -> Any:
-    """Join this rank's batches by the rules of `all_gather`. No batches give None.
-
-    >>> concat_batches([{"id": tensor([4, 5])}, {"id": tensor([9])}])
-    {'id': tensor([4, 5, 9])}
-    """
-    if isinstance(batches, Mapping) or hasattr(batches, "__array__"):
-        raise TypeError(f"concat_batches needs a list of batches, not one {type(batches).__name__}.")
-    batches = list(batches)
-    if not batches:
-        return None
-    specs, leaves = zip(*(rows.flatten(batch, 0) for batch in batches), strict=True)
-    variants = {spec: variant for variant, spec in enumerate(dict.fromkeys(specs))}
-    try:
-        tree, plan = rows.plan(tuple(variants))
-    except DisagreementError as error:
-        firsts = {spec: specs.index(spec) for spec, variant in variants.items() if variant in error.passed}
-        shown = table([(f"batch {first}", error.passed[variants[spec]]) for spec, first in firsts.items()])
-        raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}") from error.__context__
-    results = []
-    for joined in plan:
-        indices = (joined.sources.get(variants[spec]) for spec in specs)
-        parts = [own[index] for own, index in zip(leaves, indices, strict=True) if index is not None]
-        results.append(rows.concatenate(joined, parts))
-    return structure.rebuild(tree, results, batches[0])
 
 
 def part_of(length: int, rank: int, size: int) -> range:
@@ -84,3 +76,16 @@ def part_of(length: int, rank: int, size: int) -> range:
 
 def _own_indices(length: int) -> range:
     return part_of(length, world.rank(), world.world_size())
+
+
+def _note_split(place: str, data: Sized) -> None:
+    if world.world_size() > 1:
+        splits.note(place, identity.digest_of(data), f"{len(data)} samples")
+
+
+def _fix(value: object) -> str:
+    if isinstance(value, Mapping):
+        return " Pass list(value.items()), or shard each of its values."
+    if isinstance(value, Set):
+        return " Its order may differ between the ranks, so pass sorted(value, key=repr)."
+    return " Pass iter(value) to deal it out item by item." if isinstance(value, Iterable) else ""

@@ -50,7 +50,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
     )
 
     runtime.current().communicators.close()  # All ranks have come, so their earlier calls are complete.
-    new = Runtime(world)
+    earlier, new = runtime.current(), Runtime(world)
     with contextlib.ExitStack() as cleanup:
         runtime.install(new)
         cleanup.callback(lambda: runtime.install(Runtime()))
@@ -64,6 +64,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
             devices.select(world.device)
         cleanup.callback(exits.close_at_exit(new))
         new.cleanup = cleanup.pop_all()
+    new.splits = earlier.splits  # Data is often split before `init`.
     return world
 
 

@@ -89,10 +89,15 @@ def condense(frames: Sequence[Frame]) -> list[str]:
 
 def site(frames: Sequence[Frame]) -> str:
     """The line that called into rankwise or torch, as in "train.py:88"."""
-    for file, line, _ in reversed(frames):
-        if _library(file) not in ("rankwise", "torch", "python"):
-            return f"{_short(file)}:{line}"
-    return "an unknown line"
+    index = index_of_site(frames)
+    return "an unknown line" if index is None else f"{_short(frames[index][0])}:{frames[index][1]}"
+
+
+def index_of_site(frames: Sequence[Frame]) -> int | None:
+    for index in reversed(range(len(frames))):
+        if _library(frames[index][0]) not in ("rankwise", "torch", "python"):
+            return index
+    return None
 
 
 @functools.cache

@@ -1,32 +1,36 @@
 """Wrapping a model for training, and unwrapping it to evaluate or save."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import runtime, torch_internals, world
-from rankwise.collectives import payloads
-from rankwise.collectives.buffers import obstacle
-from rankwise.collectives.groups import run
-from rankwise.collectives.objects import send_from
+from rankwise.collectives.groups import Group
 from rankwise.errors import RankwiseError
 from rankwise.lifecycle import init
+from rankwise.training.replicas import name_holders
 
 
 def ddp(model: Module, **options: Any) -> DistributedDataParallel:
-    """Move `model` to this rank's device and wrap it, on CPU or GPU. `options` go to DistributedDataParallel."""
-    if any(isinstance(layer, DistributedDataParallel) for layer in _layers(model)):
+    """Move `model` to this rank's device and wrap it, on CPU or GPU. `options` go to DistributedDataParallel.
+
+    A model with no trainable parameter, which DDP refuses, is wrapped too, and gets the main rank's weights.
+    """
+    name = type(unwrap(model)).__name__
+    if _wrappers(model):
         raise ValueError("This model is already wrapped in DistributedDataParallel.")
     if runtime.default_group() is None and world.world_size() > 1:
         raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
     joined = runtime.current().world if runtime.default_group() else None
     device = (joined or init()).device
     device_ids = None if device.index is None else [device]
-    return DistributedDataParallel(model.to(device), **{"device_ids": device_ids, **options})
+    model, options = model.to(device), {"device_ids": device_ids, **options}
+    wrapper = DistributedDataParallel(model, **options) if _is_trainable(model) else _frozen(model, device, options)
+    _register(wrapper, name)
+    return wrapper
 
 
 def unwrap(model: Module) -> Module:
@@ -34,33 +38,9 @@ def unwrap(model: Module) -> Module:
     return _layers(model)[-1]
 
 
-@contextlib.contextmanager
-def evaluating(model: Module) -> Iterator[Module]:
-    """A block with the unwrapped model in eval mode, and no gradient. Every rank must enter it.
-
-    All ranks get the main rank's buffers, such as BatchNorm's statistics, so the score does not depend on
-    which rank saw a sample. Nothing communicates inside, so ranks may run different numbers of batches.
-    Afterwards each module is back in its mode, with its own buffers: evaluating does not change training.
-    """
-    layers = _layers(model)
-    net = layers[-1]
-    group = next((layer.process_group for layer in layers if isinstance(layer, DistributedDataParallel)), None)
-    modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
-    buffers = {name: buffer for name, buffer in net.named_buffers() if _is_plain(buffer)}
-    payload = run("evaluating", group, lambda call: send_from(call, 0, buffers))
-    borrowed = payloads.unpack(payload) if payload else {}
-    shared = [name for name in borrowed if name in buffers and _needs_filling(buffers[name], borrowed[name])]
-    own = {name: buffers[name].clone() for name in shared}
-    try:
-        _fill(buffers, {name: borrowed[name] for name in shared})
-        model.eval()
-        with torch.no_grad():
-            yield net
-    finally:
-        _fill(buffers, own)
-        for module, training in modes:  # Parents first. Some do work in `train`, such as merging LoRA weights.
-            if module.training != training:
-                module.train(training)
+def group_of(model: object) -> Group | None:
+    """That of its DDP wrapper, if it has one."""
+    return next((wrapper.process_group for wrapper in _wrappers(model)), None)
 
 
 def bucket_order(model: object) -> list[int] | None:
@@ -79,10 +59,36 @@ def restore_bucket_order(model: object, order: list[int]) -> None:
         torch_internals.set_ddp_bucket_order(wrapper, order)
 
 
+def _is_trainable(model: Module) -> bool:
+    ignored = {*map(id, torch_internals.ignored_by_ddp(model).values())}
+    return any(parameter.requires_grad and id(parameter) not in ignored for parameter in model.parameters())
+
+
+def _frozen(model: Module, device: torch.device, options: dict[str, Any]) -> DistributedDataParallel:
+    """DDP is made around the model and one trainable number, which then takes no part in anything."""
+    holder = Module()
+    holder.model, holder.unused = model, torch.nn.Parameter(torch.zeros(1, device=device))
+    torch_internals.pass_on_ignored(model, holder, "model.")
+    options = options | {"find_unused_parameters": False, "static_graph": False}
+    wrapper = DistributedDataParallel(holder, **options)
+    wrapper.module = model
+    return wrapper
+
+
+def _register(wrapper: DistributedDataParallel, name: str) -> None:
+    """The ranks of a group wrap their models in one order, so a model's number is the same on all of them."""
+    current, group = runtime.current(), name_holders(dist.get_process_group_ranks(wrapper.process_group)) or "alone"
+    current.wrapper_counts[group] += 1
+    current.wrappers[wrapper] = name, group, str(current.wrapper_counts[group])
+
+
 def _wrapper_with_buckets(model: object) -> DistributedDataParallel | None:
+    return next((wrapper for wrapper in _wrappers(model) if wrapper.process_group.size() > 2), None)
+
+
+def _wrappers(model: object) -> list[DistributedDataParallel]:
     layers = _layers(model) if isinstance(model, Module) else ()
-    wrappers = (layer for layer in layers if isinstance(layer, DistributedDataParallel))
-    return next((wrapper for wrapper in wrappers if wrapper.process_group.size() > 2), None)
+    return [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
 
 
 def _layers(model: Module) -> list[Module]:
@@ -94,18 +100,3 @@ def _layers(model: Module) -> list[Module]:
     if torch_internals.is_compiled(model):
         return [model, *_layers(next(model.children()))]
     return [model]
-
-
-def _is_plain(buffer: torch.Tensor) -> bool:
-    """A buffer that is sharded, sparse or not yet made is this rank's own affair."""
-    return type(buffer) is torch.Tensor and not obstacle(buffer)
-
-
-def _needs_filling(own: torch.Tensor, other: torch.Tensor) -> bool:
-    """One of another shape is a cache that grows with the input."""
-    return own.shape == other.shape and not torch.equal(own, other.to(own))
-
-
-def _fill(buffers: dict[str, torch.Tensor], values: dict[str, torch.Tensor]) -> None:
-    for name, value in values.items():
-        buffers[name].data.copy_(value)

@@ -209,7 +209,10 @@ class Nccl : public c10d::Backend {
     using Op = c10d::ReduceOp;
     Tensor total = parts[0];
     for (size_t rank = 1; rank < parts.size(); ++rank)  // A comparison loses a NaN, as nccl's may.
-      total = op == Op::MIN ? total.fmin(parts[rank]) : op == Op::MAX ? total.fmax(parts[rank]) : total + parts[rank];
+      total = op == Op::MIN       ? total.fmin(parts[rank])
+              : op == Op::MAX     ? total.fmax(parts[rank])
+              : op == Op::PRODUCT ? total * parts[rank]
+                                  : total + parts[rank];
     return op == Op::AVG ? total / double(parts.size()) : total;
   }
 

@@ -93,6 +93,25 @@ def move_storage(storage, location):
     return None
 
 
+def bytes_of(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def clone_storage(storage, on_cpu=torch.UntypedStorage.clone):
+    return bytes_of(storage).clone().untyped_storage() if storage.is_cuda else on_cpu(storage)
+
+
+def resize_storage(storage, size, on_cpu=torch.UntypedStorage.resize_):
+    """It only ever grows."""
+    return bytes_of(storage).resize_(size).untyped_storage() if storage.is_cuda else on_cpu(storage, size)
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0):
+        return torch.accelerator.current_stream()
+
+
+torch.UntypedStorage.clone, torch.UntypedStorage.resize_ = clone_storage, resize_storage
 vars(torch.cuda).update(
     {each.__name__: each for each in (device_count, set_device, get_device_properties, graph)},
     **{each.__name__: each for each in (manual_seed_all, get_rng_state, set_rng_state)},
@@ -108,6 +127,8 @@ vars(torch.cuda).update(
     max_memory_allocated=lambda device=None: 0,
     _sleep=native.sleep,
     current_stream=torch.accelerator.current_stream,
+    Stream=Stream,
+    stream=contextlib.nullcontext,
     Event=torch.Event,
     CUDAGraph=native.CUDAGraph,
     is_current_stream_capturing=native.is_capturing,

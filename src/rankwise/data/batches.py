@@ -1,0 +1,49 @@
+"""Joining one rank's batches, as `all_gather` joins the ranks'."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rankwise.collectives import advice, rows, structure
+from rankwise.comm.headers import DisagreementError
+from rankwise.messages import table
+
+
+def concat_batches(batches: Iterable[Any], *, dim: int = 0, pad: Any = None) -> Any:
+    """Join this rank's batches by the rules of `all_gather`, with their gradient. No batches give None.
+
+    A batch that is a list of tensors, as a DataLoader's `[x, y]`, is taken for fields, and comes back as a tuple.
+
+    Args:
+        dim: The dimension to join along.
+        pad: A number with which the other dimensions are filled at their end, or numbers nested like a batch.
+
+    Raises:
+        ValueError: If the batches differ in structure, dtype or shape.
+
+    >>> concat_batches([{"id": tensor([4, 5])}, {"id": tensor([9])}])
+    {'id': tensor([4, 5, 9])}
+    """
+    if isinstance(batches, Mapping) or hasattr(batches, "__array__") or structure.is_dataclass(batches):
+        raise TypeError(f"concat_batches needs a list of batches, not one {type(batches).__name__}. Put it in a list.")
+    batches, dim = list(batches), operator.index(dim)
+    if not batches:
+        return None
+    try:
+        specs, leaves = zip(*(rows.flatten(batch, dim, pad, lists_are_fields=True) for batch in batches), strict=True)
+    except rows.AmbiguousListError as error:
+        raise advice.for_ambiguous_list(error) from error.__context__
+    variants = {spec: variant for variant, spec in enumerate(dict.fromkeys(specs))}
+    try:
+        tree, plan = rows.plan(tuple(variants))
+    except DisagreementError as error:
+        firsts = {spec: specs.index(spec) for spec, variant in variants.items() if variant in error.passed}
+        shown = table([(f"batch {first}", error.passed[variants[spec]]) for spec, first in firsts.items()])
+        fix = f"\n{error.advice}" if str(error.what).endswith("shapes") else ""  # The others speak of ranks.
+        raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}{fix}") from error.__context__
+    results = []
+    for joined in plan:
+        indices = (joined.sources.get(variants[spec]) for spec in specs)
+        parts = [own[index] for own, index in zip(leaves, indices, strict=True) if index is not None]
+        results.append(rows.concatenate(joined, parts))
+    return structure.rebuild(tree, results, next((batch for batch in batches if batch is not None), None))

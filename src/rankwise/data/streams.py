@@ -1,0 +1,49 @@
+"""A rank's part of an iterable that has no positions."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from rankwise import torch_internals
+
+
+class StreamShard(IterableDataset[Any]):
+    """Every `size`th item. Inside a loader worker, those are dealt out over the workers in turn."""
+
+    def __init__(self, stream: Iterable[Any], rank: int, size: int) -> None:
+        self.stream, self._rank, self._size = stream, rank, size
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        if worker is None:
+            return itertools.islice(self.stream, self._rank, None, self._size)
+        first, step = self._rank + self._size * worker.id, self._size * worker.num_workers
+        return _outside_a_worker(self.stream, first, step)
+
+
+class IteratorShard(StreamShard):
+    """Of an iterator, and so an iterator itself."""
+
+    _items: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        if self._items is None:  # Only now is it known in which worker it runs.
+            self._items = super().__iter__()
+        return next(self._items)
+
+
+def _outside_a_worker(stream: Iterable[Any], first: int, step: int) -> Iterator[Any]:
+    """Many streams divide themselves among the workers if they see any. Divided twice, they would lose most items."""
+    end, items = object(), None
+    while True:
+        with torch_internals.hiding_loader_worker():
+            items = items or itertools.islice(stream, first, None, step)
+            item = next(items, end)
+        if item is end:
+            return
+        yield item

@@ -1,0 +1,177 @@
+"""Which ranks should hold the same value of each parameter, and whether they do."""
+
+import hashlib
+import marshal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from rankwise import runtime, torch_internals
+from rankwise.collectives import buffers, differences
+from rankwise.collectives.checksums import checksums
+from rankwise.comm.call import Call
+from rankwise.comm.headers import DisagreementError
+from rankwise.errors import MismatchError
+from rankwise.messages import ranks_by
+
+Holders = str | None
+"""Stands for the ranks that should hold the same. None if this rank alone has these values."""
+ModelKey = tuple[str, ...]
+"""The same on all ranks that have the model. It begins with the name that messages show."""
+
+_EVERY_RANK = ""
+_ADVICE = """The usual causes:
+  - Calling model.module(...) or the unwrapped model in training, so that no gradient is averaged. Call the wrapper.
+  - Clipping, a scheduler, an optimizer step or load_state_dict on some ranks only. Do it on every rank.
+  - A model that rw.ddp has not wrapped, such as a copy or one for fully_shard, made after rw.seed(0), which gives each
+    rank its own stream. Call rw.seed(0, per_rank=False) before it is made, and rw.seed(0) after it.
+  - A parameter that was added or unfrozen after rw.ddp. Wrap the model again."""
+
+
+class Weight(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    """This rank's values."""
+    holders: Holders
+    is_synchronized: bool
+    """Whether DDP or a DTensor's placement says who holds it. Otherwise that is a guess."""
+
+
+class Drift(NamedTuple):
+    model: ModelKey
+    error: MismatchError
+
+
+def weights_of(model: Module) -> list[Weight]:
+    """Each parameter that has values, once."""
+    found: dict[int, Weight] = {}
+    walk = _Walk(model)
+    for name, parameter, holders, is_synchronized in walk.parameters(model, "", walk.outermost):
+        if torch_internals.is_dtensor(parameter):
+            holders, is_synchronized = walk.holders_of(parameter), True
+            tensor = parameter.detach().to_local()
+        else:
+            tensor = parameter
+        if not torch.nn.parameter.is_lazy(tensor) and not buffers.obstacle(tensor):
+            found.setdefault(id(parameter), Weight(name, tensor.detach(), holders, is_synchronized))
+    return [*found.values()]
+
+
+def find_drift(call: Call, weights: Mapping[ModelKey, Sequence[Weight]], *, is_strict: bool) -> Drift | None:
+    """The first parameter whose replicas differ, alike on all ranks. If there is none, it takes one small header.
+
+    Ranks whose models have other names or shapes, as a pipeline's stages do, are compared only if `is_strict`.
+    """
+    shared: dict[tuple[ModelKey, str], dict[str, torch.Tensor]] = {}
+    for key, own in weights.items() if call.size > 1 else ():
+        for weight in own:
+            if weight.holders is not None:
+                shared.setdefault((key, weight.holders), {})[weight.name] = weight.tensor
+    texts = {scope: _describe(tensors) for scope, tensors in shared.items()}
+    digests = call.agree(detail={scope: _digests(own) for scope, own in texts.items()}).details
+
+    for scope in sorted({scope for own in digests for scope in own}):
+        having = [(rank, own[scope]) for rank, own in enumerate(digests) if scope in own]
+        for ranks in ranks_by((rank, is_strict or layout) for rank, (layout, _) in having).values():
+            if len({digests[rank][scope] for rank in ranks}) > 1:
+                is_among = call.rank in ranks
+                disagreement = _explain(call, scope[0][0], texts[scope] if is_among else None, shared.get(scope, {}))
+                return Drift(scope[0], call.explain(disagreement))
+    return None
+
+
+def name_holders(ranks: Sequence[int]) -> Holders:
+    return None if len(ranks) == 1 else _hash(sorted(ranks))
+
+
+# Who holds what
+
+
+class _Context(NamedTuple):
+    """What the wrappers around a module say of its plain parameters."""
+
+    holders: Holders
+    is_synchronized: bool = False
+    ignored: frozenset[int] = frozenset()
+    """By id."""
+
+
+class _Walk:
+    def __init__(self, model: Module) -> None:
+        self._wrappers = {id(wrapper.module): wrapper for wrapper in runtime.current().wrappers}
+        self._shards = torch_internals.fsdp_shards(model)
+        self._holders: dict[Any, Holders] = {}
+        # The ranks outside a mesh may be other stages of a pipeline.
+        meshes = (each.device_mesh for each in model.parameters() if torch_internals.is_dtensor(each))  # type: ignore[attr-defined]
+        mesh = next(meshes, None)
+        self.outermost = _Context(_EVERY_RANK if mesh is None else name_holders(mesh.mesh.flatten().tolist()))
+
+    def parameters(self, module: Module, prefix: str, context: _Context) -> Iterator[tuple[str, Any, Holders, bool]]:
+        context = self._inside(module, context)
+        for name, parameter in module.named_parameters(recurse=False):
+            is_own = id(parameter) in context.ignored or getattr(parameter, "tensor_model_parallel", False)  # Megatron
+            shard = self._shards.get((id(module), name), parameter)
+            yield prefix + name, shard, None if is_own else context.holders, context.is_synchronized
+        is_wrapper = isinstance(module, DistributedDataParallel) or torch_internals.is_compiled(module)
+        for name, child in module.named_children():
+            yield from self.parameters(child, prefix if is_wrapper else f"{prefix}{name}.", context)
+
+    def holders_of(self, tensor: Any) -> Holders:
+        """The ranks that share this rank's place in the mesh, but for the dimensions along which it is replicated."""
+        mesh, key = tensor.device_mesh, (id(tensor.device_mesh), tensor.placements)
+        if key not in self._holders:
+            place = mesh.get_coordinate()
+            steps = zip(tensor.placements, place or (), strict=False)
+            line = tuple(slice(None) if placement.is_replicate() else index for placement, index in steps)
+            self._holders[key] = name_holders(mesh.mesh[line].flatten().tolist()) if place else None
+        return self._holders[key]
+
+    def _inside(self, module: Module, context: _Context) -> _Context:
+        if torch_internals.is_fsdp(module):  # What it has not made a DTensor, it ignores, or has flattened.
+            return _Context(None)
+        wrapper = module if isinstance(module, DistributedDataParallel) else self._wrappers.get(id(module))
+        ignored = context.ignored | {id(each) for each in torch_internals.ignored_by_ddp(wrapper or module).values()}
+        if wrapper is None:
+            return context._replace(ignored=ignored)
+        return _Context(name_holders(dist.get_process_group_ranks(wrapper.process_group)), True, ignored)
+
+
+# Comparing
+
+
+def _describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, str]]:
+    """By name: the dtype and shape, and the checksum."""
+    layouts = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors.values())
+    return dict(zip(tensors, zip(layouts, checksums([*tensors.values()]), strict=True), strict=True))
+
+
+def _digests(texts: Mapping[str, tuple[str, str]]) -> tuple[str, str]:
+    """Of the layout alone, and with the values."""
+    return _hash(sorted((name, layout) for name, (layout, _) in texts.items())), _hash(sorted(texts.items()))
+
+
+def _explain(
+    call: Call, model: str, own: Mapping[str, tuple[str, str]] | None, tensors: Mapping[str, torch.Tensor]
+) -> DisagreementError:
+    replies = call.agree(marshal.dumps(own, 2))  # type: ignore[arg-type]
+    versions = [*map(marshal.loads, replies.forms)]
+    by_rank = {rank: versions[variant] for rank, variant in enumerate(replies.variants) if versions[variant]}
+    distinct = [version for version in versions if version]
+    names = dict.fromkeys(name for version in distinct for name in version)
+    name, *others = (name for name in names if len({version.get(name) for version in distinct}) > 1)
+    what = f"the replicas of {model}.{name} differ" + (f", as do those of {len(others)} more" if others else "")
+
+    layouts = {rank: version[name][0] if name in version else "missing" for rank, version in by_rank.items()}
+    if len(set(layouts.values())) > 1:
+        return DisagreementError(what, differences.by_variant(call, layouts), "Build the same model on every rank.")
+    digests = {rank: version[name][1] for rank, version in by_rank.items()}
+    words = differences.measure(call, digests, tensors[name] if own else None)
+    return DisagreementError(what, differences.by_variant(call, words), _ADVICE)
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(marshal.dumps(value, 2)).hexdigest()[:16]

@@ -1,0 +1,223 @@
+"""Replicas that drift apart, and weights that are NaN. Any warning that a test does not expect is an error."""
+
+import copy
+import math
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from checks.warned import warns_once
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import rankwise as rw
+
+
+def new_net():
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+
+def train(forward, optimizer, before_step=lambda: None):
+    for _ in range(2):
+        optimizer.zero_grad()
+        forward(torch.randn(5, 3).to(rw.device())).square().sum().backward()
+        before_step()
+        optimizer.step()
+
+
+def trained(mistake=None):
+    rw.seed(0)
+    model = rw.ddp(new_net())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
+    on_main = {
+        "clipping": lambda: nn.utils.clip_grad_value_(model.parameters(), 0.01, foreach=False),
+        "scheduler": lambda: optimizer.param_groups[0].update(lr=0.001),
+    }.get(mistake if rw.is_main() else None, lambda: None)
+    train(model.module if mistake == "unwrapped" else model, optimizer, on_main)
+    return model, optimizer
+
+
+def evaluate(model, optimizer=None, folder=None):
+    with rw.evaluating(model):
+        pass
+
+
+def save_file(model, optimizer, folder):
+    rw.save_checkpoint(model.state_dict(), folder / "last.pt")
+
+
+def save_step(model, optimizer, folder):
+    rw.Checkpoints(folder, {"model": model, "optimizer": optimizer}, background=False).save(1)
+
+
+PLACES = evaluate, save_file, save_step
+
+
+@pytest.mark.ranks(3)
+def test_each_mistake_warns_once_wherever_it_is_first_seen(tmp_path):
+    for number, mistake in enumerate(("unwrapped", "clipping", "scheduler") * 3):
+        model, optimizer = trained(mistake)
+        odd_ones = "ranks 1-2 " if mistake == "unwrapped" else "rank 0 "
+        pattern = rf"replicas of \S+\.0\.weight differ.*{odd_ones}[^\n]*largest difference.*model.module.*scheduler"
+        with warns_once(pattern):
+            for place in PLACES[number // 3 :] + PLACES:
+                place(model, optimizer, tmp_path)
+        del model
+
+
+@pytest.mark.ranks(2)
+def test_a_drifted_job_saves_and_resumes_with_the_main_ranks_weights(tmp_path):
+    model, optimizer = trained("unwrapped")
+    main = rw.broadcast(model.module[0].weight.detach().clone())
+    checkpoints = rw.Checkpoints(tmp_path, {"model": model.module, "optimizer": optimizer}, background=False)
+    with warns_once("The checkpoint holds rank 0's values"):
+        checkpoints.save(7)
+    assert checkpoints.restore() == 7
+    assert torch.equal(model.module[0].weight, main)
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_nothing_keeps_equal_is_refused_by_checkpoints(tmp_path):
+    rw.seed(0)
+    with pytest.raises(rw.MismatchError, match="`per_rank`"):
+        rw.Checkpoints(tmp_path, {"ensemble": new_net().to(rw.device())}).save(1)
+
+
+@pytest.mark.ranks(2)
+def test_a_copy_made_before_wrapping_warns():
+    rw.seed(0)
+    average = copy.deepcopy(net := new_net().to(rw.device()))
+    evaluate(rw.ddp(net))
+    with warns_once(r"in evaluating at test_replicas.py:\d+.*per_rank=False"):
+        evaluate(average)
+
+
+@pytest.mark.ranks(3)
+def test_check_replicas_names_the_parameter_the_ranks_and_the_difference():
+    model, _ = trained()
+    rw.check_replicas(model)
+    model.module[2].bias.data += 0.25 * (rw.rank() == 0)
+    table = (
+        r"\n  rank 0 \S+ +the largest difference from rank 1 is 0.25\n  rank 1 \S+ +the reference\n  rank 2 .* equal"
+    )
+    for _ in range(2):
+        with pytest.raises(rw.MismatchError, match=rf"the replicas of model.2.bias differ.{table}"):
+            rw.check_replicas(model)
+    assert rw.all_reduce(1) == 3
+
+
+@pytest.mark.ranks(2)
+def test_other_architectures_are_an_error_only_on_request():
+    stage = nn.Linear(2, 2 + rw.rank()).to(rw.device())
+    evaluate(stage)
+    with pytest.raises(rw.MismatchError, match=r"(?s)model.weight differ.*\[2, 2\].*\[3, 2\]"):
+        rw.check_replicas(stage)
+
+
+@pytest.mark.ranks(1, 2)
+def test_weights_that_are_nan_everywhere_warn_before_a_save(tmp_path):
+    for place in save_file, save_step:
+        model, optimizer = trained()
+        place(model, optimizer, tmp_path)
+        model.module[2].weight.data[0, 1] = math.nan
+        evaluate(model)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            with pytest.raises(rw.RankwiseWarning, match=r"weights that are NaN: \S+\.2\.weight, on ranks? 0"):
+                place(model, optimizer, tmp_path)
+        rw.assert_finite(rw.load_checkpoint(tmp_path / ("last.pt" if place is save_file else "step-00000001")))
+        place(model, optimizer, tmp_path)
+        del model
+
+
+@pytest.mark.ranks(2)
+def test_ignored_parameters_may_differ_and_each_rank_gets_its_own_back(tmp_path):
+    rw.seed(0)
+    net = new_net()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["2.weight"])
+    model = rw.ddp(net)
+    train(model, optimizer := torch.optim.SGD(model.parameters(), 0.01, momentum=0.5))
+    for place in PLACES:
+        place(model, optimizer, tmp_path)
+    rw.check_replicas(model)
+    rw.check_replicas(net)
+    own = copy.deepcopy((net.state_dict(), optimizer.state_dict()["state"]))
+    train(model, optimizer)
+    rw.Checkpoints(tmp_path, {"model": model, "optimizer": optimizer}).restore()
+    torch.testing.assert_close((net.state_dict(), optimizer.state_dict()["state"]), own, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_gradients_that_are_not_yet_averaged_do_not_count(tmp_path):
+    model, optimizer = trained()
+    with model.no_sync():
+        model(torch.randn(5, 3).to(rw.device())).sum().backward()
+    for place in PLACES:
+        place(model, optimizer, tmp_path)
+    rw.check_replicas(model)
+
+
+@pytest.mark.ranks(3)
+def test_each_group_is_compared_by_itself(tmp_path):
+    rw.seed(0)
+    groups = dist.new_group([0]), dist.new_group([1, 2])
+    shared, model = rw.ddp(new_net()), rw.ddp(new_net(), process_group=groups[bool(rw.rank())])
+    evaluate(model)
+    save_file(shared, None, tmp_path)
+    model.module[0].bias.data += rw.rank()
+    with warns_once(r"Sequential.0.bias differ.\n  rank 1 [^\n]*\n  rank 2 [^\n]* is 1\n"):
+        save_file(shared, None, tmp_path)
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_is_gone_is_not_checked(tmp_path):
+    model, optimizer = trained("unwrapped")
+    gone = weakref.ref(model)
+    del model
+    assert gone() is None
+    rw.save_checkpoint(optimizer.state_dict(), tmp_path / "last.pt")
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_frozen_model_is_wrapped_with_the_main_ranks_weights(tmp_path):
+    rw.seed(0)
+    net = new_net().requires_grad_(False).eval()
+    main = rw.broadcast(copy.deepcopy(net))
+    teacher, x = rw.ddp(net, find_unused_parameters=True), torch.ones(2, 3, requires_grad=True)
+    assert (type(teacher), rw.unwrap(teacher)) == (DistributedDataParallel, net)
+    assert list(teacher.state_dict()) == [f"module.{key}" for key in net.state_dict()]
+    for _ in range(3):
+        output = teacher(x)
+        output.sum().backward()
+    assert (output.device, x.grad is None) == (rw.device(), False)
+    torch.testing.assert_close(output.cpu(), main(x))
+    rw.Checkpoints(tmp_path, {"teacher": teacher}, background=False).save(1)
+    assert rw.ddp(nn.ReLU())(torch.tensor([-1.0])).item() == 0
+
+
+def test_one_rank_shows_the_warning(jobs):
+    source = """
+        import torch, rankwise as rw
+        rw.init()
+        rw.seed(0)
+        with rw.evaluating(torch.nn.Linear(1, 1)):
+            pass
+    """
+    first, second = jobs.run_ranks(source, 2)
+    assert (first.stderr.count("train.py:5: RankwiseWarning: "), second.stderr) == (1, ""), first
+
+
+def test_ignored_parameters_do_not_restore_on_another_number_of_ranks(jobs):
+    source = """
+        import torch, rankwise as rw
+        rw.init()
+        rw.seed(0)
+        net = torch.nn.Linear(2, 2)
+        torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["bias"])
+        with rw.Checkpoints("run", {"model": rw.ddp(net)}) as checkpoints:
+            checkpoints.save(checkpoints.restore())
+    """
+    assert [rank.returncode for rank in jobs.run_ranks(source, 2)] == [0, 0]
+    assert 'each of its 2 ranks had its own state["model"]["bias"]' in jobs.start(source).wait().stderr

@@ -1,0 +1,52 @@
+"""The tests of the checks and of uneven data, again with every model and tensor on the GPU."""
+
+import importlib
+
+import pytest
+import torch
+from support.gpus import never_waiting, on_gpus, run_marked
+
+import rankwise as rw
+
+pytestmark = pytest.mark.slow
+
+
+def run(*names):
+    for name in names:
+        run_marked(importlib.import_module(name))
+
+
+@on_gpus(1, 2, 3)
+def test_replicas_and_values():
+    run("checks.test_replicas", "checks.test_values")
+
+
+@on_gpus(2)
+def test_splits_and_advice():
+    run("checks.test_splits", "collectives.test_advice")
+
+
+@on_gpus(3)
+def test_uneven_data():
+    run("collectives.test_shapes", "data.test_uneven")
+
+
+@on_gpus(4)
+def test_sharded_models_and_nested_blocks():
+    run("checks.test_sharded", "coordination.test_nesting")
+
+
+@on_gpus(3)
+def test_a_language_model():
+    run("interop.test_transformers")
+
+
+@on_gpus(2)
+def test_uneven_data_never_waits_for_the_gpu():
+    batches = [torch.ones(3, 2 + rw.rank(), device=rw.device(), requires_grad=True)] * (2 * rw.rank())
+    whole = torch.arange(6, device=rw.device())
+    with never_waiting():
+        rw.shard(whole)
+        for batch, _ in rw.until_longest(batches):
+            rw.all_gather(batch[:, : 1 + rw.rank()], pad=0).sum().backward()
+        assert list(rw.until_shortest(batches)) == []
