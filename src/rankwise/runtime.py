@@ -73,8 +73,9 @@ class Runtime:
         """Those from `ddp`, each with a key that is the same on the ranks of its group."""
         self.wrapper_counts: collections.Counter[str] = collections.Counter()
         """By group."""
-        self.warned_models: weakref.WeakKeyDictionary[Module, set[str]] = weakref.WeakKeyDictionary()
-        """With the causes of their warnings."""
+        self.drifted_models: weakref.WeakSet[Module] = weakref.WeakSet()
+        self.nan_weights: set[str] = set()
+        """These two hold what has had its warning."""
         self.splits: dict[str, tuple[int, int, int, str]] = {}
         """By line, what this rank has split since the last collective."""
         self.warned_splits: set[str] = set()

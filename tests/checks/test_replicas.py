@@ -1,8 +1,8 @@
 """Replicas that drift apart, and weights that are NaN. Any warning that a test does not expect is an error."""
 
 import copy
+import itertools
 import math
-import warnings
 import weakref
 
 import pytest
@@ -117,19 +117,50 @@ def test_other_architectures_are_an_error_only_on_request():
 
 
 @pytest.mark.ranks(1, 2)
-def test_weights_that_are_nan_everywhere_warn_before_a_save(tmp_path):
-    for place in save_file, save_step:
+def test_weights_that_are_nan_warn_before_a_save_once_for_each_divergence(tmp_path):
+    model, optimizer = trained()
+    for place, spoilt in itertools.product(
+        [save_file, save_step], [model.module[2].weight, model.module[1].running_var]
+    ):
+        place(model, optimizer, tmp_path)
+        spoilt.data.fill_(math.nan)
+        evaluate(model)
+        with warns_once(r"weights that are NaN: state\[\S+(2.weight|1.running_var)"):
+            place(model, optimizer, tmp_path)
+            place(model, optimizer, tmp_path)
+        spoilt.data.fill_(1)
+
+
+@pytest.mark.ranks(2)
+def test_as_an_error_the_warning_keeps_the_good_checkpoint_for_good(tmp_path):
+    for place, path in (save_file, "last.pt"), (save_step, "step-00000001"):
         model, optimizer = trained()
         place(model, optimizer, tmp_path)
+        best = copy.deepcopy(model.state_dict())
         model.module[2].weight.data[0, 1] = math.nan
-        evaluate(model)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            with pytest.raises(rw.RankwiseWarning, match=r"weights that are NaN: \S+\.2\.weight, on ranks? 0"):
+        try:
+            place(model, optimizer, tmp_path)
+        except rw.RankwiseWarning:
+            with pytest.raises(rw.RankwiseWarning, match="NaN"):
                 place(model, optimizer, tmp_path)
-        rw.assert_finite(rw.load_checkpoint(tmp_path / ("last.pt" if place is save_file else "step-00000001")))
-        place(model, optimizer, tmp_path)
-        del model
+        rw.assert_finite(rw.load_checkpoint(tmp_path / path))
+        rw.save_checkpoint({"best": best, "scores": torch.full([3], math.nan)}, tmp_path / "best.pt")
+
+
+@pytest.mark.ranks(2)
+def test_each_drifted_model_gets_its_own_warning(tmp_path):
+    models = [trained("unwrapped")[0] for _ in range(2)]
+    with warns_once("differ", "differ"):
+        for model in models:
+            save_file(model, None, tmp_path)
+
+
+@pytest.mark.ranks(2)
+def test_a_model_whose_group_is_gone_does_not_stop_a_save(tmp_path):
+    model = rw.ddp(new_net(), process_group=(group := dist.new_group([0, 1])))
+    dist.destroy_process_group(group)
+    save_file(model, None, tmp_path)
+    assert rw.load_checkpoint(tmp_path / "last.pt").keys() == model.state_dict().keys()
 
 
 @pytest.mark.ranks(2)
@@ -143,6 +174,10 @@ def test_ignored_parameters_may_differ_and_each_rank_gets_its_own_back(tmp_path)
         place(model, optimizer, tmp_path)
     rw.check_replicas(model)
     rw.check_replicas(net)
+    net[0].bias.data += rw.rank()
+    with warns_once("differ"):
+        save_step(model, optimizer, tmp_path)
+    net[0].bias.data.copy_(rw.broadcast(net[0].bias.data))
     own = copy.deepcopy((net.state_dict(), optimizer.state_dict()["state"]))
     train(model, optimizer)
     rw.Checkpoints(tmp_path, {"model": model, "optimizer": optimizer}).restore()
@@ -169,6 +204,7 @@ def test_each_group_is_compared_by_itself(tmp_path):
     model.module[0].bias.data += rw.rank()
     with warns_once(r"Sequential.0.bias differ.\n  rank 1 [^\n]*\n  rank 2 [^\n]* is 1\n"):
         save_file(shared, None, tmp_path)
+        save_file(shared, None, tmp_path)
 
 
 @pytest.mark.ranks(2)
@@ -186,13 +222,14 @@ def test_a_frozen_model_is_wrapped_with_the_main_ranks_weights(tmp_path):
     net = new_net().requires_grad_(False).eval()
     main = rw.broadcast(copy.deepcopy(net))
     teacher, x = rw.ddp(net, find_unused_parameters=True), torch.ones(2, 3, requires_grad=True)
-    assert (type(teacher), rw.unwrap(teacher)) == (DistributedDataParallel, net)
+    assert (isinstance(teacher, DistributedDataParallel), rw.unwrap(teacher)) == (True, net)
     assert list(teacher.state_dict()) == [f"module.{key}" for key in net.state_dict()]
     for _ in range(3):
         output = teacher(x)
         output.sum().backward()
     assert (output.device, x.grad is None) == (rw.device(), False)
     torch.testing.assert_close(output.cpu(), main(x))
+    assert torch.equal(copy.deepcopy(teacher)(x), output)
     rw.Checkpoints(tmp_path, {"teacher": teacher}, background=False).save(1)
     assert rw.ddp(nn.ReLU())(torch.tensor([-1.0])).item() == 0
 

@@ -61,6 +61,7 @@ def test_other_kinds_of_different_data_warn():
         Unread(800, inner=random_split(Unread(), [800, 200])[0]),
         random.sample([f"/data/{number}.png" for number in range(99)], 99),
         random.sample([{"id": number, "text": "a"} for number in range(99)], 99),
+        random.sample([f"<s>question {number}</s>" for number in range(99)], 99),
         torch.randperm(99),
         np.random.rand(9, 3, 2),
         range(rw.rank(), 9 + rw.rank()),

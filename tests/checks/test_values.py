@@ -88,6 +88,8 @@ def test_assert_finite_names_the_rank_and_the_path():
 
 @pytest.mark.ranks(1)
 def test_assert_finite_passes_nothing_unread():
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(rw.NonFiniteError, match=r"\[1\] has inf"):
+        rw.assert_finite([torch.ones(1).bfloat16(), torch.tensor(1e5).half()])
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=math.inf)
     with pytest.raises(TypeError, match=r"Pass its state_dict\(\)"):
         rw.assert_finite(optimizer)

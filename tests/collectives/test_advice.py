@@ -81,7 +81,7 @@ def test_the_call_that_is_named_for_other_shapes_works():
 
 @pytest.mark.ranks(2)
 def test_the_call_that_is_named_for_data_works():
-    for value in {"a": 1, "b": 2}, {1, "x"}, {"a": 1, "b": 2}.values():
+    for value in {"a": 1, "b": 2}, {1, "x"}, {"a": 1, "b": 2}.values(), DataLoader([1, 2]):
         (call,) = re.findall(r"[Pp]ass (\w+\(value.*\))", message_of(rw.shard, value))
         assert len(list(rw.shard(eval(call, {"value": value})))) == 1
     for use in rw.ShardSampler, functools.partial(rw.TrainLoader, global_batch_size=2):

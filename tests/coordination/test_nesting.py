@@ -56,7 +56,7 @@ def test_a_failure_inside_reaches_every_rank_and_the_job_stays_usable():
             rw.run_on_main(divmod, 1, 0)
         with meeting_it(), two_nodes(), rw.main_first(per_node=per_node):
             rw.run_on_main(divmod, 1, 0)
-        with pytest.raises(Exception, match="pickled"), two_nodes(), rw.main_first(per_node=per_node):
+        with two_nodes(), rw.main_first(per_node=per_node), pytest.raises(Exception, match="pickled"):
             rw.run_on_main(lambda: (n for n in ()))
         assert rw.all_reduce(1) == 4
 

@@ -26,8 +26,8 @@ def test_the_loops_for_every_combination_of_lengths():
 
 @pytest.mark.ranks(3)
 def test_a_repeated_batch_is_whole_and_on_the_ranks_device():
-    batches = ({"x": torch.ones(2, device=rw.device()), "label": 1} for _ in range([0, 3, 1][rw.rank()]))
-    seen = [(batch.pop("label"), batch["x"].device) for batch, _ in rw.until_longest(batches)]
+    batches = ({"x": torch.ones(2, device=rw.device()), "y": {"label": 1}} for _ in range([0, 3, 1][rw.rank()]))
+    seen = [(batch.pop("y").pop("label"), batch["x"].device) for batch, _ in rw.until_longest(batches)]
     assert seen == [(1, rw.device())] * 3
 
 
@@ -75,6 +75,14 @@ def test_each_item_of_a_stream_comes_once_with_any_number_of_workers():
             assert list(loader) == own
     endless = rw.shard(itertools.count())
     assert [next(endless), *itertools.islice(endless, 2)] == own[:3]
+
+
+def test_workers_may_not_share_an_open_file(jobs):
+    source = """
+        import torch, rankwise as rw
+        list(torch.utils.data.DataLoader(rw.shard(open(__file__)), num_workers=2, multiprocessing_context="fork"))
+    """
+    assert "Open it in an IterableDataset's __iter__" in jobs.start(source).wait().stderr
 
 
 @pytest.mark.ranks(3)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from torch.nn import Module
 
 from rankwise import runtime, torch_internals, world
-from rankwise.checkpoints import folders, sharing
+from rankwise.checkpoints import divergence, folders, sharing
 from rankwise.checkpoints.atomic import local_path
 from rankwise.checkpoints.folders import Checksum, DamagedError
 from rankwise.checkpoints.phases import Phases
@@ -176,20 +176,21 @@ class Checkpoints:
 
     def _check(self, phases: Phases, step: int, captured: Capture, digests: Digests) -> Peers | None:
         """None if a model's replicas have drifted apart. Such a job goes on under plain torch, so it must here too."""
-        models: checks.Models = {
-            (name_path((name,), "state"),): each for name, each in self._state.items() if isinstance(each, Module)
-        }
-        findings = run(phases.name, None, lambda call: checks.look_for_nan(call, models))
+        nan = divergence.find_nan(self._state)
+        firsts = run(phases.name, None, lambda call: call.agree(detail=next(iter(nan), None)).details)
+        divergence.warn_of_nan(phases.name, firsts, nan, is_shown=phases.rank == 0)
         try:
-            peers = _compare(phases, digests)
+            return _compare(phases, digests)
         except MismatchError as error:
-            drift = run(phases.name, None, lambda call: checks.look_for_drift(call, models, only_synchronized=True))
-            if not drift:
+            modules = ((name, owner) for name, owner in self._state.items() if isinstance(owner, Module))
+            models: checks.Models = {(name_path((name,), "state"),): module for name, module in modules}
+            drifts = run(phases.name, None, lambda call: checks.look_for_drift(call, models, only_synchronized=True))
+            if not drifts:
                 raise MismatchError(f"{error}{self._keep_refused(phases, step, captured)}") from error.__context__
-            findings += [each._replace(text=f"{each.text}\nThe checkpoint holds rank 0's values.") for each in drift]
-            peers = None
-        checks.warn_once(findings, models, is_shown=phases.rank == 0)
-        return peers
+        checks.warn_of_drift(
+            drifts, models, is_shown=phases.rank == 0, ending="\nThe checkpoint holds rank 0's values."
+        )
+        return None
 
     def _copy(self, phases: Phases, step: int, captured: Capture, peers: Peers | None) -> Write:
         from rankwise.checkpoints import replicas, writing

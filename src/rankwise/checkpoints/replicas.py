@@ -71,7 +71,7 @@ def compare(call: Call, own: Digests) -> Peers:
 
 
 def share_of(captured: Capture, peers: Peers | None, rank: int, size: int) -> list[Item]:
-    """What this rank writes. Without `peers` the ranks differ, and rank 0's values are the ones to keep."""
+    """What this rank writes. Without `peers` the ranks differ, and only their buffers are kept beside rank 0's."""
     plain: list[Item] = []
     sharded: list[Item] = []
     share = [*captured.own_items]
@@ -84,7 +84,8 @@ def share_of(captured: Capture, peers: Peers | None, rank: int, size: int) -> li
         elif rank == 0:
             share += items
     if peers is None:
-        return share + sharded
+        own = (item for key in sorted(captured.buffers) for item in captured.items[key] if rank)
+        return share + sharded + [as_own_buffer(item, rank) for item in own]
     share += [as_own_buffer(item, rank) for key in peers.own_buffers for item in captured.items[key]]
     return share + _dealt(plain, range(size), rank) + _dealt(sharded, peers.twins, rank)
 

@@ -14,12 +14,12 @@ import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from rankwise import runtime, torch_internals, world
-from rankwise.checkpoints import atomic, pickles, storages
+from rankwise.checkpoints import atomic, divergence, pickles, storages
 from rankwise.checkpoints.atomic import local_path
 from rankwise.collectives import payloads
 from rankwise.collectives.groups import run
@@ -29,9 +29,22 @@ from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import summarize
 from rankwise.training import checks, seeds
+from rankwise.training.replicas import Drift
 
 _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
+
+
+class _Meeting(NamedTuple):
+    """What the ranks tell each other before a save."""
+
+    names: tuple[bytes, ...]
+    """The distinct names of their files."""
+    random_states: list[payloads.Payload | None]
+    """On the main rank."""
+    drifts: list[Drift]
+    nan: str | None
+    """The first of the main rank's weights that is NaN."""
 
 
 def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
@@ -39,7 +52,7 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
 
     It returns once the file is there. If it raises, which it then does on every rank, the file is whole: the
     earlier one, or the new one. With `weights_only`, it refuses whatever `torch.load(weights_only=True)` would.
-    If a model from `ddp` differs between the ranks or has NaN weights, it first gives a RankwiseWarning.
+    If weights in `state` are NaN, or a model from `ddp` differs between the ranks, it first gives a RankwiseWarning.
 
     After a failure, such as a rank's death or Ctrl-C in a collective, the main rank still writes `state`, with its
     own random state only. The PeerError is then raised only if the program has not met the failure before.
@@ -52,12 +65,17 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         has_tried = True
         _write_file(local_path(path), state, random_states, weights_only)
 
+    nan = divergence.find_nan(state) if world.is_main() else []
+    # After a failure the other ranks leave their devices alone, as those may be stuck.
+    models = {} if is_after_failure else checks.wrapped_models()
+
     try:
-        # After a failure, all that counts is the file, and reading the device's weights could raise.
-        models = {} if is_after_failure else checks.wrapped_models()
-        findings, names, arrived = run("save_checkpoint", None, lambda call: _exchange(call, local_path(path), models))
-        checks.warn_once(findings, models, is_shown=world.is_main())
-        _on_main("save_checkpoint", lambda: write([payloads.unpack(payload) for payload in arrived if payload]))
+        met = run("save_checkpoint", None, lambda call: _meet(call, local_path(path), models, next(iter(nan), None)))
+        divergence.warn_of_nan("save_checkpoint", [met.nan], nan, is_shown=world.is_main())
+        checks.warn_of_drift(met.drifts, models, is_shown=world.is_main())
+        _on_main(
+            "save_checkpoint", lambda: write([payloads.unpack(payload) for payload in met.random_states if payload])
+        )
     except (PeerError, MismatchError) as error:
         # An exception can leave the ranks in different calls. Otherwise a mismatch is a mistake in the program.
         is_broken = is_after_failure if isinstance(error, MismatchError) else not error.recoverable
@@ -66,13 +84,14 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         if not world.is_main():
             _warn_after_failure(f"rank {world.rank()} cannot tell whether the main rank has written {path}", error)
         else:
+            divergence.warn_of_nan("save_checkpoint", nan[:1], nan, is_shown=True)
             write([seeds.capture()])
             _warn_after_failure(f"{path} is written without the other ranks' random states", error)
         if not is_after_failure:
             raise
         return
-    if len(names) > 1:  # No error, as the names may only hold different times of day.
-        shown = ", ".join(map(os.fsdecode, names[:3]))
+    if len(met.names) > 1:  # No error, as the names may only hold different times of day.
+        shown = ", ".join(map(os.fsdecode, met.names[:3]))
         warnings.warn(
             f"The ranks named different files ({shown}), but only the first was written, with the main rank's state.",
             stacklevel=2,
@@ -113,14 +132,12 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     return state
 
 
-def _exchange(
-    call: Call, target: Path, models: checks.Models
-) -> tuple[list[checks.Finding], tuple[bytes, ...], list[payloads.Payload | None]]:
-    """What is wrong with the models; the distinct file names; and on the main rank, every rank's random state."""
+def _meet(call: Call, target: Path, models: checks.Models, nan: str | None) -> _Meeting:
     own = payloads.pack(call, seeds.capture())
-    findings = [*checks.look_for_drift(call, models), *checks.look_for_nan(call, models)]
-    replies = call.agree(os.fsencode(target.name), own.label)
-    return findings, replies.forms, payloads.deliver(call, own, replies.details, destination=0)
+    drifts = checks.look_for_drift(call, models)
+    replies = call.agree(os.fsencode(target.name), (own.label, nan))
+    labels, nans = zip(*replies.details, strict=True)
+    return _Meeting(replies.forms, payloads.deliver(call, own, labels, destination=0), drifts, nans[0])
 
 
 def _write_file(target: Path, state: Any, random_states: list[Any], weights_only: bool) -> None:

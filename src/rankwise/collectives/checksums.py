@@ -37,7 +37,9 @@ def non_finite(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
     found: dict[int, str] = {}
     for extremes in filter(None, by_device.values()):
         indices, values = zip(*extremes, strict=True)
-        for index, value in zip(indices, torch.stack(values).tolist(), strict=True):
+        # Under autocast, `stack` refuses float16 beside bfloat16.
+        stacked = torch.stack([value.float() if value.itemsize == 2 else value for value in values])
+        for index, value in zip(indices, stacked.tolist(), strict=True):
             if value != value:
                 found[index] = "NaN"
             elif value - value != 0:

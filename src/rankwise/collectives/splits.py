@@ -16,8 +16,8 @@ _TOPIC = "split by "
 _ADVICE = (
     "So some samples are used twice and others never, and test samples may be in another rank's training set. The "
     "usual cause is random_split or a shuffle after rw.seed(0), which gives each rank its own stream. Call "
-    "rw.seed(0, per_rank=False) before the data is made, and rw.seed(0) after it. Sort lists of files. If each rank "
-    "has data of its own, do not split it again."
+    "rw.seed(0, per_rank=False) before the data is made, and rw.seed(0) after it. Sort lists of files, and give "
+    "TrainLoader the same seed on all ranks. If each rank has data of its own, do not split it again."
 )
 
 

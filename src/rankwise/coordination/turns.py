@@ -102,9 +102,14 @@ class Turns:
 
     def _round(self, news: _News, value: Any = None) -> None:
         """Only the main rank's arguments count."""
+        refusal: TypeError | None = None
 
         def exchange(call: Call) -> tuple[_News, payloads.Payload | None, bool]:
-            own = payloads.pack(call, value) if self._is_main else None
+            nonlocal news, refusal
+            try:
+                own = payloads.pack(call, value) if self._is_main else None
+            except TypeError as error:  # Like any failure of the call, it reaches the others at their own.
+                news, refusal, own = _News("failure", news.place), error, payloads.pack(call, summarize(error))
             is_unfinished = self._is_first_of_node and not self._has_run
             details = call.agree(detail=(own and tuple(news), own and own.label, is_unfinished)).details
             told, labels, unfinished = zip(*details, strict=True)
@@ -120,6 +125,8 @@ class Turns:
         self._all_may_run = self._main_is_done and not any_is_unfinished
         if place and payload and not self._is_main:
             self._outcomes.setdefault(place, collections.deque()).append((kind, payload))
+        if refusal:
+            raise refusal
 
     @contextlib.contextmanager
     def _telling_failure(self, place: str) -> Iterator[None]:

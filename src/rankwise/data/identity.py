@@ -3,6 +3,7 @@
 It must never tell equal data apart. So it leaves out what hosts may see differently: folders, and a float's last bits.
 """
 
+import re
 import zlib
 from collections.abc import Sized
 from pathlib import PurePath
@@ -17,6 +18,7 @@ from rankwise.collectives import buffers
 _MOST_INDICES = 100_000
 _ITEMS, _FIELDS, _VALUES = 16, 8, 32  # How many are read of a sequence, of one of its items, and of an array.
 _DEPTH = 4
+_PATH = re.compile(r"/.{,4096}|[^\s<]{,4096}")
 
 
 def digest_of(data: Sized) -> int:
@@ -55,7 +57,8 @@ def _sample_item(item: Any, depth: int = 0) -> Any:
     if isinstance(item, float):
         return f"{item:.3g}"
     if isinstance(item, str | PurePath):
-        return str(item).rpartition("/")[2][:200]
+        text = str(item)
+        return text[:200] if isinstance(item, str) and not _PATH.fullmatch(text) else text.rpartition("/")[2]
     if isinstance(item, np.ndarray | torch.Tensor):
         return _sample_values(item, _FIELDS)
     if depth and type(item) is dict and len(item) <= 4 * _FIELDS:

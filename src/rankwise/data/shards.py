@@ -32,7 +32,7 @@ def shard(sequence: Any) -> Any:
     >>> shard([0, 1, 2, 3, 4])
     [3, 4]  # on rank 1 of 2
     """
-    if isinstance(sequence, IterableDataset) or (isinstance(sequence, Iterable) and not isinstance(sequence, Sized)):
+    if _is_stream(sequence):
         kind = IteratorShard if isinstance(sequence, Iterator) else StreamShard
         return kind(sequence, world.rank(), world.world_size())
     if not isinstance(sequence, Sized) or not hasattr(sequence, "__getitem__") or isinstance(sequence, Mapping):
@@ -76,6 +76,12 @@ def part_of(length: int, rank: int, size: int) -> range:
 
 def _own_indices(length: int) -> range:
     return part_of(length, world.rank(), world.world_size())
+
+
+def _is_stream(value: object) -> bool:
+    if isinstance(value, Sized):
+        return isinstance(value, IterableDataset) or (isinstance(value, Iterator) and not hasattr(value, "__getitem__"))
+    return isinstance(value, Iterable)
 
 
 def _note_split(place: str, data: Sized) -> None:

@@ -1,6 +1,8 @@
 """A rank's part of an iterable that has no positions."""
 
+import io
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,11 +16,17 @@ class StreamShard(IterableDataset[Any]):
 
     def __init__(self, stream: Iterable[Any], rank: int, size: int) -> None:
         self.stream, self._rank, self._size = stream, rank, size
+        self._pid = os.getpid()
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         if worker is None:
             return itertools.islice(self.stream, self._rank, None, self._size)
+        if worker.num_workers > 1 and isinstance(self.stream, io.IOBase) and self._pid != os.getpid():
+            raise TypeError(
+                "shard got a file that was opened before the loader's workers started, so they would take lines from "
+                "each other. Open it in an IterableDataset's __iter__."
+            )
         first, step = self._rank + self._size * worker.id, self._size * worker.num_workers
         return _outside_a_worker(self.stream, first, step)
 

@@ -52,12 +52,12 @@ def until_longest(iterable: Iterable[Item], *, group: Group | None = None) -> It
         if lender is None:
             return
         if is_real:
-            spare = _shallow_copy(item)
+            spare = _copy_containers(item)
         if number == 0 and is_lacking:
             lent = run(name, group, functools.partial(send_from, source=lender, value=item))
             if lent and not is_real:
                 spare = payloads.unpack(lent)
-        yield (item if is_real else _shallow_copy(spare)), is_real
+        yield (item if is_real else _copy_containers(spare)), is_real
 
 
 def _vote(name: str, group: Group | None, has_item: bool) -> tuple[int | None, bool]:
@@ -75,6 +75,12 @@ def _vote(name: str, group: Group | None, has_item: bool) -> tuple[int | None, b
     return run(name, group, exchange)
 
 
-def _shallow_copy(item: Any) -> Any:
+def _copy_containers(item: Any, levels: int = 2) -> Any:
     """Loops often take a batch apart, as in `batch.pop("labels")`."""
-    return copy.copy(item) if isinstance(item, dict | collections.UserDict | list) else item
+    if not levels or not isinstance(item, dict | collections.UserDict | list):
+        return item
+    copied = copy.copy(item)
+    for key, part in [*enumerate(item)] if isinstance(item, list) else [*item.items()]:
+        if (own := _copy_containers(part, levels - 1)) is not part:
+            copied[key] = own
+    return copied

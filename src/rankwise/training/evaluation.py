@@ -14,6 +14,7 @@ from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
 from rankwise.training import checks
 from rankwise.training.models import group_of, unwrap
+from rankwise.training.replicas import Drift
 
 
 @contextlib.contextmanager
@@ -30,11 +31,11 @@ def evaluating(model: Module) -> Iterator[Module]:
     buffers = {name: buffer for name, buffer in net.named_buffers() if _is_plain(buffer)}
     models: checks.Models = {("model",): model}
 
-    def exchange(call: Call) -> tuple[list[checks.Finding], payloads.Payload | None]:
+    def exchange(call: Call) -> tuple[list[Drift], payloads.Payload | None]:
         return checks.look_for_drift(call, models), send_from(call, 0, buffers)
 
-    findings, payload = run("evaluating", group, exchange)
-    checks.warn_once(findings, models, is_shown=world.rank(group) == 0)
+    drifts, payload = run("evaluating", group, exchange)
+    checks.warn_of_drift(drifts, models, is_shown=world.rank(group) == 0)
     borrowed = payloads.unpack(payload) if payload else {}
     shared = [name for name in borrowed if name in buffers and _needs_filling(buffers[name], borrowed[name])]
     own = {name: buffers[name].clone() for name in shared}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
@@ -11,6 +10,7 @@ from rankwise import runtime, torch_internals, world
 from rankwise.collectives.groups import Group
 from rankwise.errors import RankwiseError
 from rankwise.lifecycle import init
+from rankwise.training.frozen import FrozenDDP
 from rankwise.training.replicas import name_holders
 
 
@@ -21,14 +21,16 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
     """
     name = type(unwrap(model)).__name__
     if _wrappers(model):
-        raise ValueError("This model is already wrapped in DistributedDataParallel.")
+        raise ValueError(
+            "This model is already wrapped in DistributedDataParallel. To wrap it anew, pass unwrap(model)."
+        )
     if runtime.default_group() is None and world.world_size() > 1:
         raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
     joined = runtime.current().world if runtime.default_group() else None
     device = (joined or init()).device
     device_ids = None if device.index is None else [device]
     model, options = model.to(device), {"device_ids": device_ids, **options}
-    wrapper = DistributedDataParallel(model, **options) if _is_trainable(model) else _frozen(model, device, options)
+    wrapper = DistributedDataParallel(model, **options) if _is_trainable(model) else FrozenDDP(model, device, options)
     _register(wrapper, name)
     return wrapper
 
@@ -62,17 +64,6 @@ def restore_bucket_order(model: object, order: list[int]) -> None:
 def _is_trainable(model: Module) -> bool:
     ignored = {*map(id, torch_internals.ignored_by_ddp(model).values())}
     return any(parameter.requires_grad and id(parameter) not in ignored for parameter in model.parameters())
-
-
-def _frozen(model: Module, device: torch.device, options: dict[str, Any]) -> DistributedDataParallel:
-    """DDP is made around the model and one trainable number, which then takes no part in anything."""
-    holder = Module()
-    holder.model, holder.unused = model, torch.nn.Parameter(torch.zeros(1, device=device))
-    torch_internals.pass_on_ignored(model, holder, "model.")
-    options = options | {"find_unused_parameters": False, "static_graph": False}
-    wrapper = DistributedDataParallel(holder, **options)
-    wrapper.module = model
-    return wrapper
 
 
 def _register(wrapper: DistributedDataParallel, name: str) -> None:

@@ -16,12 +16,13 @@ from rankwise.collectives.checksums import checksums
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
 from rankwise.errors import MismatchError
-from rankwise.messages import ranks_by
 
 Holders = str | None
 """Stands for the ranks that should hold the same. None if this rank alone has these values."""
 ModelKey = tuple[str, ...]
 """The same on all ranks that have the model. It begins with the name that messages show."""
+Scope = tuple[ModelKey, str]
+"""A model, and some of its holders."""
 
 _EVERY_RANK = ""
 _ADVICE = """The usual causes:
@@ -29,7 +30,8 @@ _ADVICE = """The usual causes:
   - Clipping, a scheduler, an optimizer step or load_state_dict on some ranks only. Do it on every rank.
   - A model that rw.ddp has not wrapped, such as a copy or one for fully_shard, made after rw.seed(0), which gives each
     rank its own stream. Call rw.seed(0, per_rank=False) before it is made, and rw.seed(0) after it.
-  - A parameter that was added or unfrozen after rw.ddp. Wrap the model again."""
+  - A parameter that was added or unfrozen after rw.ddp. Wrap the model again: rw.ddp(rw.unwrap(model)).
+  - A layer that changes its weight in forward, as nn.Embedding(max_norm=...) does."""
 
 
 class Weight(NamedTuple):
@@ -41,9 +43,20 @@ class Weight(NamedTuple):
     """Whether DDP or a DTensor's placement says who holds it. Otherwise that is a guess."""
 
 
+class Reading(NamedTuple):
+    """Of the weights that one set of ranks should have in common."""
+
+    tensors: Mapping[str, torch.Tensor]
+    texts: Mapping[str, tuple[str, str]]
+    """By name: the dtype and shape, and the checksum."""
+    is_known: bool
+    """Whether this model's drift has been reported before."""
+
+
 class Drift(NamedTuple):
     model: ModelKey
-    error: MismatchError
+    error: MismatchError | None
+    """None if it has been reported before."""
 
 
 def weights_of(model: Module) -> list[Weight]:
@@ -61,27 +74,35 @@ def weights_of(model: Module) -> list[Weight]:
     return [*found.values()]
 
 
-def find_drift(call: Call, weights: Mapping[ModelKey, Sequence[Weight]], *, is_strict: bool) -> Drift | None:
-    """The first parameter whose replicas differ, alike on all ranks. If there is none, it takes one small header.
+def read(model: ModelKey, weights: Sequence[Weight], *, is_known: bool = False) -> dict[Scope, Reading]:
+    """The local part of a comparison. It waits for the device."""
+    shared: dict[Scope, dict[str, torch.Tensor]] = {}
+    for weight in weights:
+        if weight.holders is not None:
+            shared.setdefault((model, weight.holders), {})[weight.name] = weight.tensor
+    return {scope: Reading(tensors, _describe(tensors), is_known) for scope, tensors in shared.items()}
+
+
+def find_drift(call: Call, readings: Mapping[Scope, Reading], *, is_strict: bool) -> list[Drift]:
+    """The models whose replicas differ, alike on all ranks. If there are none, it takes one small header.
 
     Ranks whose models have other names or shapes, as a pipeline's stages do, are compared only if `is_strict`.
     """
-    shared: dict[tuple[ModelKey, str], dict[str, torch.Tensor]] = {}
-    for key, own in weights.items() if call.size > 1 else ():
-        for weight in own:
-            if weight.holders is not None:
-                shared.setdefault((key, weight.holders), {})[weight.name] = weight.tensor
-    texts = {scope: _describe(tensors) for scope, tensors in shared.items()}
-    digests = call.agree(detail={scope: _digests(own) for scope, own in texts.items()}).details
+    own = {scope: (*_digests(reading.texts), reading.is_known) for scope, reading in readings.items()}
+    by_rank = call.agree(detail=own).details
+    known = {model for digests in by_rank for (model, _), (_, _, is_known) in digests.items() if is_known}
+    alike: dict[tuple[Scope, str], dict[int, str]] = {}
+    for rank, digests in enumerate(by_rank):
+        for scope, (layout, values, _) in digests.items():
+            alike.setdefault((scope, "" if is_strict else layout), {})[rank] = values
 
-    for scope in sorted({scope for own in digests for scope in own}):
-        having = [(rank, own[scope]) for rank, own in enumerate(digests) if scope in own]
-        for ranks in ranks_by((rank, is_strict or layout) for rank, (layout, _) in having).values():
-            if len({digests[rank][scope] for rank in ranks}) > 1:
-                is_among = call.rank in ranks
-                disagreement = _explain(call, scope[0][0], texts[scope] if is_among else None, shared.get(scope, {}))
-                return Drift(scope[0], call.explain(disagreement))
-    return None
+    drifts: dict[ModelKey, MismatchError | None] = {}
+    for (scope, _), values in alike.items():
+        model = scope[0]
+        if len(set(values.values())) > 1 and model not in drifts:
+            reading = readings[scope] if call.rank in values else None
+            drifts[model] = None if model in known else call.explain(_explain(call, model[0], reading))
+    return [Drift(*each) for each in drifts.items()]
 
 
 def name_holders(ranks: Sequence[int]) -> Holders:
@@ -137,6 +158,8 @@ class _Walk:
         ignored = context.ignored | {id(each) for each in torch_internals.ignored_by_ddp(wrapper or module).values()}
         if wrapper is None:
             return context._replace(ignored=ignored)
+        if wrapper.process_group not in torch_internals.all_groups():  # It has been destroyed.
+            return _Context(None)
         return _Context(name_holders(dist.get_process_group_ranks(wrapper.process_group)), True, ignored)
 
 
@@ -154,10 +177,8 @@ def _digests(texts: Mapping[str, tuple[str, str]]) -> tuple[str, str]:
     return _hash(sorted((name, layout) for name, (layout, _) in texts.items())), _hash(sorted(texts.items()))
 
 
-def _explain(
-    call: Call, model: str, own: Mapping[str, tuple[str, str]] | None, tensors: Mapping[str, torch.Tensor]
-) -> DisagreementError:
-    replies = call.agree(marshal.dumps(own, 2))  # type: ignore[arg-type]
+def _explain(call: Call, model: str, own: Reading | None) -> DisagreementError:
+    replies = call.agree(marshal.dumps(own and dict(own.texts), 2))
     versions = [*map(marshal.loads, replies.forms)]
     by_rank = {rank: versions[variant] for rank, variant in enumerate(replies.variants) if versions[variant]}
     distinct = [version for version in versions if version]
@@ -169,7 +190,7 @@ def _explain(
     if len(set(layouts.values())) > 1:
         return DisagreementError(what, differences.by_variant(call, layouts), "Build the same model on every rank.")
     digests = {rank: version[name][1] for rank, version in by_rank.items()}
-    words = differences.measure(call, digests, tensors[name] if own else None)
+    words = differences.measure(call, digests, own.tensors[name] if own else None)
     return DisagreementError(what, differences.by_variant(call, words), _ADVICE)
 
 
