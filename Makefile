@@ -5,7 +5,7 @@ BIN := .venv/bin
 WORKERS := -n 3
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables procps
 
-.PHONY: demo test test-gpu quick lint bench versions cluster-packages
+.PHONY: demo test test-gpu test-launchers quick lint bench versions cluster-packages
 
 demo: .venv/.dev
 	$(BIN)/python -c 'import torch; exit(torch.accelerator.device_count() < 2)' || export RANKWISE_DEVICE=cpu; \
@@ -17,6 +17,10 @@ test: .venv/.dev cluster-packages
 # It installs nothing: PYTHON must have torch, pytest and our dependencies.
 test-gpu:
 	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests" $(PYTHON) -m support.gpu_proof $(OPTIONS)
+
+# Real jobs under launchers that are too large for CI. It needs micromamba.
+test-launchers: .venv/.dev cluster-packages $(addprefix .venv-launchers/,openmpi5 intel mvapich deepspeed)
+	$(BIN)/pytest tests/cluster/other_launchers.py
 
 quick: .venv/.dev
 	$(BIN)/pytest $(WORKERS) -m 'not cluster and not slow'
@@ -66,3 +70,15 @@ cluster-packages:
 	fi; \
 	apt-get update -qq; \
 	DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(CLUSTER_PACKAGES)
+
+# Each MPI has an environment of its own, as they all install mpiexec.
+.venv-launchers/openmpi5: PACKAGE := openmpi=5
+.venv-launchers/intel: PACKAGE := impi_rt
+.venv-launchers/mvapich: PACKAGE := mvapich
+.venv-launchers/openmpi5 .venv-launchers/intel .venv-launchers/mvapich:
+	micromamba create --yes --quiet --prefix ./$@ --channel conda-forge $(PACKAGE)
+
+.venv-launchers/deepspeed: | .venv/.dev
+	$(BIN)/pip install --quiet --target $@.part --no-deps deepspeed einops hjson msgpack ninja py-cpuinfo
+	$(BIN)/pip install --quiet --target $@.part pydantic
+	mv $@.part $@

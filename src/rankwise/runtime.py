@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rankwise.monitor.activity import Activity
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from concurrent.futures import Future
 
     from torch.distributed import ProcessGroup, Store
@@ -51,6 +51,8 @@ class Runtime:
         self.joined_group: weakref.ref[ProcessGroup] | None = None
         """The default group that `init` made or adopted. The user may destroy it."""
         self.store: Store | None = None
+        self.notices: Sequence[str] = ()
+        """What the roll call has said of the job script's variables."""
         self.node_group: ProcessGroup | None = None
         self.turn: Turn | None = None
         self.write: Future[None] | None = None

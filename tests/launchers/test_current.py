@@ -5,7 +5,7 @@ import pytest
 from rankwise import LaunchError
 from rankwise.launchers.current import current_placement
 
-PALS = {"PALS_RANKID": "5", "PALS_LOCAL_SIZE": "4"}
+PALS = {"PALS_RANKID": "5", "PALS_LOCAL_SIZE": "4", "PMI_SIZE": "8"}
 REPORT = """
     import os
     from rankwise.launchers.current import current_placement
@@ -20,14 +20,16 @@ REPORT = """
         ("PBS_NODEFILE", b"n2\nn1\n"),
         ("PBS_NODEFILE", b"n2\nn2\nn1\nn1"),
         ("PBS_NODEFILE", b"\xef\xbb\xbf# nodes\r\n\r\n  n2 # first\r\nn1\t\r\n"),
+        ("PBS_NODEFILE", b"n2:2\nn1:2\n"),
+        ("PBS_NODEFILE", "# n\xe6uds\nn2 slots=2\nn1\n".encode("latin-1")),
         ("LSB_DJOB_RANKFILE", b"n2\nn1\n"),
         ("PE_HOSTFILE", b"n2 4 all.q@n2 UNDEFINED\nn1 4 all.q@n1 UNDEFINED\n"),
     ],
 )
-def test_a_host_file_gives_the_first_host_and_the_count(tmp_path, variable, content):
+def test_a_host_file_gives_the_first_host(tmp_path, variable, content):
     (tmp_path / "hosts").write_bytes(content)
     placement = current_placement({**PALS, variable: str(tmp_path / "hosts")})
-    assert (placement.host, placement.world_size) == ("n2", 8)
+    assert placement.host == "n2"
 
 
 @pytest.mark.parametrize("content", [b"n1,n2\n", b"n1\0\n", "n1\n".encode("utf-16")])
@@ -37,14 +39,22 @@ def test_an_unusable_host_file_is_named(tmp_path, content):
         current_placement({**PALS, "PBS_NODEFILE": str(tmp_path / "hosts")})
 
 
+@pytest.mark.parametrize(
+    "env", [{**PALS, "MASTER_ADDR": "n1"}, {**PALS, "PALS_LOCAL_SIZE": "8"}, {"RANK": "5", "WORLD_SIZE": "8"}]
+)
+def test_a_host_file_that_is_needless_is_not_read(tmp_path, env):
+    (tmp_path / "hosts").write_bytes(b"n1,n2\n")
+    assert current_placement({**env, "PBS_NODEFILE": str(tmp_path / "hosts")}).rank == 5
+
+
 def test_a_host_file_may_be_missing_on_this_host(tmp_path):
-    assert current_placement({**PALS, "PMI_SIZE": "8", "PBS_NODEFILE": str(tmp_path / "hosts")}).host is None
+    assert current_placement({**PALS, "PBS_NODEFILE": str(tmp_path / "hosts")}).host is None
 
 
 def test_the_users_hosts_beat_the_file(tmp_path):
     (tmp_path / "hosts").write_text("n1\n")
     placement = current_placement({**PALS, "PBS_NODEFILE": str(tmp_path / "hosts"), "RANKWISE_HOSTS": "m[1-3]"})
-    assert (placement.host, placement.world_size) == ("m1", 12)
+    assert placement.host == "m1"
 
 
 def test_python_typed_into_a_pty_shell_runs_alone(cluster, jobs):

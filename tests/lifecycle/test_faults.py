@@ -102,7 +102,8 @@ def test_after_10_s_one_notice_says_who_is_awaited_and_the_job_still_forms(jobs,
     without_rank_0.wait_for(f"still waiting for rank 0 to open the store at 127.0.0.1:{other['MASTER_PORT']}")
     check_job([*early, start(2, 3)], "env", [HERE] * 3)
     check_job([start(0, 2, **other), without_rank_0], "env", [HERE] * 2)
-    notice = rf"rankwise: after 1\d s, still waiting for rank 2 of 3; ranks 0-1 came from {HERE}\n"
+    notice = rf"rankwise: after 1\d s, still waiting for rank 2 of 3; ranks 0-1 came from {HERE}\. "
+    notice += "Rank 0 listens on loopback only, since MASTER_ADDR=127.0.0.1.*\n"
     assert re.fullmatch(notice, early[0].stderr + early[1].stderr)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from rankwise import LaunchError
 from rankwise.lifecycle.options import Options, read_options
+from rankwise.timeouts import FOREVER
 
 VARIABLES = {"DEVICE": "cuda:1", "BACKEND": "NCCL", "SHARE_GPU": "True"}
 VARIABLES |= {"STATUS": "off", "STATUS_DIR": "/status"}
@@ -27,8 +28,34 @@ def test_an_argument_beats_its_variable_which_beats_the_default(monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        *(
+            ("TIMEOUT", text, 5400)
+            for text in ("90m", " 1H30M ", "1.5 hours", "1 h 30 min", "01:30:00", "5400s", "5.4e3")
+        ),
+        *(("STARTUP_TIMEOUT", text, FOREVER) for text in ("-1", "OFF", "inf")),
+        *(("STALL_WARNING", text, 0) for text in ("off", "None", "-1", "0s")),
+        ("DEVICE", " CPU ", torch.device("cpu")),
+        ("BACKEND", "CPU:Gloo, cuda:NCCL", "cpu:gloo,cuda:nccl"),
+    ],
+)
+def test_a_value_as_people_type_it(monkeypatch, name, value, expected):
+    monkeypatch.setenv(f"RANKWISE_{name}", value)
+    assert getattr(read_options(None, None), name.lower()) == expected
+
+
+@pytest.mark.parametrize(
     ("name", "value"),
-    [("TIMEOUT", "1h"), ("TIMEOUT", "0"), ("STALL_WARNING", "nan"), ("DEVICE", "gpu"), ("SHARE_GPU", "2")],
+    [
+        ("TIMEOUT", "1 fortnight"),
+        ("TIMEOUT", "30:00"),
+        ("TIMEOUT", "1h30"),
+        ("TIMEOUT", "0"),
+        ("STALL_WARNING", "nan"),
+        ("DEVICE", "gpu"),
+        ("SHARE_GPU", "2"),
+    ],
 )
 def test_a_bad_variable_is_named(monkeypatch, name, value):
     monkeypatch.setenv(f"RANKWISE_{name}", value)

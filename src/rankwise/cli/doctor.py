@@ -53,8 +53,8 @@ def examine(*, as_json: bool) -> int:
             placement=replace(placement, notice=None),
         ) as job:
             own = replace(facts.ranks[0], node_rank=job.node_rank, device=str(job.device), interface=_interface())
-            own = replace(own, device_name=devices.name_of(job.device))
-            facts = replace(facts, ranks=[own])
+            own = replace(own, rank=job.rank, device_name=devices.name_of(job.device))
+            facts = replace(facts, ranks=[own], complaints=[*facts.complaints, *runtime.current().notices])
             facts = replace(facts, ranks=gather_object(own) or [own])
             facts = replace(facts, collective=_try_collective(job))
             # Launchers end the whole job when one rank fails, so nobody leaves before the report is out.
@@ -101,7 +101,7 @@ def _facts_before_joining() -> tuple[Facts, Placement | None]:
         # torchrun's RANK and WORLD_SIZE are no second opinion.
         overruled=[claim for claim in facts.overruled if not claim.variables.keys() <= placement.variables.keys()],
         ranks=[replace(own, rank=placement.rank)],
-        complaints=[placement.notice] if placement.notice else [],
+        complaints=[placement.notice] if placement.notice and placement.world_size == 1 else [],
     ), placement
 
 

@@ -14,7 +14,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement
-from rankwise.launchers.parent import inherited_exports, launcher_placement
+from rankwise.launchers.detection import claims
+from rankwise.launchers.leftovers import TASK_VARIABLES
+from rankwise.launchers.parent import inherited_variables, launcher_placement
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle.options import SHARE_GPU, Options, read_options
 from rankwise.log import notify
@@ -54,12 +56,13 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, s
 
 def _placement_of_node() -> Placement:
     """This process stands for its node, so what counts processes in the environment is not about it."""
-    env = Variables(os.environ)
-    for name in inherited_exports():
-        del os.environ[name]
-    if "RANK" not in env or "PET_NODE_RANK" in env:
-        for name in ("RANK", "WORLD_SIZE"):
-            os.environ.pop(name, None)
+    inherited = inherited_variables()
+    env = Variables({name: value for name, value in os.environ.items() if name not in inherited})
+    is_a_task = any(each.launcher in TASK_VARIABLES and each.world_size > 1 for each in claims(os.environ))
+    if "TORCHELASTIC_RUN_ID" not in env and ("RANK" not in env or "PET_NODE_RANK" in env or is_a_task):
+        inherited += "RANK", "WORLD_SIZE"
+    for name in inherited:
+        os.environ.pop(name, None)
     placement = launcher_placement()
     if placement.notice:
         notify(placement.notice.replace("python ...", "rankwise run ..."))

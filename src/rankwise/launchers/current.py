@@ -1,14 +1,15 @@
-"""The placement of this very process: `detect`, and the two things that no environment can tell."""
+"""The placement of this very process: `detect`, and what no environment can tell."""
 
-import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from rankwise.errors import LaunchError
-from rankwise.launchers.detection import detect
-from rankwise.launchers.placement import Placement
-from rankwise.launchers.schedulers import HOST_FILES
-from rankwise.launchers.variables import host_name
+from rankwise.launchers import ancestry
+from rankwise.launchers.detection import place
+from rankwise.launchers.placement import Placement, on_one_host
+from rankwise.launchers.schedulers import HOST_FILES, READ_HOSTS
+from rankwise.launchers.variables import Variables, host_name
 
 _SHELLS = ("sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "tmux", "screen")
 
@@ -17,32 +18,41 @@ def current_placement(env: Mapping[str, str]) -> Placement:
     env = dict(env)
     if env.get("SLURM_PROCID") == "0" and _task_is_a_prompt_or_batch_script(env):
         env.pop("SLURM_STEP_NUM_TASKS", None)
-    if not env.get("RANKWISE_HOSTS"):
-        env["RANKWISE_HOSTS"] = ",".join(_hosts_in_files(env))
-    return detect(env)
+    if env.get("RANKWISE_HOSTS") or env.keys().isdisjoint(HOST_FILES):
+        return place(env, ancestry.origin)
+    try:
+        placement = place(env, ancestry.origin)
+    except LaunchError:  # PALS takes its size from the hosts.
+        return place(_with_hosts(env), ancestry.origin)
+    if placement.launcher == "none":  # They only serve to tell of an unused allocation.
+        return place(_with_hosts(env, is_needed=False), ancestry.origin)
+    is_needed = placement.launcher in READ_HOSTS and not on_one_host(placement) and "MASTER_ADDR" not in Variables(env)
+    return place(_with_hosts(env), ancestry.origin) if is_needed else placement
 
 
 def _task_is_a_prompt_or_batch_script(env: Mapping[str, str]) -> bool:
     """Under `srun -n4 --pty bash`, python sees the variables of task 0 of 4, but nobody else will come."""
-    try:
-        command = Path("/proc", env["SLURM_TASK_PID"], "cmdline").read_bytes()
-    except (KeyError, OSError):
-        return False
-    program, *arguments = os.fsdecode(command).rstrip("\0").split("\0")
+    program, *arguments = ancestry.command(env.get("SLURM_TASK_PID", "none"))
     if any(word.endswith("/slurm_script") for word in (program, *arguments[:2])):
         return True
     is_shell = Path(program).name.lstrip("-") in _SHELLS
     return "SLURM_PTY_PORT" in env and is_shell and all(word.startswith("-") for word in arguments)
 
 
-def _hosts_in_files(env: Mapping[str, str]) -> list[str]:
+def _with_hosts(env: Mapping[str, str], *, is_needed: bool = True) -> dict[str, str]:
     for name in HOST_FILES:
         try:
-            lines = Path(env[name]).read_text(encoding="utf-8-sig").splitlines()
-            words = (line.partition("#")[0].split() for line in lines)
-            return list(dict.fromkeys(host_name(first[0]) for first in words if first))
+            return {**env, "RANKWISE_HOSTS": ",".join(_hosts_in(Path(env[name])))}
         except (KeyError, OSError):  # The file often exists on the first host only.
             continue
         except ValueError as error:
-            raise LaunchError(f"{name}={env[name]} has a line that names no host: {error}") from None
-    return []
+            if is_needed:
+                raise LaunchError(f"{name}={env[name]} has a line that names no host: {error}") from None
+    return dict(env)
+
+
+def _hosts_in(file: Path) -> list[str]:
+    """From lines such as `n1`, `n1:2` and `n1 slots=2`. A comment may be in any encoding."""
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    firsts = (words[0] for line in lines if (words := line.partition("#")[0].split()))
+    return list(dict.fromkeys(host_name(re.sub(r"^([^:]+):[0-9]+$", r"\1", first)) for first in firsts))

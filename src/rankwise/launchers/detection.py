@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import mpi, platforms, schedulers, slurm, submitit, torchrun
+from rankwise.launchers import leftovers, mpi, platforms, schedulers, slurm, submitit, torchrun
 from rankwise.launchers.placement import Placement, on_one_host
-from rankwise.launchers.variables import Variables, host_name, port_number
+from rankwise.launchers.variables import SWITCH, Variables, host_name, port_number
 
 Launcher = Callable[[Variables], Placement | None]
 
@@ -31,6 +31,8 @@ LAUNCHERS: tuple[Launcher, ...] = (
     platforms.skypilot,
 )
 
+ALONE = Placement(launcher="none", rank=0, world_size=1, local_rank=0, local_size=1, node_rank=0, node_count=1)
+
 # Where no launcher gave a rank, these would make each of several processes a silent rank 0.
 _SIZES_AND_THEIR_RANKS = {
     "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
@@ -50,11 +52,18 @@ def detect(env: Mapping[str, str]) -> Placement:
     >>> placement.rank, placement.world_size, placement.local_rank
     (3, 4, None)
     """
-    placement = _innermost(env, LAUNCHERS)
-    if placement is None:
+    return place(env, lambda rank_variable: "unknown")
+
+
+def place(env: Mapping[str, str], find_origin: leftovers.FindOrigin) -> Placement:
+    """`detect`, for a process of which more may be known than its variables."""
+    if "RANK" in Variables(env) and "TORCHELASTIC_RUN_ID" not in Variables(env):
+        outer = next((claim for claim in claims(env) if claim.launcher != "env"), None)
+        placement = leftovers.reconcile(env, outer, find_origin)
+    elif found := _innermost(env, LAUNCHERS):
+        placement = found
+    else:
         return _alone(Variables(env))
-    if placement.launcher == "env":
-        placement = _with_outer_launcher(placement, env)
     _check_exported_size(placement, Variables(env))
     placement = _with_explicit_address(placement, Variables(env))
     if not on_one_host(placement):
@@ -72,47 +81,39 @@ def claims(env: Mapping[str, str]) -> list[Placement]:
     return [placement for placement in found if placement is not None]
 
 
+def task_variables(env: Mapping[str, str]) -> list[list[str]]:
+    """For each launcher whose variables are present, those that are its own. torch's are not among them."""
+    found = []
+    for launcher in LAUNCHERS:
+        if launcher in (torchrun.torchrun, torchrun.bare):
+            continue
+        variables = Variables(env)
+        with contextlib.suppress(LaunchError):
+            if launcher(variables) is None:
+                continue
+        shared = ("RANKWISE_", "WORLD_SIZE", *(() if launcher is slurm.slurm else schedulers.PREFIXES))
+        found.append([name for name in variables.read if not name.startswith(shared)])
+    return found
+
+
 def _innermost(env: Mapping[str, str], launchers: Iterable[Launcher]) -> Placement | None:
     return next(filter(None, (launcher(Variables(env)) for launcher in launchers)), None)
 
 
-def _with_outer_launcher(bare: Placement, env: Mapping[str, str]) -> Placement:
-    """Scripts often copy their launcher's rank into RANK. That launcher still knows the job and its hosts."""
-    outer = next((placement for placement in claims(env) if placement.launcher != "env"), None)
-    if outer is None:
-        return bare
-    if outer.world_size == bare.world_size:
-        copied = outer.rank == bare.rank and "MASTER_ADDR" not in Variables(env)
-        return outer if copied else replace(bare, job_id=outer.job_id)
-    if bare.world_size == 1:
-        notice = (
-            f"{outer.launcher} started {outer.world_size} processes, but RANK=0 and WORLD_SIZE=1 are set, "
-            "so each runs alone. Unset them to form one job."
-        )
-        return replace(bare, notice=notice)
-    return bare
-
-
 def _check_exported_size(placement: Placement, env: Variables) -> None:
-    if env.number("WORLD_SIZE") not in (None, placement.world_size):
-        raise LaunchError(
-            f"WORLD_SIZE={env.text('WORLD_SIZE')} is set, but {placement.launcher} started "
-            f"{placement.world_size} process(es). Unset it, or start one process per rank."
-        )
+    size = env.number("WORLD_SIZE")
+    if size is not None and size != placement.world_size:
+        raise LaunchError(f"{leftovers.conflict_of_sizes(size, placement)} Unset it, or start one process per rank.")
 
 
 def _with_explicit_address(placement: Placement, env: Variables) -> Placement:
     if placement.world_size == 1:
         return placement
     host, port = env.parse("MASTER_ADDR", host_name), env.parse("MASTER_PORT", port_number)
-    opens_store = placement.opens_store
-    if placement.launcher == "slurm" and host not in (None, placement.host):
-        opens_store = None  # Not the first host, so rank 0's, as torch would assume.
     return replace(
         placement,
         host=host or placement.host,
         port=port or placement.port,
-        opens_store=opens_store,
         variables={**placement.variables, **env.read},
     )
 
@@ -131,6 +132,6 @@ def _alone(env: Variables) -> Placement:
         for name, harmless in (("WORLD_SIZE", 1), ("LOCAL_RANK", 0)):
             if env.number(name) not in (None, harmless):
                 raise LaunchError(f"{name}={env.text(name)} is set, but RANK is not. Set both, or neither.")
-    elif env.text("RANKWISE_STRICT") not in (None, "0"):
+    elif env.parse("RANKWISE_STRICT", lambda text: SWITCH.get(text.lower(), True)):
         raise LaunchError(f"RANKWISE_STRICT={env.text('RANKWISE_STRICT')} forbids this: {notice}")
-    return env.place("none", rank=0, world_size=1, local_rank=0, local_size=1, node_rank=0, node_count=1, notice=notice)
+    return replace(ALONE, variables=env.read, notice=notice)

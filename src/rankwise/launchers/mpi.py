@@ -22,12 +22,19 @@ def open_mpi(env: Variables) -> Placement | None:
 
 def hydra(env: Variables) -> Placement | None:
     """The mpiexec of MPICH and Intel MPI."""
-    if "MPI_LOCALRANKID" not in env:
+    if "MPI_LOCALRANKID" not in env or _is_not_hydras_task(env):
         return None
     if "PMI_PORT" in env and "PMI_RANK" not in env:
         raise LaunchError(f"PMI_PORT={env.text('PMI_PORT')} tells no rank. Run mpiexec without -pmi-port.")
     env.text("MPI_LOCALRANKID")
     return _pmi(env, "mpich")
+
+
+def _is_not_hydras_task(env: Variables) -> bool:
+    """Scripts under PALS export MPI_LOCALRANKID for Intel's libraries, and Flux's tasks inherit it from an mpiexec."""
+    if "PALS_RANKID" in env and "MPI_LOCALNRANKS" not in env:
+        return True
+    return "FLUX_TASK_RANK" in env and env.text("PMI_SIZE") in (None, env.text("FLUX_JOB_SIZE"))
 
 
 def other_pmi(env: Variables) -> Placement | None:
@@ -59,11 +66,11 @@ def mvapich(env: Variables) -> Placement | None:
 
 
 def pals(env: Variables) -> Placement | None:
-    """Cray's PALS. Where it gives no size, the roll call catches an estimate that is wrong."""
+    """Cray's PALS. It may give no size. A job's hosts do not tell it, as mpiexec may use only some of them."""
     if "PALS_RANKID" not in env:
         return None
     local_size, hosts = env.number("PALS_LOCAL_SIZE"), scheduler_hosts(env)
-    size = env.number("PMI_SIZE") or env.number("WORLD_SIZE") or (local_size or 0) * len(hosts)
+    size = env.number("PMI_SIZE") or env.number("WORLD_SIZE") or (local_size if len(hosts) == 1 else None)
     if not size:
         raise LaunchError(
             f"PALS_RANKID={env.text('PALS_RANKID')} is set, but nothing gives the number of ranks. "

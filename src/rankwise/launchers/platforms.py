@@ -5,7 +5,7 @@ from typing import Any
 
 from rankwise.errors import LaunchError
 from rankwise.launchers.placement import Placement
-from rankwise.launchers.variables import Variables, host_and_port, host_name, port_number, whole_number
+from rankwise.launchers.variables import Variables, host_and_port, host_name, json_hosts, port_number, whole_number
 
 
 def _node(env: Variables, launcher: str, rank: int, world_size: int, **fields: Any) -> Placement:
@@ -23,10 +23,10 @@ def _node(env: Variables, launcher: str, rank: int, world_size: int, **fields: A
 
 def kubeflow(env: Variables) -> Placement | None:
     if "PET_NODE_RANK" not in env:
-        if "PET_RDZV_ENDPOINT" in env and env.text("PET_NNODES") not in (None, "1", "1:1"):
+        if env.text("PET_NNODES") not in (None, "1", "1:1"):
             raise LaunchError(
-                f"PET_NNODES={env.text('PET_NNODES')} is set without PET_NODE_RANK: this is an elastic job, "
-                "whose ranks only torchrun can assign. Start the script with torchrun."
+                f"PET_NNODES={env.text('PET_NNODES')} is set without PET_NODE_RANK, so each pod would run alone. "
+                "Start an elastic job's script with torchrun, and give any other PyTorchJob a Master replica."
             )
         return None
     return _node(
@@ -41,7 +41,7 @@ def kubeflow(env: Variables) -> Placement | None:
 def sagemaker(env: Variables) -> Placement | None:
     if env.text("SM_CURRENT_HOST") is None and "SM_HOSTS" not in env:
         return None
-    hosts = env.required("SM_HOSTS", lambda text: [*map(host_name, json.loads(text))])  # ["algo-1","algo-2"]
+    hosts = env.required("SM_HOSTS", json_hosts)
     node = env.required("SM_CURRENT_HOST", hosts.index)
     return _node(env, "sagemaker", node, len(hosts), host=hosts[0], job_id=env.text("TRAINING_JOB_NAME"))
 

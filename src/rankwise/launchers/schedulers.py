@@ -1,11 +1,15 @@
 """PBS, LSF and Grid Engine: they start no ranks, but supply hosts and a job id to the MPI inside them."""
 
 from rankwise.launchers.hostlist import expand_hostlist
-from rankwise.launchers.variables import Variables, host_name
+from rankwise.launchers.variables import Variables, host_name, json_hosts
 
 # The first word of each line of these files is a host. `detect` opens no file, so `current_placement`
 # reads them for it into RANKWISE_HOSTS.
 HOST_FILES = ("PBS_NODEFILE", "LSB_DJOB_RANKFILE", "PE_HOSTFILE")
+READ_HOSTS = ("openmpi", "mpich", "pmi", "mvapich", "pals", "jsrun")
+"""The launchers that have a use for them."""
+PREFIXES = ("SLURM_", "PBS_", "LSB_", "SGE_", "JOB_ID")
+"""Of the variables that every launcher in a job may read."""
 
 
 def scheduler_hosts(env: Variables) -> list[str]:
@@ -14,6 +18,7 @@ def scheduler_hosts(env: Variables) -> list[str]:
         env.parse("RANKWISE_HOSTS", expand_hostlist)
         or env.parse("LSB_MCPU_HOSTS", lambda pairs: [*map(host_name, pairs.split()[::2])])  # n1 4 n2 4
         or env.parse("LSB_HOSTS", expand_hostlist)  # n1 n1 n2 n2
+        or env.parse("SM_HOSTS", json_hosts)  # SageMaker, in the modes in which it runs mpirun
     )
     return list(dict.fromkeys(hosts or ()))
 

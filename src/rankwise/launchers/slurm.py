@@ -37,6 +37,18 @@ def slurm(env: Variables) -> Placement | None:
     )
 
 
+def first_node(step: Placement) -> str | None:
+    """The one on which the ranks meet, whatever MASTER_ADDR says."""
+    hosts = Variables(step.variables).parse("SLURM_STEP_NODELIST", expand_hostlist)
+    return hosts[0] if hosts and step.launcher == "slurm" and step.opens_store is not None else None
+
+
+def leaves_nodes(env: Variables, step: Placement) -> bool:
+    """Whether the job has nodes on which another step may run."""
+    job_hosts = env.parse("SLURM_JOB_NODELIST", expand_hostlist) or []
+    return "SLURM_HET_SIZE" in env or len(set(job_hosts)) > (step.node_count or 0)
+
+
 def _inherited_from_another_job(env: Variables, step_hosts: list[str]) -> bool:
     """sbatch passes on the SLURM_STEP_* variables of the step that called it."""
     if "SLURM_HET_SIZE" in env or env.number("SLURM_PROCID") != 0:

@@ -1,6 +1,7 @@
 """Strict reading of environment variables."""
 
 import ipaddress
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from rankwise.launchers.placement import Placement
 Parsed = TypeVar("Parsed")
 
 UNSET = ("", "-1")
+SWITCH = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
 
 
 class Variables:
@@ -80,6 +82,11 @@ def host_name(text: str) -> str:
         return str(ipaddress.IPv6Address(text.removeprefix("[").removesuffix("]")))
     except ValueError:
         raise ValueError("it is not one host name or address (give the port separately)") from None
+
+
+def json_hosts(text: str) -> list[str]:
+    """From such as ["algo-1","algo-2"]."""
+    return [*map(host_name, json.loads(text))]
 
 
 def host_and_port(text: str) -> tuple[str, int]:

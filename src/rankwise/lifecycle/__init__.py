@@ -77,15 +77,15 @@ def _join(placement: Placement | None, options: Options) -> World:
     group = runtime.default_group()
     if group is not None and group is runtime.current().inherited_group:
         raise LaunchError("This process was forked from one that has a process group, so it cannot join a job.")
-    for name in parent.inherited_exports():
-        del os.environ[name]
     if group is None:
         placement = placement or parent.launcher_placement()
+        for name in parent.inherited_variables():
+            del os.environ[name]
     else:
         found = world.group_placement(group.rank(), group.size())
         _check_place(found.rank, found.world_size, placement)
         placement, options = placement or found, adoption.options_for(group, options)
-    if placement.notice:
+    if placement.notice and (placement.world_size == 1 or not placement.variables):  # Or the roll call says it, once.
         notify(placement.notice)
     return joining.join(placement, options, None if group is None else adoption.connection_of(group))
 

@@ -44,9 +44,16 @@ _SECONDS_TO_OBJECT = 30.0
 def join(placement: Placement, options: Options, adopted: StoreConnection | None) -> World:
     """Install a new Runtime. `adopted` leads to the store of a default group that someone else has made."""
     request = _request_device(placement, options, adopted)
-    meeting = meet(placement, request, options.startup_timeout, adopted) if dist.is_available() else None
+    # torchrun sets them all itself. With a group or a Placement of their own, users know what theirs mean.
+    checks_variables = bool(placement.variables) and placement.launcher != "torchrun" and adopted is None
+    meeting = None
+    if dist.is_available():
+        meeting = meet(placement, request, options.startup_timeout, adopted, checks_variables=checks_variables)
     world = _world(
-        placement, request, meeting.assignment if meeting else _assign_without_distributed(placement, request)
+        meeting.rank if meeting else 0,
+        placement,
+        request,
+        meeting.assignment if meeting else _assign_without_distributed(placement, request),
     )
 
     runtime.current().communicators.close()  # All ranks have come, so their earlier calls are complete.
@@ -54,7 +61,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
     with contextlib.ExitStack() as cleanup:
         runtime.install(new)
         cleanup.callback(lambda: runtime.install(Runtime()))
-        _export(cleanup, parent.exports(vars(world), _network_variables(meeting)))
+        _export(cleanup, parent.exports(vars(world), _network_variables(meeting), corrects=checks_variables))
         if request.may_share and "nccl" in world.backend:
             _export(cleanup, devices.sharing_variables(world.rank, world.node_count, os.environ))
         if meeting:
@@ -71,7 +78,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
 def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, options: Options, *, adopts: bool) -> None:
     world, communicators = new.world, new.communicators
     assert world is not None
-    new.store = meeting.store
+    new.store, new.notices = meeting.store, meeting.notices
     cleanup.push(functools.partial(leave, new, owns_groups=not adopts))
 
     # Our own connections come first, because we can tell the user why they fail.
@@ -136,10 +143,10 @@ def _make_default_group(world: World, store: dist.Store, timeout: float) -> None
     )
 
 
-def _world(placement: Placement, request: DeviceRequest, assignment: RankAssignment) -> World:
+def _world(rank: int, placement: Placement, request: DeviceRequest, assignment: RankAssignment) -> World:
     index = assignment.device_index
     return World(
-        rank=placement.rank,
+        rank=rank,
         size=placement.world_size,
         local_rank=assignment.local_rank,
         local_size=assignment.local_size,

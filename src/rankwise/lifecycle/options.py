@@ -1,18 +1,27 @@
 """The options of `init`: an argument beats RANKWISE_<OPTION>, which beats the default."""
 
+import contextlib
 import os
+import re
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 
-from rankwise.launchers.variables import Variables
-from rankwise.timeouts import DEFAULT_TIMEOUT, to_seconds
+from rankwise.launchers.variables import SWITCH, Variables
+from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, to_seconds
 
 Duration = float | timedelta
 
 SHARE_GPU = "RANKWISE_SHARE_GPU"
-_SWITCH = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
+_NO_LIMIT = ("-1", "off", "none", "never", "no", "false")
+_UNITS = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+_AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,12})?) *([a-z]+) *"
 _DEFAULTS = {"timeout": DEFAULT_TIMEOUT, "startup_timeout": 600.0, "stall_warning": 120.0}
 
 
@@ -34,7 +43,7 @@ def read_options(device: torch.device | str | None, backend: str | None, **durat
         raise TypeError(f"backend must be a name such as 'gloo' or 'nccl', not {backend!r}.")
     return Options(
         env.parse("RANKWISE_DEVICE", _device) if device is None else _device(device),
-        (backend or env.text("RANKWISE_BACKEND") or "").lower() or None,
+        (backend or env.text("RANKWISE_BACKEND") or "").replace(" ", "").lower() or None,
         bool(env.parse(SHARE_GPU, _switch)),
         env.parse("RANKWISE_STATUS", _switch) is not False,
         env.parse("RANKWISE_STATUS_DIR", lambda text: os.path.abspath(os.path.expanduser(text))),
@@ -44,20 +53,34 @@ def read_options(device: torch.device | str | None, backend: str | None, **durat
 
 def _device(device: torch.device | str) -> torch.device:
     try:
-        return torch.device(device)
+        return torch.device(device.strip().lower() if isinstance(device, str) else device)
     except (RuntimeError, TypeError):
         raise ValueError(f"device must be such as 'cpu', 'cuda' or 'cuda:1', not {device!r}.") from None
 
 
 def _switch(text: str) -> bool:
-    if text.lower() not in _SWITCH:
-        raise ValueError("it must be 1 or 0")
-    return _SWITCH[text.lower()]
+    if text.lower() not in SWITCH:
+        raise ValueError("it must be 1 or 0, or on or off")
+    return SWITCH[text.lower()]
 
 
 def _duration(name: str, given: Duration | None, env: Variables) -> float:
     may_be_zero = name == "stall_warning"
     if given is not None:
         return to_seconds(given, name, may_be_zero=may_be_zero)
-    read = env.parse(f"RANKWISE_{name.upper()}", lambda text: to_seconds(float(text), name, may_be_zero=may_be_zero))
+    variable = f"RANKWISE_{name.upper()}"
+    if os.environ.get(variable, "").strip().lower() in _NO_LIMIT:
+        return 0.0 if may_be_zero else FOREVER
+    read = env.parse(variable, lambda text: to_seconds(_seconds(text.lower()), name, may_be_zero=may_be_zero))
     return _DEFAULTS[name] if read is None else read
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(text)
+    if clock := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
+    amounts = re.findall(_AMOUNT, text)
+    if not re.fullmatch(f"(?:{_AMOUNT})+", text) or any(unit not in _UNITS for _, unit in amounts):
+        raise ValueError("it must be seconds, a duration such as 90s, 30m, 1h30m or 1:30:00, or off")
+    return sum(float(number) * _UNITS[unit] for number, unit in amounts)

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from rankwise.errors import LaunchError
@@ -42,7 +43,10 @@ def choose_address(placement: Placement, *, has_pmi: bool) -> Address:
     if on_one_host(placement):
         return Address(host if host and is_loopback(host) else "127.0.0.1", ports)
     if host and is_loopback(host) and placement.launcher in ("slurm", *_MPI) and placement.local_size:
-        raise LaunchError(f"MASTER_ADDR={host} is a loopback address, but this job runs on several hosts. Unset it.")
+        raise LaunchError(
+            f"MASTER_ADDR={host} is a loopback address, but this job runs on several hosts. "
+            "Delete the line that sets it."
+        )
     # A scheduler's first host is only a good guess at where an MPI launcher puts rank 0.
     if placement.launcher in _MPI and "MASTER_ADDR" not in placement.variables and placement.variables:
         if has_pmi and placement.launcher in _SPEAKS_PMI:
@@ -55,6 +59,18 @@ def choose_address(placement: Placement, *, has_pmi: bool) -> Address:
             + how_to_give_address(placement)
         )
     return Address(host, ports)
+
+
+def listens_on_loopback(placement: Placement, address: Address, env: Mapping[str, str]) -> bool:
+    """Rank 0 may know itself as localhost, and the others by its name. So any hint at other hosts counts."""
+    if address.channel or not is_loopback(address.host or ""):
+        return False
+    has_hint = placement.local_size or (placement.node_count or 1) > 1 or is_in_a_pod(env)
+    return on_one_host(placement) or not (has_hint or env.get("PET_NNODES", "1") != "1")
+
+
+def is_in_a_pod(env: Mapping[str, str]) -> bool:
+    return "KUBERNETES_SERVICE_HOST" in env
 
 
 def store_is_torchruns(placement: Placement) -> bool:
@@ -77,7 +93,7 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower() in ("localhost", "localhost.localdomain")
 
 
 def endpoint(host: str, port: int) -> str:

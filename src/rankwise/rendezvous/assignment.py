@@ -1,7 +1,7 @@
 """The roll call's answer, as pure functions: from the join requests, an assignment for each rank or a fault."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from rankwise.errors import LaunchError
@@ -32,6 +32,11 @@ class JoinRequest:
     """The user's GLOO_SOCKET_IFNAME."""
     objection: str | None = None
     """Why it cannot take part. It comes all the same, so that nobody waits for it."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """RANK and its kin, as far as they are set."""
+    users_local_rank: int | None = None
+    detour: str | None = None
+    """What to say of a MASTER_ADDR that has not led it to the store."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,7 @@ def arrange(requests: Sequence[JoinRequest]) -> JobLayout:
     sharing = ranks_by((request.rank, (request.host, request.machine)) for request in by_rank).values()
     nodes = _as_launcher_says([(ranks, by_rank[ranks[0]].node_rank) for ranks in sharing])
     nodes = [_as_launcher_says([(rank, by_rank[rank].local_rank) for rank in ranks]) for ranks in nodes]
+    nodes = [_as_launcher_says([(rank, by_rank[rank].users_local_rank) for rank in ranks]) for ranks in nodes]
     outward = (request.address for request in by_rank if request.address and not is_loopback(request.address))
     outward_address = next(outward, None)
     backup_coordinator = max((max(ranks) for ranks in nodes if 0 not in ranks), default=len(requests) - 1)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
@@ -16,13 +18,15 @@ from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement
 from rankwise.launchers.placement import on_one_host
+from rankwise.launchers.variables import Variables
 from rankwise.log import notify
-from rankwise.rendezvous import meeting_file, network, pmi, roll_call, store
+from rankwise.rendezvous import leftovers, meeting_file, network, pmi, roll_call, routes, store
 from rankwise.rendezvous.address import (
     choose_address,
     endpoint,
     how_to_give_address,
     is_loopback,
+    listens_on_loopback,
     store_is_torchruns,
 )
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment
@@ -41,6 +45,9 @@ class Meeting(NamedTuple):
     assignment: RankAssignment
     address: str | None
     """Where the other ranks can reach this one."""
+    rank: int
+    notices: Sequence[str]
+    """Of variables that would mislead other libraries. Only rank 0 has them."""
 
 
 class _StoreClosedEarlyError(LaunchError):
@@ -54,11 +61,15 @@ def meet(
     connection: StoreConnection | None = None,
     *,
     objection: str | None = None,
+    checks_variables: bool = False,
 ) -> Meeting:
     """Wait for all ranks, or with an `objection`, tell them why the job cannot form.
 
-    `connection` is given if someone else has already brought them together.
+    `connection` is given if someone else has already brought them together. With `checks_variables`, torch's variables
+    are compared with the outcome.
     """
+    env = Variables(os.environ)
+    variables = {name: text for name in leftovers.VARIABLES if checks_variables and (text := env.text(name))}
     # Until they have met, ranks cannot agree who speaks: let it be about one on each node.
     deadline = Deadline(startup_timeout, speaks=placement.rank <= 1 or placement.local_rank == 0)
     if placement.world_size > 1:
@@ -67,12 +78,15 @@ def meet(
     with contextlib.ExitStack() as cleanup:
         while True:
             try:
-                return _answer(
-                    connection or _reach(placement, deadline, cleanup), placement, device_request, deadline, objection
-                )
+                reached = connection or _reach(placement, deadline, cleanup)
+                return _answer(reached, placement, device_request, deadline, objection, variables)
             except _StoreClosedEarlyError:
                 if connection or deadline.left <= 0:
                     raise
+            except LaunchError:
+                if placement.launcher == "mpich":  # The others may know nothing of it.
+                    pmi.end_job_at_exit()
+                raise
 
 
 def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitStack) -> StoreConnection:
@@ -89,11 +103,13 @@ def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitSta
     address = choose_address(placement, has_pmi=has_pmi)
     job = placement.job_id or ""
     opens = placement.rank == 0 if placement.opens_store is None else placement.opens_store
-    connection = None
+    connection, hosts = None, routes.hosts_to_try(placement, address.host) if address.host else list[str]
     if opens:
         host = socket.gethostname() if address.channel else address.host
         assert host is not None
-        connection = store.serve(host, address.ports, job, loopback=is_loopback(host) and not address.channel)
+        connection = store.serve(host, address.ports, job, loopback=listens_on_loopback(placement, address, os.environ))
+    if connection and len(hosts()) > 1:
+        connection = connection._replace(host=routes.own_host(connection, hosts(), job))
     told = _announcement(connection) if connection and address.channel else None
     file = meeting_file.path_for(job) if address.channel == "file" else None
     if address.channel == "pmi":
@@ -107,12 +123,23 @@ def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitSta
 
     def candidates() -> list[tuple[str, int]]:
         announced = _read_announcement(meeting_file.read(file) if file else told or "")
-        return announced + [(address.host, port) for port in address.ports if address.host]
+        return announced + [(host, port) for port in address.ports for host in hosts()]
 
     advice = "Check that rank 0 has started, and that this host can reach it."
+    if "MASTER_ADDR" in placement.variables and not on_one_host(placement):
+        advice += f" MASTER_ADDR={placement.host} must be rank 0's host."
     if file:
         advice = f"Is {file.parent} shared between the hosts? If not: {how_to_give_address(placement)}"
-    return connection or store.find(candidates, None if store_is_torchruns(placement) else job, deadline, advice)
+    if connection:
+        return connection
+    names_are_fixed = routes.names_are_fixed(placement) and not file  # The file may yet give an address.
+    wanted = None if store_is_torchruns(placement) else job
+    in_vain = functools.cache(functools.partial(routes.why_it_is_in_vain, placement))
+    found = store.find(candidates, wanted, deadline, advice, names_are_fixed=names_are_fixed, why_it_is_in_vain=in_vain)
+    if address.host and found.port and found.host in hosts()[1:]:  # It may have opened between two knocks.
+        again = store.knock(address.host, found.port, wanted)
+        return again if isinstance(again, StoreConnection) else found
+    return found
 
 
 def _private_file_store() -> dist.Store:
@@ -137,6 +164,7 @@ def _answer(
     device_request: DeviceRequest,
     deadline: Deadline,
     objection: str | None,
+    variables: Mapping[str, str],
 ) -> Meeting:
     address = None if on_one_host(placement) or not connection.host else network.address_toward(connection.host)
     request = JoinRequest(
@@ -151,6 +179,8 @@ def _answer(
         address=address,
         interface=os.environ.get("GLOO_SOCKET_IFNAME"),
         objection=objection or network.fault_in_chosen_interface(),
+        variables=variables,
+        detour=routes.detour(placement, connection),
     )
     keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", connection.store)
     # A rank 0 that found its store already open is a duplicate, and must not open a round of its own.
@@ -159,9 +189,11 @@ def _answer(
     progress = roll_call.Progress(in_open_round=leads)
     place = endpoint(connection.host, connection.port) if connection.host and connection.port else placement.store_file
 
+    hint = functools.cache(functools.partial(routes.why_nobody_comes, placement, connection))
+
     def take_part() -> roll_call.Admission:
         if leads:
-            return roll_call.lead(keys, request, deadline)
+            return roll_call.lead(keys, request, deadline, placement.launcher, hint)
         return roll_call.attend(keys, request, deadline, progress, connection)
 
     def remind() -> None:  # Once rank 0 is there, it says who is missing.
@@ -180,7 +212,8 @@ def _answer(
         error = LaunchError if progress.in_open_round or not connection.is_ours else _StoreClosedEarlyError
         raise error(f"The process that held the store at {place} ended during start-up.") from None
     connection.store.set_timeout(timeout)
-    return Meeting(connection, admission.store, admission.assignment, _outward(address, admission.assignment))
+    outward = _outward(address, admission.assignment)
+    return Meeting(connection, admission.store, admission.assignment, outward, admission.rank, admission.notices)
 
 
 def _outward(toward_store: str | None, assignment: RankAssignment) -> str | None:

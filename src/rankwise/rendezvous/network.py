@@ -53,6 +53,22 @@ def address_toward(host: str) -> str | None:
     return None
 
 
+def resolves(host: str) -> bool:
+    return bool(_addresses_of(host))
+
+
+def is_own(host: str) -> bool:
+    """Whether the name or address is one of this host's."""
+    for address in _addresses_of(host):
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe,
+        ):
+            probe.bind((address, 0))
+            return True
+    return False
+
+
 def interfaces() -> dict[str, list[str]]:
     """The IP addresses of each interface."""
     import psutil  # Slow to import, and a job on one host never needs it.
@@ -112,7 +128,11 @@ def interface_of_own_name() -> str | None:
 
 
 def _own_addresses() -> list[str]:
+    return _addresses_of(socket.gethostname())
+
+
+def _addresses_of(host: str) -> list[str]:
     try:
-        return [str(found[4][0]) for found in socket.getaddrinfo(socket.gethostname(), None)]
-    except OSError:
+        return [str(found[4][0]) for found in socket.getaddrinfo(host, None)]
+    except (OSError, UnicodeError):
         return []

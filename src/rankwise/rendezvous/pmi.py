@@ -37,6 +37,13 @@ def share(value: str | None, seconds: float) -> str:
     return _session().share(value, seconds)
 
 
+def end_job_at_exit() -> None:
+    """Hydra lets the other ranks run on after one has failed. By exit, this one has shown its error."""
+    with contextlib.suppress(LaunchError):
+        if is_available() and not _mpi_has_started():
+            _session().aborts = True
+
+
 def _mpi_has_started() -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and bool(mpi.Is_initialized())
@@ -47,6 +54,7 @@ class _Session:
         self._socket = socket.socket(fileno=os.dup(int(os.environ["PMI_FD"])))
         self._pid = os.getpid()
         self._shared = 0
+        self.aborts = False
         self._ask("init pmi_version=1 pmi_subversion=1")
         atexit.register(self._finalize)
         self.name = self._ask("get_my_kvsname")["kvsname"]
@@ -87,7 +95,7 @@ class _Session:
         # Any earlier, a later MPI_Init would fail. Never, and Hydra kills the other ranks without a word.
         if os.getpid() == self._pid and not _mpi_has_started():
             with contextlib.suppress(LaunchError):
-                self._ask("finalize", 2)
+                self._ask("abort exitcode=1" if self.aborts else "finalize", 2)
         self._socket.close()
 
 

@@ -9,7 +9,7 @@ verdict was not made for its ticket, moves on to the next. All values are JSON; 
     R/tickets           how many processes came
     R/request/T         what the one with ticket T said
     R/verdict           {"tickets": how many it covers, "fault": a message or null}
-    R/assignment/RANK   the answer for that rank, and whom it was given to
+    R/assignment/RANK   the answer for that rank, whom it was given to, and the rank that it ends up as
     R/nodes             the ranks of each node
 """
 
@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
@@ -24,10 +25,12 @@ import torch.distributed as dist
 
 from rankwise.errors import LaunchError
 from rankwise.log import notify
+from rankwise.rendezvous import leftovers
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, absentees, arrange, contradiction, duplicates
 from rankwise.rendezvous.devices import DeviceRequest
+from rankwise.rendezvous.routes import Hint
 from rankwise.rendezvous.store import StoreConnection, is_open
-from rankwise.timeouts import Deadline
+from rankwise.timeouts import NOTICE_AFTER, Deadline
 
 # After a fault, how long rank 0 waits for another arrival, so that latecomers hear of it too.
 _GRACE = 2.0
@@ -37,6 +40,9 @@ class Admission(NamedTuple):
     assignment: RankAssignment
     store: dist.Store
     """Holds no key of any earlier attempt."""
+    rank: int
+    """The one that it came as, unless the user has numbered all processes in another order."""
+    notices: Sequence[str] = ()
 
 
 @dataclass
@@ -46,8 +52,14 @@ class Progress:
     in_open_round: bool = False
 
 
-def lead(store: dist.Store, request: JoinRequest, deadline: Deadline) -> Admission:
-    """Rank 0's part."""
+def lead(
+    store: dist.Store,
+    request: JoinRequest,
+    deadline: Deadline,
+    launcher: str = "",
+    hint: Callable[[], Hint | None] = lambda: None,
+) -> Admission:
+    """Rank 0's part. `hint` is asked once it has waited for the others."""
     number = store.add("rounds", 1)
     this_round = _round(store, number)
     this_round.set("open", "")
@@ -55,22 +67,24 @@ def lead(store: dist.Store, request: JoinRequest, deadline: Deadline) -> Admissi
     _round(store, number - 1).compare_set("verdict", "", json.dumps({"tickets": 0, "fault": None}))
     requests = [request]
     try:
-        _collect(this_round, requests, deadline)
-        result = arrange(requests)
+        _collect(this_round, requests, deadline, hint)
+        numbered = leftovers.in_the_users_order(requests)
+        result = arrange(numbered)
     except LaunchError as fault:
         this_round.set("verdict", json.dumps({"tickets": len(requests) - 1, "fault": str(fault)}))
         _let_all_hear(this_round, len(requests) - 1)
         raise
     answers = {
-        f"assignment/{request.rank}": json.dumps([vars(result.assignments[request.rank]), request.host, request.pid])
-        for request in requests
+        f"assignment/{came.rank}": json.dumps([vars(result.assignments[own.rank]), own.host, own.pid, own.rank])
+        for came, own in zip(requests, numbered, strict=True)
     }
     answers["nodes"] = json.dumps(result.nodes)
     answers["verdict"] = json.dumps({"tickets": len(requests) - 1, "fault": None})
     this_round.multi_set(list(answers), list(answers.values()))  # type: ignore[attr-defined]
-    for notice in result.notices:
+    notices = leftovers.notices(numbered, result.assignments, launcher)
+    for notice in notices + result.notices:
         notify(notice)
-    return Admission(result.assignments[0], this_round)
+    return Admission(result.assignments[numbered[0].rank], this_round, numbered[0].rank, notices)
 
 
 def attend(
@@ -97,7 +111,8 @@ def attend(
         if connection.served_here:
             _let_all_hear(this_round, verdict["tickets"])
         raise LaunchError(verdict["fault"])
-    return Admission(RankAssignment(**json.loads(this_round.get(f"assignment/{request.rank}"))[0]), this_round)
+    assignment, _, _, rank = json.loads(this_round.get(f"assignment/{request.rank}"))
+    return Admission(RankAssignment(**assignment), this_round, rank)
 
 
 def read_nodes(this_round: dist.Store) -> list[list[int]]:
@@ -119,10 +134,17 @@ def _wait_until_open(next_round: dist.Store, connection: StoreConnection, deadli
         time.sleep(deadline.pause)
 
 
-def _collect(this_round: dist.Store, requests: list[JoinRequest], deadline: Deadline) -> None:
+def _collect(
+    this_round: dist.Store, requests: list[JoinRequest], deadline: Deadline, hint: Callable[[], Hint | None]
+) -> None:
     """Add requests until all have come, or until waiting longer cannot help."""
     give_up, last_arrival = deadline.seconds, deadline.elapsed
     expected, came, fault = requests[0].size, {requests[0].rank}, None
+
+    def describe_wait() -> str:
+        found = hint()
+        return absentees(requests) + (f". {found.text}" if found else "")
+
     while len(came) < expected:
         keys = [f"request/{ticket}" for ticket in range(len(requests), this_round.add("tickets", 0) + 1)]
         now = deadline.elapsed
@@ -139,12 +161,16 @@ def _collect(this_round: dist.Store, requests: list[JoinRequest], deadline: Dead
                 fault = contradiction(requests) or ""
             if fault:
                 raise LaunchError(fault)
+        found = hint() if now >= min(NOTICE_AFTER, give_up) else None
+        if found and found.is_certain and all(request.host == requests[0].host for request in requests):
+            raise LaunchError(found.text)
+        why = f" {found.text}" if found else ""
         if now > give_up:
             raise LaunchError(
-                f"The startup_timeout passed without {absentees(requests)}. Check that the missing "
+                f"The startup_timeout passed without {absentees(requests)}.{why} Check that the missing "
                 "processes started and reach rankwise.init(), or allow more time with RANKWISE_STARTUP_TIMEOUT."
             )
-        deadline.still_waiting(lambda: absentees(requests))
+        deadline.still_waiting(describe_wait)
         time.sleep(min(0.1, 0.0002 + deadline.elapsed / 20))
 
 
@@ -168,7 +194,7 @@ def _refuse_if_rank_is_taken(this_round: dist.Store, request: JoinRequest) -> No
     import psutil
 
     if this_round.check([f"assignment/{request.rank}"]):
-        _, host, pid = json.loads(this_round.get(f"assignment/{request.rank}"))
+        _, host, pid, _ = json.loads(this_round.get(f"assignment/{request.rank}"))
         if host != request.host or (pid != request.pid and psutil.pid_exists(pid)):
             raise LaunchError(duplicates([(request.rank, host, pid), (request.rank, request.host, request.pid)]))
     elif this_round.check(["nodes"]):

@@ -18,11 +18,12 @@ from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.rendezvous.address import endpoint, is_loopback
 from rankwise.rendezvous.network import listen
-from rankwise.timeouts import Deadline, within
+from rankwise.timeouts import NOTICE_AFTER, Deadline, within
 
 _OWNER = "rankwise/job"
 # How long something else may hold our only port. It could be the previous job, on its way out.
 _PATIENCE_WITH_STRANGERS = 3.0
+GIVE_AN_ADDRESS = "Set MASTER_ADDR to the IP address of rank 0's host, for every rank."
 
 
 class StoreConnection(NamedTuple):
@@ -34,6 +35,8 @@ class StoreConnection(NamedTuple):
     is_ours: bool = False
     """Whether rankwise opened it for this job, so that it cannot have seen an earlier attempt."""
     served_here: bool = False
+    is_on_loopback: bool = False
+    """Whether it is served here, and only to this host."""
 
 
 class Obstacle(NamedTuple):
@@ -41,6 +44,7 @@ class Obstacle(NamedTuple):
 
     reason: str
     occupied: bool = False
+    is_unknown_name: bool = False
 
 
 _STRANGER = Obstacle("a program that is not torch's store", occupied=True)
@@ -72,7 +76,7 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Store
         store = _start_server(listener, local)
         store.set(_OWNER, job)
         connection = _served[os.getpid(), job, store.port] = StoreConnection(
-            store, host, store.port, is_ours=True, served_here=True
+            store, host, store.port, is_ours=True, served_here=True, is_on_loopback=loopback
         )
         return connection
     raise LaunchError(
@@ -90,21 +94,35 @@ def _attempts(ports: Sequence[int]) -> Iterator[int]:
 
 
 def find(
-    candidates: Callable[[], list[tuple[str, int]]], job: str | None, deadline: Deadline, advice: str
+    candidates: Callable[[], list[tuple[str, int]]],
+    job: str | None,
+    deadline: Deadline,
+    advice: str,
+    *,
+    names_are_fixed: bool = False,
+    why_it_is_in_vain: Callable[[], str | None] = lambda: None,
 ) -> StoreConnection:
     """Knock at each candidate until one is this job's store. A `job` of None accepts any store."""
     occupied_since = None
     while True:
-        obstacles = {}
-        for host, port in candidates():
+        obstacles, listed = {}, candidates()
+        for host, port in listed:
             found = knock(host, port, job)
             if isinstance(found, StoreConnection):
                 return found
             obstacles[endpoint(host, port)] = found
             deadline.clock.read()  # Or several slow attempts in a row would look like a suspension.
         place, first = next(iter(obstacles.items()), ("", Obstacle("")))
+        if first.is_unknown_name:
+            advice = f"The name {listed[0][0]} does not resolve on {socket.gethostname()}. {GIVE_AN_ADDRESS}"
+            is_hopeless = names_are_fixed and all(each.is_unknown_name for each in obstacles.values())
+            if is_hopeless and deadline.elapsed >= NOTICE_AFTER:
+                raise LaunchError(advice)
+        if deadline.elapsed >= NOTICE_AFTER and not first.occupied and (reason := why_it_is_in_vain()):
+            raise LaunchError(reason)
+        is_only_port = len({port for _, port in listed}) == 1 and all(each.occupied for each in obstacles.values())
         # Silence could also be our own store, on a host that is very busy.
-        occupied = first.occupied and len(obstacles) == 1 and (first is not _SILENT or deadline.left <= 0)
+        occupied = is_only_port and (first is not _SILENT or deadline.left <= 0)
         occupied_since = (occupied_since or deadline.elapsed) if occupied else None
         if occupied_since and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - deadline.elapsed) <= 0:
             raise LaunchError(f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank.")
@@ -128,7 +146,8 @@ def knock(host: str, port: int, job: str | None) -> StoreConnection | Obstacle:
             address = probe.getpeername()[0]
             answer = _ping(probe)
     except OSError as error:
-        return Obstacle(error.strerror or "no answer")
+        is_unknown_name = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
+        return Obstacle(error.strerror or "no answer", is_unknown_name=is_unknown_name)
     if not answer and _ping_is_understood():
         return _SILENT if answer is None else _STRANGER
     try:
@@ -170,7 +189,7 @@ def _start_server(listener: socket.socket, local: str) -> dist.TCPStore:
 
 
 def _numeric(host: str) -> str:
-    return "127.0.0.1" if host == "localhost" or not is_loopback(host) else host
+    return "127.0.0.1" if host.lower().startswith("localhost") or not is_loopback(host) else host
 
 
 def _ping(connection: socket.socket) -> bool | None:

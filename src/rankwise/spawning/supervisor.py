@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
-from rankwise.launchers.parent import inherited_exports
+from rankwise.launchers.parent import PARENT, inherited_variables
 from rankwise.spawning import reaper
 
 # What would tell a new rank, or a library in it, of this process's own job.
@@ -126,7 +126,7 @@ def new_job() -> Iterator[Job]:
 
 
 def environment(rank: int, size: int) -> Mapping[str, str]:
-    stale = {*_LAUNCH_VARIABLES, *inherited_exports()}
+    stale = {*_LAUNCH_VARIABLES, PARENT, *inherited_variables()}
     kept = {k: v for k, v in os.environ.items() if k not in stale and not k.startswith(_LAUNCH_PREFIXES)}
     own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     return kept | {name: str(value) for name, value in own.items()}

@@ -1,0 +1,93 @@
+"""RANK and WORLD_SIZE beside the variables of a launcher that starts tasks. Pure.
+
+They may be copies of the launcher's, leftovers in a job script, or those of workers that a task has started itself.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+from rankwise.errors import LaunchError
+from rankwise.launchers import slurm, torchrun
+from rankwise.launchers.placement import Placement
+from rankwise.launchers.variables import Variables
+
+Origin = Literal["task", "spawned", "unknown"]
+"""Who has started a process: the launcher, with nothing else in its task; a Python program; or anyone."""
+FindOrigin = Callable[[str], Origin]
+"""From the launcher's variable for the rank."""
+
+TASK_VARIABLES = {
+    "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "mpich": ("PMI_RANK", "PMI_SIZE"),
+    "pmi": ("PMI_RANK", "PMI_SIZE"),
+    "mvapich": ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    "pals": ("PALS_RANKID", "PMI_SIZE"),
+    "jsrun": ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    "flux": ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+}
+"""By launcher, those of the rank and of the size."""
+DELETE = "Delete the lines that set RANK and WORLD_SIZE from the job script: rankwise needs neither."
+
+
+def reconcile(env: Mapping[str, str], outer: Placement | None, find_origin: FindOrigin) -> Placement:
+    """The placement of a process that has RANK, and no torchrun. `outer` is what another launcher says of it."""
+    if outer is None:
+        _refuse_a_batch_script_without_srun(Variables(env), find_origin)
+    elif outer.launcher in TASK_VARIABLES and outer.world_size > 1 and "CROSS_RANK" not in Variables(env):
+        origin = find_origin(TASK_VARIABLES[outer.launcher][0])
+        if origin != "spawned" and (task := _as_a_task(Variables(env), outer, origin)):
+            return task
+    bare = torchrun.bare(Variables(env))
+    assert bare is not None
+    return bare if outer is None else _inside(bare, outer, Variables(env))
+
+
+def conflict_of_sizes(size: int, outer: Placement) -> str:
+    return (
+        f"WORLD_SIZE={size} is set, but {outer.launcher} started {outer.world_size} process(es)"
+        + (f" ({TASK_VARIABLES[outer.launcher][1]}={outer.world_size})" if outer.launcher in TASK_VARIABLES else "")
+        + "."
+    )
+
+
+def _as_a_task(env: Variables, outer: Placement, origin: Origin) -> Placement | None:
+    """None if the variables may be those of another job than the launcher's."""
+    rank_variable, size_variable = TASK_VARIABLES[outer.launcher]
+    rank, size = env.number("RANK"), env.number("WORLD_SIZE") or outer.world_size
+    if size == outer.world_size:
+        # Each task has one process, so the launcher's ranks are sure to be right. Only the roll call can tell whether
+        # the user's are too, in another order.
+        notice = f"RANK={rank} is set, but {rank_variable}={outer.rank}. {DELETE}" if rank != outer.rank else None
+        return replace(outer, variables={**outer.variables, **env.read}, notice=notice)
+    is_one_of_several_steps = size > outer.world_size and outer.launcher == "slurm" and slurm.leaves_nodes(env, outer)
+    if origin == "task" and not is_one_of_several_steps and (rank, size) != (0, 1):
+        raise LaunchError(
+            f"{conflict_of_sizes(size, outer)} {DELETE} If these processes are meant to form other jobs than "
+            f"{outer.launcher}'s, unset {size_variable}."
+        )
+    return None
+
+
+def _inside(bare: Placement, outer: Placement, env: Variables) -> Placement:
+    if outer.world_size == bare.world_size:
+        is_copied = outer.rank == bare.rank and "MASTER_ADDR" not in env
+        return outer if is_copied else replace(bare, job_id=outer.job_id)
+    if bare.world_size == 1:
+        notice = (
+            f"{outer.launcher} started {outer.world_size} processes, but RANK=0 and WORLD_SIZE=1 are set, "
+            "so each runs alone. Unset them to form one job."
+        )
+        return replace(bare, notice=notice)
+    return bare
+
+
+def _refuse_a_batch_script_without_srun(env: Variables, find_origin: FindOrigin) -> None:
+    size = env.text("WORLD_SIZE")
+    is_copied = size not in (None, "1") and (env.text("SLURM_PROCID"), env.text("SLURM_NTASKS")) == ("0", size)
+    if is_copied and env.text("RANK") == "0" and find_origin("SLURM_PROCID") == "task":
+        raise LaunchError(
+            f"RANK=0 and WORLD_SIZE={size} are set, as is SLURM_NTASKS={size}, but the batch script has started only "
+            f"this one process. Start it with `srun python ...`. {DELETE}"
+        )

@@ -1,0 +1,118 @@
+"""Other ways to the store's host when its address does not work, and why the other ranks may not be coming."""
+
+import functools
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rankwise.launchers import Placement, slurm
+from rankwise.launchers.detection import claims
+from rankwise.launchers.leftovers import DELETE, TASK_VARIABLES, conflict_of_sizes
+from rankwise.launchers.placement import on_one_host
+from rankwise.rendezvous import network, store
+from rankwise.rendezvous.address import is_in_a_pod, is_loopback
+from rankwise.rendezvous.store import StoreConnection
+
+_SECONDS_FOR_SCONTROL = 5
+
+
+class Hint(NamedTuple):
+    text: str
+    is_certain: bool = False
+    """Whether no other host can come."""
+
+
+def hosts_to_try(placement: Placement, host: str) -> Callable[[], list[str]]:
+    """Best first. Under Slurm, a task can find the store though MASTER_ADDR is wrong, or no name resolves."""
+    first = slurm.first_node(placement)
+    if first is None or on_one_host(placement):
+        return lambda: [host]
+    name = first + placement.variables.get("RANKWISE_HOST_SUFFIX", "")
+    return functools.cache(
+        lambda: [*dict.fromkeys([host, name, *([] if network.resolves(name) else _from_slurm(first))])]
+    )
+
+
+def names_are_fixed(placement: Placement) -> bool:
+    """On a cluster, a name that does not resolve never will. A pod's may take minutes."""
+    return placement.launcher in TASK_VARIABLES and not is_in_a_pod(os.environ)
+
+
+def why_it_is_in_vain(placement: Placement) -> str | None:
+    """For a rank that has looked for the store for a while. Under MPI, rank 0 is the first rank of its host."""
+    is_elsewhere = placement.rank > 0 and placement.local_rank == 0 and placement.launcher != "slurm"
+    given = placement.variables.get("MASTER_ADDR")
+    if not (given and is_elsewhere and names_are_fixed(placement) and network.is_own(placement.host or "")):
+        return None
+    return f"MASTER_ADDR={given} is the host of rank {placement.rank}, and not of rank 0. Delete the line that sets it."
+
+
+def own_host(connection: StoreConnection, hosts: list[str], job: str) -> str:
+    """The first of `hosts` that leads to this process's own store."""
+    return next((host for host in hosts if _leads_here(connection._replace(host=host), job)), "127.0.0.1")
+
+
+def detour(placement: Placement, connection: StoreConnection) -> str | None:
+    """What to say if this process has had to go around MASTER_ADDR."""
+    given = placement.variables.get("MASTER_ADDR")
+    if not given or on_one_host(placement) or connection.served_here or connection.host in (None, placement.host):
+        return None
+    return (
+        f"MASTER_ADDR={given} does not lead to this job's first host, so the ranks have met at {connection.host}. "
+        "Other libraries that read it would wait in vain. Delete the line that sets MASTER_ADDR from the job script."
+    )
+
+
+def why_nobody_comes(placement: Placement, connection: StoreConnection) -> Hint | None:
+    """For rank 0, once it has waited."""
+    outer = next((each for each in claims(os.environ) if each.launcher in TASK_VARIABLES), None)
+    if placement.launcher == "env" and outer and outer.world_size < placement.world_size:
+        return Hint(
+            f"{conflict_of_sizes(placement.world_size, outer)} Does anything start the others? If not: {DELETE}"
+        )
+    if not connection.served_here or connection.host is None:
+        return None
+    if connection.is_on_loopback:
+        return _hint_at_loopback(placement)
+    if placement.launcher == "slurm":
+        return Hint(f"No name of this host resolves. {store.GIVE_AN_ADDRESS}") if is_loopback(connection.host) else None
+    if "MASTER_ADDR" not in placement.variables or _leads_here(connection, placement.job_id or ""):
+        return None
+    fault = "does not lead to" if network.resolves(connection.host) else "does not resolve on"
+    fix = "Delete the line that sets it" if placement.launcher in TASK_VARIABLES else "Set it to rank 0's host"
+    text = f"MASTER_ADDR={connection.host} {fault} {socket.gethostname()}, where rank 0 runs. {fix}."
+    return Hint(text, is_certain=names_are_fixed(placement))
+
+
+def _hint_at_loopback(placement: Placement) -> Hint | None:
+    if placement.launcher != "env":  # Any other knows where its processes run.
+        return None
+    if on_one_host(placement):
+        why, fix = "LOCAL_WORLD_SIZE says that all ranks are on this host", "unset that"
+    else:
+        why, fix = f"MASTER_ADDR={placement.host}", "set it to this host's name"
+    return Hint(f"Rank 0 listens on loopback only, since {why}. If ranks run on other hosts, {fix}.")
+
+
+def _leads_here(connection: StoreConnection, job: str) -> bool:
+    """An address may also be one that a router translates."""
+    assert connection.host is not None
+    assert connection.port is not None
+    return network.is_own(connection.host) or isinstance(
+        store.knock(connection.host, connection.port, job), StoreConnection
+    )
+
+
+def _from_slurm(node: str) -> list[str]:
+    """The node's address in Slurm's own records; and srun's, which in a batch script is that of the first node."""
+    try:
+        shown = subprocess.run(
+            ["scontrol", "show", "node", node], capture_output=True, text=True, timeout=_SECONDS_FOR_SCONTROL
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        shown = ""
+    addresses = [*re.findall(r"\bNodeAddr=(\S+)", shown), os.environ.get("SLURM_LAUNCH_NODE_IPADDR")]
+    return [address for address in addresses if address and not is_loopback(address)]
