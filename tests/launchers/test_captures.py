@@ -13,7 +13,7 @@ DECIDABLE = sorted(CAPTURES.keys() - {"srun_pty_n4"})
 
 
 def test_the_captures_are_there():
-    assert len(CAPTURES) >= 44
+    assert len(CAPTURES) >= 49
 
 
 @pytest.mark.parametrize("name", DECIDABLE)
