@@ -99,6 +99,35 @@ def test_workers_that_each_task_starts_itself_keep_working(cluster, jobs, how):
     assert noise(job) == []
 
 
+def test_a_job_of_each_tasks_own_may_have_as_many_workers_as_there_are_tasks(cluster, jobs):
+    loop = "for rank in 0 1; do RANK=$rank python place.py & done; wait"
+    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": jobs.free_port()}
+    job = cluster.run(f"srun -N2 bash -c '{loop}'", env=env)
+    assert places(job.stdout) == ["env 0/2", "env 0/2", "env 1/2", "env 1/2"], job
+
+
+def test_a_group_with_ranks_in_another_order_is_adopted(cluster, jobs):
+    source = f"import torch.distributed as dist\ndist.init_process_group('gloo')\n{PLACE}"
+    task = f"RANK=$(((3 - SLURM_PROCID) % 3)) python {jobs.script(source)}"
+    env = {"WORLD_SIZE": 3, "MASTER_ADDR": A, "MASTER_PORT": jobs.free_port()}
+    job = cluster.run(f"srun -N1 -n3 -w {A} bash -c '{task}'", env=env)
+    assert places(job.stdout) == ["adopted 1/3", "adopted 2/3", "slurm 0/3"], job
+
+
+def test_the_workers_of_a_program_that_a_rank_starts_are_alone_too(cluster, jobs):
+    evaluation = """
+        import multiprocessing, place
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process(target=int)
+            worker.start()
+            worker.join()
+    """
+    jobs.script(evaluation, "evaluate.py")
+    source = "import os, rankwise as rw\nif rw.init().rank:\n    os.system('python evaluate.py')\nrw.barrier()"
+    job = cluster.run(f"srun -N2 python {jobs.script(source)}")
+    assert (places(job.stdout), noise(job)) == (["none 0/1"] * 2, []), job
+
+
 def test_mirrored_ranks_keep_what_slurm_knows(cluster):
     task = f"bash -c '{MIRROR}; python probe.py'"
     check_job(cluster.run(f"srun -n2 -m arbitrary -w {C},{A} {task}", env={"MASTER_ADDR": A}), "slurm", [C, A])

@@ -1,5 +1,6 @@
 """What the tree of processes tells about who has started this one. Without Linux's /proc, it tells nothing."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,13 +9,22 @@ from pathlib import Path
 from rankwise.launchers.leftovers import Origin
 
 _PROC = Path("/proc")
+SHELLS = ("sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "tmux", "screen")
+_MAY_START_WORKERS = (*SHELLS, "sleep", "srun", "ssh", "pdsh", "docker")  # Unlike `tee` or `nvidia-smi`.
 
 
 def origin(rank_variable: str) -> Origin:
     """`rank_variable` is one that the launcher has given to its task, and that the launcher itself lacks."""
-    if _program(os.getppid()) == (_program(os.getpid()) or "unknown"):
+    return _origin(os.getpid(), rank_variable, os.environ.get("RANK"))
+
+
+@functools.cache
+def _origin(own: int, rank_variable: str, rank: str | None) -> Origin:
+    """It looks at every process, and each query before `init` asks."""
+    python = _program(own) or "unknown"
+    if _program(os.getppid()) == python:
         return "spawned"
-    task = [os.getpid()]
+    task = [own]
     for pid in ancestors():
         if rank_variable not in initial_environment(pid):
             break
@@ -22,8 +32,12 @@ def origin(rank_variable: str) -> Origin:
     else:  # A container hides the launcher, and may hide the task's other processes too.
         return "unknown"
     processes = (int(entry.name) for entry in _PROC.iterdir() if entry.name.isdigit())
-    others = (pid for pid in processes if pid not in task and _parent_of(pid) in task)
-    return "task" if all(_name(pid) == "tee" for pid in others) else "unknown"
+    others = [pid for pid in processes if pid not in task and _parent_of(pid) in task]
+    inherited = None, rank, initial_environment(task[-1]).get("RANK")
+    if any(initial_environment(pid).get("RANK") not in inherited for pid in others):
+        return "spawned"
+    may_start_workers = any(_program(pid) == python or _name(pid) in _MAY_START_WORKERS for pid in others)
+    return "unknown" if may_start_workers else "task"
 
 
 def is_multiprocessing_child(rank_pid: int) -> bool:

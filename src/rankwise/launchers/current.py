@@ -11,8 +11,6 @@ from rankwise.launchers.placement import Placement, on_one_host
 from rankwise.launchers.schedulers import HOST_FILES, READ_HOSTS
 from rankwise.launchers.variables import Variables, host_name
 
-_SHELLS = ("sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "tmux", "screen")
-
 
 def current_placement(env: Mapping[str, str]) -> Placement:
     env = dict(env)
@@ -35,7 +33,7 @@ def _task_is_a_prompt_or_batch_script(env: Mapping[str, str]) -> bool:
     program, *arguments = ancestry.command(env.get("SLURM_TASK_PID", "none"))
     if any(word.endswith("/slurm_script") for word in (program, *arguments[:2])):
         return True
-    is_shell = Path(program).name.lstrip("-") in _SHELLS
+    is_shell = Path(program).name.lstrip("-") in ancestry.SHELLS
     return "SLURM_PTY_PORT" in env and is_shell and all(word.startswith("-") for word in arguments)
 
 

@@ -13,7 +13,7 @@ from rankwise.launchers.placement import Placement
 from rankwise.launchers.variables import Variables
 
 Origin = Literal["task", "spawned", "unknown"]
-"""Who has started a process: the launcher, with nothing else in its task; a Python program; or anyone."""
+"""Who has started a process: the launcher, with no other worker in its task; a starter of workers; or anyone."""
 FindOrigin = Callable[[str], Origin]
 """From the launcher's variable for the rank."""
 

@@ -71,6 +71,8 @@ def parents_world() -> dict[str, Any] | None:
 def launcher_placement() -> Placement:
     """What the launcher says of this process, leaving aside what it has only inherited from a rank."""
     parent, inherited = _parent(), set(inherited_variables())
+    if parent and parent["world"]["size"] == 1 and _has_its_place(parent):
+        return ALONE  # Its parent may itself be a program that a rank has started.
     is_other_program = parent and parent["pid"] != os.getpid() and not _has_its_place(parent)
     if is_other_program:
         inherited.update(_variables_of_earlier_launchers(parent))
@@ -90,10 +92,13 @@ def _from_the_parent(parent: Any) -> list[str]:
     exported = _with_the_same_value(parent["exported"])
     as_they_were = _with_the_same_value({name: parent["marks"][name] for name in _OF_TORCH})
     is_relaunched, is_same_job = not _unchanged(parent, _LAUNCH_MARKS), _unchanged(parent, _OUTER_MARKS)
-    always = [name for name in exported if name == "GLOO_SOCKET_IFNAME"]
+    is_new_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and not _unchanged(parent, _TORCHRUN_MARKS)
+    has_other_size = not is_new_torchrun and not _unchanged(parent, ["WORLD_SIZE"])
+    outdated = ("GLOO_SOCKET_IFNAME", *(("LOCAL_WORLD_SIZE", "GROUP_RANK") if has_other_size else ()))
+    always = [name for name in exported if name in outdated]
     if parent["pid"] == os.getpid() or _has_its_place(parent):
         return always if is_relaunched else exported
-    if not _unchanged(parent, _TORCHRUN_MARKS) and "TORCHELASTIC_RUN_ID" in os.environ:
+    if is_new_torchrun:
         return always
     always += [name for name in _OF_TORCHRUN if name in os.environ]
     if is_same_job:

@@ -69,6 +69,9 @@ def meet(
     are compared with the outcome.
     """
     env = Variables(os.environ)
+    if connection:  # It is this job's alone, and the launcher's id may not be known on every rank.
+        placement = replace(placement, job_id=None)
+    pmi.end_job_at_exit(False)
     variables = {name: text for name in leftovers.VARIABLES if checks_variables and (text := env.text(name))}
     # Until they have met, ranks cannot agree who speaks: let it be about one on each node.
     deadline = Deadline(startup_timeout, speaks=placement.rank <= 1 or placement.local_rank == 0)
@@ -85,7 +88,7 @@ def meet(
                     raise
             except LaunchError:
                 if placement.launcher == "mpich":  # The others may know nothing of it.
-                    pmi.end_job_at_exit()
+                    pmi.end_job_at_exit(True)
                 raise
 
 
@@ -103,7 +106,7 @@ def _reach(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitSta
     address = choose_address(placement, has_pmi=has_pmi)
     job = placement.job_id or ""
     opens = placement.rank == 0 if placement.opens_store is None else placement.opens_store
-    connection, hosts = None, routes.hosts_to_try(placement, address.host) if address.host else list[str]
+    connection, hosts = None, routes.hosts_to_try(placement, address.host, deadline) if address.host else list[str]
     if opens:
         host = socket.gethostname() if address.channel else address.host
         assert host is not None

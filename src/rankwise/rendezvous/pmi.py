@@ -37,11 +37,11 @@ def share(value: str | None, seconds: float) -> str:
     return _session().share(value, seconds)
 
 
-def end_job_at_exit() -> None:
+def end_job_at_exit(aborts: bool) -> None:
     """Hydra lets the other ranks run on after one has failed. By exit, this one has shown its error."""
     with contextlib.suppress(LaunchError):
-        if is_available() and not _mpi_has_started():
-            _session().aborts = True
+        if (aborts or _session.cache_info().currsize) and is_available() and not _mpi_has_started():
+            _session().aborts = aborts
 
 
 def _mpi_has_started() -> bool:

@@ -15,6 +15,7 @@ from rankwise.launchers.placement import on_one_host
 from rankwise.rendezvous import network, store
 from rankwise.rendezvous.address import is_in_a_pod, is_loopback
 from rankwise.rendezvous.store import StoreConnection
+from rankwise.timeouts import NOTICE_AFTER, Deadline
 
 _SECONDS_FOR_SCONTROL = 5
 
@@ -25,15 +26,20 @@ class Hint(NamedTuple):
     """Whether no other host can come."""
 
 
-def hosts_to_try(placement: Placement, host: str) -> Callable[[], list[str]]:
+def hosts_to_try(placement: Placement, host: str, deadline: Deadline) -> Callable[[], list[str]]:
     """Best first. Under Slurm, a task can find the store though MASTER_ADDR is wrong, or no name resolves."""
     first = slurm.first_node(placement)
     if first is None or on_one_host(placement):
         return lambda: [host]
     name = first + placement.variables.get("RANKWISE_HOST_SUFFIX", "")
-    return functools.cache(
-        lambda: [*dict.fromkeys([host, name, *([] if network.resolves(name) else _from_slurm(first))])]
-    )
+    resolves, from_slurm = functools.cache(network.resolves), functools.cache(lambda: _from_slurm(first))
+
+    def hosts() -> list[str]:
+        # Thousands of tasks should not ask Slurm's controller while MASTER_ADDR may still work.
+        must_ask = not resolves(name) and (not resolves(host) or deadline.elapsed >= NOTICE_AFTER)
+        return [*dict.fromkeys([host, name, *(from_slurm() if must_ask else ())])]
+
+    return hosts
 
 
 def names_are_fixed(placement: Placement) -> bool:
