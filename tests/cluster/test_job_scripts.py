@@ -79,6 +79,17 @@ def test_a_stale_size_fails_on_every_task(cluster):
     )
 
 
+def test_two_steps_on_the_same_nodes_can_form_one_job(cluster, jobs):
+    task = "touch up-$1; until [ -e up-0 -a -e up-2 ]; do sleep 0.1; done; RANK=$((SLURM_PROCID + $1)) python place.py"
+    jobs.script(task, "task.sh")
+    script = f"""
+        export MASTER_ADDR={A} MASTER_PORT={jobs.free_port()} WORLD_SIZE=4
+        for first in 0 2; do srun --overlap -N2 -n2 --ntasks-per-node=1 bash task.sh $first & done; wait
+    """
+    job = cluster.sbatch(script, *FOUR)
+    assert places(job.stdout) == [f"env {rank}/4" for rank in range(4)], job
+
+
 def test_a_batch_script_that_forgets_srun_fails(cluster):
     job = cluster.sbatch(f"{MIRROR}; python probe.py", "-N2", "-n2")
     assert "the batch script has started only this one process. Start it with `srun python" in job.stderr, job

@@ -142,12 +142,15 @@ def test_placement(env, expected):
         ("SLURM_NTASKS=6", "`srun python"),
         ("LSB_JOBID=9 LSB_HOSTS='n1 n2'", "`mpiexec python"),
         (f"{STEP} RANK=0 WORLD_SIZE=1", "Unset them"),
+        (f"{STEP} TORCHELASTIC_RUN_ID=a RANK=0 WORLD_SIZE=1 GROUP_WORLD_SIZE=1", "`rankwise run`"),
     ],
 )
 def test_a_process_that_runs_alone_in_a_larger_job_says_so(env, fix):
     placement = detect(environment(env))
     assert placement.world_size == 1
     assert fix in placement.notice
+    with pytest.raises(LaunchError, match="RANKWISE_STRICT=On forbids this"):
+        detect(environment(f"{env} RANKWISE_STRICT=On"))
 
 
 @pytest.mark.parametrize(

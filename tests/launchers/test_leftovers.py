@@ -9,7 +9,7 @@ from launchers.leftovers import HOSTS, LAUNCHES, leftovers_of, tasks_of
 
 from rankwise import LaunchError
 from rankwise.cli import run
-from rankwise.launchers import ancestry, parent, slurm
+from rankwise.launchers import ancestry, current, parent, slurm
 from rankwise.rendezvous import leftovers, network, routes
 from rankwise.rendezvous.address import choose_address
 from rankwise.rendezvous.assignment import JoinRequest, arrange
@@ -43,6 +43,7 @@ def error_after_the_first_notice(tasks, placements, monkeypatch):
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_every_combination_starts_or_names_the_variable(launch, monkeypatch):
     monkeypatch.setattr(ancestry, "origin", lambda variable: "task")
+    monkeypatch.setattr(current, "_has_other_steps", lambda job: False)
     started = 0
     for seed in range(500):
         chosen = leftovers_of(random.Random(seed))

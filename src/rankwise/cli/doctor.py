@@ -20,6 +20,7 @@ from rankwise.collectives.objects import broadcast, gather_object
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement
 from rankwise.launchers.detection import claims
+from rankwise.launchers.leftovers import notice_before_meeting
 from rankwise.launchers.parent import launcher_placement
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle import accelerators, init
@@ -101,7 +102,7 @@ def _facts_before_joining() -> tuple[Facts, Placement | None]:
         # torchrun's RANK and WORLD_SIZE are no second opinion.
         overruled=[claim for claim in facts.overruled if not claim.variables.keys() <= placement.variables.keys()],
         ranks=[replace(own, rank=placement.rank)],
-        complaints=[placement.notice] if placement.notice and placement.world_size == 1 else [],
+        complaints=[notice] if (notice := notice_before_meeting(placement)) else [],
     ), placement
 
 

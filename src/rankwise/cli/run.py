@@ -14,8 +14,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement
-from rankwise.launchers.detection import claims
-from rankwise.launchers.leftovers import TASK_VARIABLES
+from rankwise.launchers.detection import task_claim
 from rankwise.launchers.parent import inherited_variables, launcher_placement
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle.options import SHARE_GPU, Options, read_options
@@ -58,7 +57,7 @@ def _placement_of_node() -> Placement:
     """This process stands for its node, so what counts processes in the environment is not about it."""
     inherited = inherited_variables()
     env = Variables({name: value for name, value in os.environ.items() if name not in inherited})
-    is_a_task = any(each.launcher in TASK_VARIABLES and each.world_size > 1 for each in claims(os.environ))
+    is_a_task = (task := task_claim(os.environ)) is not None and task.world_size > 1
     if "TORCHELASTIC_RUN_ID" not in env and ("RANK" not in env or "PET_NODE_RANK" in env or is_a_task):
         inherited += "RANK", "WORLD_SIZE"
     for name in inherited:

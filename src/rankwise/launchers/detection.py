@@ -52,18 +52,22 @@ def detect(env: Mapping[str, str]) -> Placement:
     >>> placement.rank, placement.world_size, placement.local_rank
     (3, 4, None)
     """
-    return place(env, lambda rank_variable: "unknown")
+    return place(env, leftovers.Evidence())
 
 
-def place(env: Mapping[str, str], find_origin: leftovers.FindOrigin) -> Placement:
+def place(env: Mapping[str, str], evidence: leftovers.Evidence) -> Placement:
     """`detect`, for a process of which more may be known than its variables."""
     if "RANK" in Variables(env) and "TORCHELASTIC_RUN_ID" not in Variables(env):
         outer = next((claim for claim in claims(env) if claim.launcher != "env"), None)
-        placement = leftovers.reconcile(env, outer, find_origin)
+        placement = leftovers.reconcile(env, outer, evidence)
     elif found := _innermost(env, LAUNCHERS):
         placement = found
     else:
         return _alone(Variables(env))
+    if placement.launcher == "torchrun" and placement.node_count == 1 and placement.rank == 0:
+        placement = leftovers.with_notice_of_separate_jobs(placement, task_claim(env))
+    if placement.launcher not in leftovers.TASK_VARIABLES:
+        _refuse_if_strict(placement.notice, Variables(env))
     _check_exported_size(placement, Variables(env))
     placement = _with_explicit_address(placement, Variables(env))
     if not on_one_host(placement):
@@ -79,6 +83,11 @@ def claims(env: Mapping[str, str]) -> list[Placement]:
         with contextlib.suppress(LaunchError):  # Only the winner's variables have to make sense.
             found.append(launcher(Variables(env)))
     return [placement for placement in found if placement is not None]
+
+
+def task_claim(env: Mapping[str, str]) -> Placement | None:
+    """That of the innermost launcher that starts tasks, such as srun or mpirun."""
+    return next((claim for claim in claims(env) if claim.launcher in leftovers.TASK_VARIABLES), None)
 
 
 def task_variables(env: Mapping[str, str]) -> list[list[str]]:
@@ -118,6 +127,11 @@ def _with_explicit_address(placement: Placement, env: Variables) -> Placement:
     )
 
 
+def _refuse_if_strict(notice: str | None, env: Variables) -> None:
+    if notice and env.parse("RANKWISE_STRICT", lambda text: SWITCH.get(text.lower(), True)):
+        raise LaunchError(f"RANKWISE_STRICT={env.text('RANKWISE_STRICT')} forbids this: {notice}")
+
+
 def _alone(env: Variables) -> Placement:
     for size, rank in _SIZES_AND_THEIR_RANKS.items():
         if env.number(size) not in (None, 1):
@@ -132,6 +146,5 @@ def _alone(env: Variables) -> Placement:
         for name, harmless in (("WORLD_SIZE", 1), ("LOCAL_RANK", 0)):
             if env.number(name) not in (None, harmless):
                 raise LaunchError(f"{name}={env.text(name)} is set, but RANK is not. Set both, or neither.")
-    elif env.parse("RANKWISE_STRICT", lambda text: SWITCH.get(text.lower(), True)):
-        raise LaunchError(f"RANKWISE_STRICT={env.text('RANKWISE_STRICT')} forbids this: {notice}")
+    _refuse_if_strict(notice, env)
     return replace(ALONE, variables=env.read, notice=notice)

@@ -5,7 +5,7 @@ They may be copies of the launcher's, leftovers in a job script, or those of wor
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rankwise.errors import LaunchError
 from rankwise.launchers import slurm, torchrun
@@ -14,8 +14,15 @@ from rankwise.launchers.variables import Variables
 
 Origin = Literal["task", "spawned", "unknown"]
 """Who has started a process: the launcher, with no other worker in its task; a starter of workers; or anyone."""
-FindOrigin = Callable[[str], Origin]
-"""From the launcher's variable for the rank."""
+
+
+class Evidence(NamedTuple):
+    """What may be known of a process beside its variables. Each is asked only when it matters."""
+
+    origin: Callable[[str], Origin] = lambda rank_variable: "unknown"
+    has_other_steps: Callable[[], bool] = lambda: False
+    """Whether its Slurm job runs more steps than this one."""
+
 
 TASK_VARIABLES = {
     "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
@@ -31,17 +38,33 @@ TASK_VARIABLES = {
 DELETE = "Delete the lines that set RANK and WORLD_SIZE from the job script: rankwise needs neither."
 
 
-def reconcile(env: Mapping[str, str], outer: Placement | None, find_origin: FindOrigin) -> Placement:
+def reconcile(env: Mapping[str, str], outer: Placement | None, evidence: Evidence) -> Placement:
     """The placement of a process that has RANK, and no torchrun. `outer` is what another launcher says of it."""
     if outer is None:
-        _refuse_a_batch_script_without_srun(Variables(env), find_origin)
+        _refuse_a_batch_script_without_srun(Variables(env), evidence)
     elif outer.launcher in TASK_VARIABLES and outer.world_size > 1 and "CROSS_RANK" not in Variables(env):
-        origin = find_origin(TASK_VARIABLES[outer.launcher][0])
-        if origin != "spawned" and (task := _as_a_task(Variables(env), outer, origin)):
+        origin = evidence.origin(TASK_VARIABLES[outer.launcher][0])
+        if origin != "spawned" and (task := _as_a_task(Variables(env), outer, origin, evidence)):
             return task
     bare = torchrun.bare(Variables(env))
     assert bare is not None
     return bare if outer is None else _inside(bare, outer, Variables(env))
+
+
+def with_notice_of_separate_jobs(placement: Placement, outer: Placement | None) -> Placement:
+    """For rank 0 of a torchrun on one node, whose `--standalone` is often left from a script for one node."""
+    if outer is None or outer.world_size == 1:
+        return placement
+    notice = (
+        f"{outer.launcher} started {outer.world_size} processes, but each has a torchrun for one node, so they are "
+        "separate jobs. To form one, use `rankwise run` in the place of torchrun."
+    )
+    return replace(placement, notice=notice)
+
+
+def notice_before_meeting(placement: Placement) -> str | None:
+    """Of a RANK that differs from the launcher's, the roll call speaks once for all."""
+    return None if placement.launcher in TASK_VARIABLES and "RANK" in placement.variables else placement.notice
 
 
 def conflict_of_sizes(size: int, outer: Placement) -> str:
@@ -52,7 +75,7 @@ def conflict_of_sizes(size: int, outer: Placement) -> str:
     )
 
 
-def _as_a_task(env: Variables, outer: Placement, origin: Origin) -> Placement | None:
+def _as_a_task(env: Variables, outer: Placement, origin: Origin, evidence: Evidence) -> Placement | None:
     """None if the variables may be those of another job than the launcher's."""
     rank_variable, size_variable = TASK_VARIABLES[outer.launcher]
     rank, size = env.number("RANK"), env.number("WORLD_SIZE") or outer.world_size
@@ -61,13 +84,15 @@ def _as_a_task(env: Variables, outer: Placement, origin: Origin) -> Placement | 
         # the user's are too, in another order.
         notice = f"RANK={rank} is set, but {rank_variable}={outer.rank}. {DELETE}" if rank != outer.rank else None
         return replace(outer, variables={**outer.variables, **env.read}, notice=notice)
-    is_one_of_several_steps = size > outer.world_size and outer.launcher == "slurm" and slurm.leaves_nodes(env, outer)
-    if origin == "task" and not is_one_of_several_steps and (rank, size) != (0, 1):
-        raise LaunchError(
-            f"{conflict_of_sizes(size, outer)} {DELETE} If these processes are meant to form other jobs than "
-            f"{outer.launcher}'s, unset {size_variable}."
-        )
-    return None
+    if origin != "task" or (rank, size) == (0, 1):
+        return None
+    may_span_steps = size > outer.world_size and outer.launcher == "slurm"
+    if may_span_steps and (slurm.leaves_nodes(env, outer) or evidence.has_other_steps()):
+        return None
+    raise LaunchError(
+        f"{conflict_of_sizes(size, outer)} {DELETE} If these processes are meant to form other jobs than "
+        f"{outer.launcher}'s, unset {size_variable} inside each task."
+    )
 
 
 def _inside(bare: Placement, outer: Placement, env: Variables) -> Placement:
@@ -83,10 +108,10 @@ def _inside(bare: Placement, outer: Placement, env: Variables) -> Placement:
     return bare
 
 
-def _refuse_a_batch_script_without_srun(env: Variables, find_origin: FindOrigin) -> None:
+def _refuse_a_batch_script_without_srun(env: Variables, evidence: Evidence) -> None:
     size = env.text("WORLD_SIZE")
     is_copied = size not in (None, "1") and (env.text("SLURM_PROCID"), env.text("SLURM_NTASKS")) == ("0", size)
-    if is_copied and env.text("RANK") == "0" and find_origin("SLURM_PROCID") == "task":
+    if is_copied and env.text("RANK") == "0" and evidence.origin("SLURM_PROCID") == "task":
         raise LaunchError(
             f"RANK=0 and WORLD_SIZE={size} are set, as is SLURM_NTASKS={size}, but the batch script has started only "
             f"this one process. Start it with `srun python ...`. {DELETE}"

@@ -93,8 +93,8 @@ def _from_the_parent(parent: Any) -> list[str]:
     as_they_were = _with_the_same_value({name: parent["marks"][name] for name in _OF_TORCH})
     is_relaunched, is_same_job = not _unchanged(parent, _LAUNCH_MARKS), _unchanged(parent, _OUTER_MARKS)
     is_new_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and not _unchanged(parent, _TORCHRUN_MARKS)
-    has_other_size = not is_new_torchrun and not _unchanged(parent, ["WORLD_SIZE"])
-    outdated = ("GLOO_SOCKET_IFNAME", *(("LOCAL_WORLD_SIZE", "GROUP_RANK") if has_other_size else ()))
+    # Whoever starts workers by hand may not set these. torchrun does.
+    outdated = ("GLOO_SOCKET_IFNAME", *(() if is_new_torchrun else ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")))
     always = [name for name in exported if name in outdated]
     if parent["pid"] == os.getpid() or _has_its_place(parent):
         return always if is_relaunched else exported

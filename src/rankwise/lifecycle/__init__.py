@@ -9,6 +9,7 @@ import torch
 from rankwise import runtime, world
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, parent
+from rankwise.launchers.leftovers import notice_before_meeting
 from rankwise.lifecycle import adoption, joining
 from rankwise.lifecycle.options import Options, read_options
 from rankwise.log import notify
@@ -85,8 +86,8 @@ def _join(placement: Placement | None, options: Options) -> World:
         found = world.group_placement(group.rank(), group.size())
         _check_place(found.rank, found.world_size, placement)
         placement, options = placement or found, adoption.options_for(group, options)
-    if placement.notice and (placement.world_size == 1 or not placement.variables):  # Or the roll call says it, once.
-        notify(placement.notice)
+    if notice := notice_before_meeting(placement):
+        notify(notice)
     return joining.join(placement, options, None if group is None else adoption.connection_of(group))
 
 

@@ -28,6 +28,8 @@ def in_the_users_order(requests: Sequence[JoinRequest]) -> list[JoinRequest]:
 
 def notices(requests: Sequence[JoinRequest], assignments: Mapping[int, RankAssignment], launcher: str) -> list[str]:
     """One for each variable that would mislead other libraries. The first rank that has it speaks for all."""
+    if launcher == "none":  # Such a process has already said that it runs alone.
+        return []
     found: dict[str, str] = {}
     for request in sorted(requests, key=lambda request: request.rank):
         if request.detour:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rankwise.launchers import Placement, slurm
-from rankwise.launchers.detection import claims
+from rankwise.launchers.detection import task_claim
 from rankwise.launchers.leftovers import DELETE, TASK_VARIABLES, conflict_of_sizes
 from rankwise.launchers.placement import on_one_host
 from rankwise.rendezvous import network, store
@@ -74,7 +74,7 @@ def detour(placement: Placement, connection: StoreConnection) -> str | None:
 
 def why_nobody_comes(placement: Placement, connection: StoreConnection) -> Hint | None:
     """For rank 0, once it has waited."""
-    outer = next((each for each in claims(os.environ) if each.launcher in TASK_VARIABLES), None)
+    outer = task_claim(os.environ)
     if placement.launcher == "env" and outer and outer.world_size < placement.world_size:
         return Hint(
             f"{conflict_of_sizes(placement.world_size, outer)} Does anything start the others? If not: {DELETE}"
