@@ -77,7 +77,7 @@ def test_a_nan_in_one_shard_is_found(tmp_path):
 @pytest.mark.ranks(4)
 def test_a_part_of_a_dtensor_is_not_taken_for_the_whole():
     weight = distribute_tensor(torch.arange(8.0).to(rw.device()), mesh_of(4), [Shard(0)], src_data_rank=None)
-    norm, has_large, all_are_small = weight.norm(), (weight > 6).any(), (weight < 6).all()
+    norm, has_large, all_are_small = weight.norm(), (weight > 6).int().max(), (weight < 6).int().min()
     for call, value, expected in [
         (lambda x: rw.average_metrics({"norm": x})["norm"], norm, math.sqrt(140)),
         (lambda x: rw.average_metrics({"one": 1}, weight=x)["one"], weight.sum(), 1),
