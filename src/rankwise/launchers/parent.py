@@ -73,7 +73,7 @@ def launcher_placement() -> Placement:
     parent, inherited = _parent(), set(inherited_variables())
     if parent and parent["world"]["size"] == 1 and _has_its_place(parent):
         return ALONE  # Its parent may itself be a program that a rank has started.
-    is_other_program = parent and parent["pid"] != os.getpid() and not _has_its_place(parent)
+    is_other_program = parent and not _is_the_rank_itself(parent) and not _has_its_place(parent)
     if is_other_program:
         inherited.update(_variables_of_earlier_launchers(parent))
     env = {name: value for name, value in os.environ.items() if name not in inherited}
@@ -90,13 +90,13 @@ def inherited_variables() -> list[str]:
 
 def _from_the_parent(parent: Any) -> list[str]:
     exported = _with_the_same_value(parent["exported"])
-    as_they_were = _with_the_same_value({name: parent["marks"][name] for name in _OF_TORCH})
+    as_they_were = _with_the_same_value({name: parent["marks"].get(name) for name in _OF_TORCH})
     is_relaunched, is_same_job = not _unchanged(parent, _LAUNCH_MARKS), _unchanged(parent, _OUTER_MARKS)
     is_new_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and not _unchanged(parent, _TORCHRUN_MARKS)
     # Whoever starts workers by hand may not set these. torchrun does.
     outdated = ("GLOO_SOCKET_IFNAME", *(() if is_new_torchrun else ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")))
     always = [name for name in exported if name in outdated]
-    if parent["pid"] == os.getpid() or _has_its_place(parent):
+    if _is_the_rank_itself(parent) or _has_its_place(parent):
         return always if is_relaunched else exported
     if is_new_torchrun:
         return always
@@ -114,7 +114,7 @@ def _from_an_earlier_torchrun() -> list[str]:
     """One inside a Slurm task cannot have given that task its variables. It needs no `init` in the earlier job."""
     run = os.environ.get("TORCHELASTIC_ERROR_FILE")
     task = ancestry.initial_environment(os.environ.get("SLURM_TASK_PID", "none")) if run else {}
-    if not run or task.get("TORCHELASTIC_ERROR_FILE") != run:
+    if not run or task.get("TORCHELASTIC_ERROR_FILE") != run or "TORCHELASTIC_RUN_ID" not in task:
         return []
     return _with_the_same_value({name: task.get(name) for name in _OF_TORCH})
 
@@ -125,6 +125,11 @@ def _variables_of_earlier_launchers(parent: Any) -> Iterable[str]:
         is_new_hydra = "PMI_RANK" in names and ancestry.nearest(_HYDRA) not in (None, parent["hydra"])
         if _digest(os.environ, names) == digest and not is_new_hydra:
             yield from names
+
+
+def _is_the_rank_itself(parent: Any) -> bool:
+    """In containers, a process of another job may well have the same id."""
+    return parent["pid"] == os.getpid() and _unchanged(parent, _OUTER_MARKS)
 
 
 def _has_its_place(parent: Any) -> bool:
@@ -138,7 +143,9 @@ def _is_child_of(rank_pid: int, own_pid: int) -> bool:
 
 
 def _parent() -> Any:
-    return json.loads(os.environ.get(PARENT) or "null")
+    """A job that has waited in the queue may hold the record of an older rankwise, which lacks some fields."""
+    record = json.loads(os.environ.get(PARENT) or "null")
+    return record and {"pid": 0, "launchers": [], "hydra": None} | record
 
 
 def _unchanged(parent: Any, names: Iterable[str]) -> bool:
