@@ -42,7 +42,7 @@ ROLL_CALL = """
     ranks = range(task, size, 4) if task else [0]
     with ThreadPoolExecutor(len(ranks)) as pool:
         meetings = list(pool.map(join, ranks))  # All stay connected.
-    assignments = [[each.node_rank, each.local_rank, each.local_size] for _, _, each, _ in meetings]
+    assignments = [[each.node_rank, each.local_rank, each.local_size] for each in (met.assignment for met in meetings)]
     json.dump({"assignments": assignments, "requests": len(requests)}, open(f"task-{task}.json", "w"))
     keys = meetings[0].store.store
     keys.set(f"done/{task}", "")

@@ -84,7 +84,7 @@ def test_mypy_sees_the_type_of_every_public_name(from_wheel, tmp_path):
     )
     types = dict(zip(rankwise.__all__, re.findall(r'Revealed type is "(.*)"', report), strict=True))
     assert types.pop("launchers") == "types.ModuleType"
-    assert {name: found for name, found in types.items() if not found.startswith("def ")} == {}
+    assert {name: found for name, found in types.items() if not found.startswith(("def ", "Overload(def "))} == {}
     assert "return_sizes: " in types["all_gather"]
 
 
