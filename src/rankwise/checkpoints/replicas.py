@@ -1,6 +1,5 @@
 """Proving that the ranks hold the same where they should, and dividing the writing of it among them."""
 
-import hashlib
 import heapq
 import marshal
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ from rankwise.checkpoints.capture import Capture, as_own_buffer
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.trees import Leaf
 from rankwise.collectives.checksums import checksums
-from rankwise.collectives.fingerprints import fingerprints
+from rankwise.collectives.fingerprints import fingerprints, short_hash
 from rankwise.collectives.structure import name_path
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
@@ -55,14 +54,18 @@ def digests_of(captured: Capture, size: int) -> Digests:
             pending.append((everywhere, name, items))
     sums = iter(checksums([_chunk(item).values for _, _, items in pending for item in items]))
     for texts, name, items in pending:
-        texts[name] = f"{texts[name]} (digest {_hash([next(sums) for _ in items]).hex()[:16]})".lstrip()
+        texts[name] = f"{texts[name]} (digest {short_hash([next(sums) for _ in items]).hex()[:16]})".lstrip()
     return Digests(everywhere, shards, of_buffers)
 
 
 def compare(call: Call, own: Digests) -> Peers:
     """The usual case takes one header of a few bytes."""
-    detail = _hash(sorted(own.shards)), _hash(sorted(own.shards.items())), own.buffers if call.rank == 0 else None
-    replies = call.agree(_hash(sorted(own.everywhere.items())), detail)
+    detail = (
+        short_hash(sorted(own.shards)),
+        short_hash(sorted(own.shards.items())),
+        own.buffers if call.rank == 0 else None,
+    )
+    replies = call.agree(short_hash(sorted(own.everywhere.items())), detail)
     blocks, values, of_buffers = zip(*replies.details, strict=True)
     if len(replies.forms) > 1 or len(set(zip(blocks, values, strict=True))) > len(set(blocks)):
         _name_the_difference(call, own)
@@ -120,7 +123,7 @@ def _describe(leaf: Leaf) -> str:
         parts = fingerprints(leaf.value)
     except TypeError:  # Such as a sparse tensor.
         return type(leaf.value).__name__
-    return parts["value"] + (f" (digest {_hash(sorted(parts.items())).hex()[:8]})" if len(parts) > 1 else "")
+    return parts["value"] + (f" (digest {short_hash(sorted(parts.items())).hex()[:8]})" if len(parts) > 1 else "")
 
 
 def _has_replicas(leaf: Leaf, size: int) -> bool:
@@ -130,7 +133,3 @@ def _has_replicas(leaf: Leaf, size: int) -> bool:
 def _chunk(item: Item) -> Chunk:
     assert isinstance(item.content, Chunk)
     return item.content
-
-
-def _hash(value: object) -> bytes:
-    return hashlib.sha256(marshal.dumps(value, 2)).digest()[:16]  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -37,6 +38,12 @@ def run(
     if call.differing_notes:
         splits.warn_of_differences(call.differing_notes, call.rank)
     return result
+
+
+def pass_failure_on(name: str, group: Communicator | None, error: BaseException) -> None:
+    """The ranks that wait for this one's turn raise a PeerError. If they have gone, its own error matters more."""
+    with contextlib.suppress(RankwiseError):
+        run(name, group, functools.partial(Call.report, error=error), patient=True)
 
 
 def communicator_for(group: Group | None, call: str) -> Communicator:

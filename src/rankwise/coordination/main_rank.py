@@ -1,18 +1,16 @@
 """Work that the main rank does while the others wait, for as long as it lives."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from rankwise import runtime, world
 from rankwise.collectives import payloads
-from rankwise.collectives.groups import communicator_for, run
+from rankwise.collectives.groups import communicator_for, pass_failure_on, run
 from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
 from rankwise.coordination.turns import Turns
-from rankwise.errors import RankwiseError
 from rankwise.monitor.threads import call_site
 
 Arguments = ParamSpec("Arguments")
@@ -105,7 +103,5 @@ def _passing_failure_on(name: str) -> Iterator[None]:
         with _taking_turns(name):
             yield
     except BaseException as error:
-        # If the others have gone meanwhile, this rank's own error still matters more.
-        with contextlib.suppress(RankwiseError):
-            run(name, None, functools.partial(Call.report, error=error), patient=True)
+        pass_failure_on(name, None, error)
         raise

@@ -7,13 +7,12 @@ whether it has yet to finish. The news is kept, so that a rank finds each nested
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from rankwise import world
 from rankwise.collectives import payloads
-from rankwise.collectives.groups import run
+from rankwise.collectives.groups import pass_failure_on, run
 from rankwise.comm.call import Call
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import PeerError, RankwiseError
@@ -144,6 +143,5 @@ class Turns:
             yield
         except BaseException as error:
             if not self._has_failed:
-                with contextlib.suppress(RankwiseError):  # If the others have gone, this error still matters more.
-                    run(self._name, self._communicator, functools.partial(Call.report, error=error), patient=True)
+                pass_failure_on(self._name, self._communicator, error)
             raise

@@ -34,10 +34,10 @@ def notices(requests: Sequence[JoinRequest], assignments: Mapping[int, RankAssig
     for request in sorted(requests, key=lambda request: request.rank):
         if request.detour:
             found.setdefault("MASTER_ADDR", request.detour)
+        right = _right_values(request, assignments[request.rank])
         for name, value in request.variables.items():
-            right = _right_values(request, assignments[request.rank])[name]
-            if name not in found and value not in map(str, right):
-                found[name] = _notice(name, value, right[0], request, launcher)
+            if name not in found and value not in map(str, right[name]):
+                found[name] = _notice(name, value, right[name][0], request, launcher)
     return [*found.values()]
 
 

@@ -1,6 +1,5 @@
 """Which ranks should hold the same value of each parameter, and whether they do."""
 
-import hashlib
 import marshal
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rankwise import runtime, torch_internals
 from rankwise.collectives import buffers, differences
 from rankwise.collectives.checksums import checksums
+from rankwise.collectives.fingerprints import short_hash
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
 from rankwise.errors import MismatchError
@@ -106,7 +106,7 @@ def find_drift(call: Call, readings: Mapping[Scope, Reading], *, is_strict: bool
 
 
 def name_holders(ranks: Sequence[int]) -> Holders:
-    return None if len(ranks) == 1 else _hash(sorted(ranks))
+    return None if len(ranks) == 1 else short_hash(sorted(ranks)).hex()
 
 
 # Who holds what
@@ -174,7 +174,8 @@ def _describe(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, str]]
 
 def _digests(texts: Mapping[str, tuple[str, str]]) -> tuple[str, str]:
     """Of the layout alone, and with the values."""
-    return _hash(sorted((name, layout) for name, (layout, _) in texts.items())), _hash(sorted(texts.items()))
+    layouts = sorted((name, layout) for name, (layout, _) in texts.items())
+    return short_hash(layouts).hex(), short_hash(sorted(texts.items())).hex()
 
 
 def _explain(call: Call, model: str, own: Reading | None) -> DisagreementError:
@@ -192,7 +193,3 @@ def _explain(call: Call, model: str, own: Reading | None) -> DisagreementError:
     digests = {rank: version[name][1] for rank, version in by_rank.items()}
     words = differences.measure(call, digests, own.tensors[name] if own else None)
     return DisagreementError(what, differences.by_variant(call, words), _ADVICE)
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(marshal.dumps(value, 2)).hexdigest()[:16]
