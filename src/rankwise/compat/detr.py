@@ -1,4 +1,4 @@
-"""Drop-ins for the `misc.py` or `utils.py` of DETR, DINO, MAE, BEiT and torchvision's references.
+"""Drop-ins for the `misc.py` or `utils.py` of DETR, BEiT, BLIP, SLIP, SwAV and torchvision's references.
 
 It has all the names of `rankwise.compat`, but here `all_gather` gathers objects.
 """
@@ -12,15 +12,16 @@ import rankwise as rw
 from rankwise.checkpoints.atomic import replacing
 from rankwise.compat import (
     barrier,
+    gathers,
     get_dist_info,
     get_local_rank,
     get_local_size,
     get_rank,
     get_world_size,
-    init_distributed_mode,
     is_dist_avail_and_initialized,
     is_main_process,
     is_rank_zero,
+    joining,
     load_state_dict,
     nodename_to_ip,
     parse_nodelist,
@@ -30,8 +31,16 @@ from rankwise.compat import (
     sync_string_across_gpus,
     sync_tensor_across_gpus,
 )
+from rankwise.compat.fields import set_fields
+from rankwise.compat.gathers import all_gather_batch as all_gather_batch
+from rankwise.compat.gathers import all_gather_batch_with_grad as all_gather_batch_with_grad
 from rankwise.compat.meters import MetricLogger, SmoothedValue
+from rankwise.compat.queries import master_only
+from rankwise.compat.reductions import reduce_across_processes as reduce_across_processes
+from rankwise.compat.reductions import reduce_dict
+from rankwise.compat.reductions import scaled_all_reduce as scaled_all_reduce
 
+# This list must not grow: `import *` would replace a function that a program defines above that line.
 __all__ = [
     "MetricLogger",
     "SmoothedValue",
@@ -61,18 +70,19 @@ __all__ = [
 
 Value = TypeVar("Value")
 
+main_process = master_only
+
+
+def init_distributed_mode(args: Any = None) -> None:
+    """`rankwise.compat.init_distributed_mode`. It also sets `args.gpu_to_work_on`, which is SwAV's name for `gpu`."""
+    world = joining.join_and_describe(args)
+    if args is not None:
+        set_fields(args, gpu_to_work_on=joining.gpu_index(world))
+
 
 def all_gather(data: Value) -> list[Value]:
     """Every rank's picklable object, by rank."""
-    return [data] if get_world_size() == 1 else rw.all_gather_object(data)
-
-
-def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> dict[str, torch.Tensor]:
-    """Each tensor's mean, or sum, over the ranks, without gradient. With one rank, `input_dict` itself."""
-    if get_world_size() == 1:
-        return input_dict
-    with torch.no_grad():
-        return dict(rw.all_reduce(dict(input_dict), "mean" if average else "sum"))
+    return gathers.all_gather_objects(data)
 
 
 def all_reduce_mean(x: float) -> float:

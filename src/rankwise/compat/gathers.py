@@ -1,12 +1,15 @@
 """The copies' collectives. Without a default group they do not communicate, whatever the launcher says."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 import rankwise as rw
-from rankwise.compat.queries import get_dist_info, is_dist_avail_and_initialized
+from rankwise.collectives.groups import Group
+from rankwise.compat.queries import get_dist_info, get_world_size, is_dist_avail_and_initialized
+
+Value = TypeVar("Value")
 
 
 def barrier() -> None:
@@ -24,6 +27,11 @@ def all_gather(x: torch.Tensor) -> torch.Tensor:
     rank, size = get_dist_info()
     if size == 1:
         return x
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(
+            f"rankwise.compat.all_gather stacks tensors, but got {type(x).__name__}. For a list of every rank's "
+            "object, import all_gather from rankwise.compat.detr or rankwise.compat.comm."
+        )
     # The shapes go along, since an empty tensor would otherwise pass for "no rows here".
     slots, shapes = rw.all_gather((x.detach()[None], [str(list(x.shape))]))
     if len(set(shapes)) > 1:
@@ -32,6 +40,22 @@ def all_gather(x: torch.Tensor) -> torch.Tensor:
     if not x.numel():
         return torch.stack([x] * size)
     return torch.cat([slots[:rank], x[None], slots[rank + 1 :]])
+
+
+def all_gather_objects(data: Value, group: Group | None = None) -> list[Value]:
+    if get_world_size() == 1 or rw.world_size(group) == 1:
+        return [data]
+    return rw.all_gather_object(data, group=group)
+
+
+def all_gather_batch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor joined with the other ranks' on axis 0, without gradient. With one rank, `tensors` itself."""
+    return tensors if get_world_size() == 1 else all_gather_batch_with_grad([each.detach() for each in tensors])
+
+
+def all_gather_batch_with_grad(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """`all_gather_batch` with the true gradient."""
+    return tensors if get_world_size() == 1 else list(rw.all_gather(tuple(tensors)))
 
 
 def sync_tensor_across_gpus(t: torch.Tensor | None, dim: int = 0, cat: bool = True) -> Any:

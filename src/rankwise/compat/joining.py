@@ -1,12 +1,16 @@
 """The copies' ways to join a job."""
 
+import contextlib
+import multiprocessing
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 import rankwise as rw
 from rankwise.compat import placing
+from rankwise.compat.fields import set_fields
 from rankwise.compat.muting import setup_for_distributed
 from rankwise.compat.queries import get_dist_info, is_dist_avail_and_initialized
 from rankwise.launchers.parent import launcher_placement
@@ -16,59 +20,118 @@ from rankwise.rendezvous.address import TORCH_DEFAULT_PORT, endpoint
 
 _TIMEOUT_WITHOUT_ARGS = 4800
 _OPEN_MPI_NAMES = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}
+_ALONE = rw.Placement(rank=0, world_size=1, launcher="none")
 
 
 def init_distributed_mode(args: Any = None) -> None:
     """Join the job under any launcher, or the one that `args.rank`, `world_size` and `dist_url` describe.
 
     With `args`, it mutes `print` off rank 0 and sets `distributed`, `rank`, `world_size`, `local_rank`, `gpu`,
-    `device`, `n_gpu`, `cpu_cont`, `dist_url` and `dist_backend`. A lone process gets no group.
+    `device`, `n_gpu`, `cpu_cont`, `dist_url` and `dist_backend`. A lone process gets no group, and neither does one
+    whose `args.nodist` is true.
     """
-    request = placing.read_request(args)
+    join_and_describe(args)
+
+
+def join_and_describe(args: Any) -> rw.World:
+    device = getattr(args, "device", None)
     timeout = _TIMEOUT_WITHOUT_ARGS if args is None and "RANKWISE_TIMEOUT" not in Variables(os.environ) else None
-    world, url = _join(request, getattr(args, "device", None), timeout)
-    if args is None:
-        return
-    args.distributed = is_dist_avail_and_initialized()
-    args.rank, args.world_size, args.local_rank = world.rank, world.size, world.local_rank
-    args.gpu = world.local_rank if world.device.index is None else world.device.index
-    args.device = {str: str(world.device), int: args.gpu}.get(type(getattr(args, "device", None)), world.device)
-    args.n_gpu, args.cpu_cont = torch.cuda.device_count(), os.cpu_count()
-    args.dist_url, args.dist_backend = url or _url_of(world), world.backend
-    setup_for_distributed(world.rank == 0)
+    if getattr(args, "nodist", False) and not is_dist_avail_and_initialized():
+        world, url = stay_alone(usable_device(device, any_index=False), _ALONE), getattr(args, "dist_url", None)
+    else:
+        world, url = join(placing.read_request(args), device, timeout=timeout)
+    if args is not None:
+        set_fields(
+            args,
+            distributed=is_dist_avail_and_initialized(),
+            rank=world.rank,
+            world_size=world.size,
+            local_rank=world.local_rank,
+            gpu=gpu_index(world),
+            device={str: str(world.device), int: gpu_index(world)}.get(type(device), world.device),
+            n_gpu=torch.cuda.device_count(),
+            cpu_cont=os.cpu_count(),
+            dist_url=url or _url_of(world),
+            dist_backend=world.backend,
+        )
+        setup_for_distributed(world.rank == 0)
+    return world
 
 
 def setup_slurm(backend: str, port: str | int | None = None) -> None:
     """Join a Slurm step, meeting at `port`; without one, at MASTER_PORT or else 29500."""
-    # Under `srun torchrun`, MASTER_PORT is that of a store that is already open.
-    if not is_dist_avail_and_initialized() and launcher_placement().launcher != "torchrun":
-        chosen = str(port) if port is not None else os.environ.get("MASTER_PORT") or str(TORCH_DEFAULT_PORT)
-        os.environ["MASTER_PORT"] = str(Variables({"port": chosen}).required("port", port_number))
-    if backend == "nccl" and not torch.cuda.device_count():
-        backend = "gloo"
-        if rw.is_main():
-            notify("backend 'nccl' was asked for, but there is no GPU, so this runs on the CPU with gloo.")
-    if rw.init(backend=backend).size == 1:
-        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    meet_at(port)
+    join_with_group(backend)
 
 
-def _join(request: placing.Request, device: Any, timeout: int | None) -> tuple[rw.World, str | None]:
-    """The world, and `args.dist_url` if that stays as it is."""
+def join(
+    request: placing.Request,
+    device: Any,
+    *,
+    backend: str | None = None,
+    timeout: int | None = None,
+    always_group: bool = False,
+) -> tuple[rw.World, str | None]:
+    """The world, and `args.dist_url` if that stays as it is. A lone process gets a group only with `always_group`."""
     if is_dist_avail_and_initialized():
         placing.check_agrees(request, *get_dist_info(), "the group that already exists")
-        return rw.init(device=_usable(device, any_index=get_dist_info()[1] > 1), timeout=timeout), request.url
+        return rw.init(device=usable_device(device, any_index=get_dist_info()[1] > 1), timeout=timeout), request.url
     launched = _launched(request)
-    device = _usable(device, any_index=launched.world_size > 1)
-    if launched.launcher != "none":
+    device = usable_device(device, any_index=launched.world_size > 1)
+    placement: rw.Placement | None
+    if launched.launcher == "none":
+        placement, url = placing.without_launcher(request, os.environ), request.url
+        if placement is None and not always_group:
+            return stay_alone(device), url
+    else:
         placement = placing.under_launcher(request, launched, os.environ)
         url = request.url if placing.uses_url(request, launched, os.environ) else None
-        # Without a placement, a rank's child process knows not to join.
-        return rw.init(device=device, timeout=timeout, placement=None if placement is launched else placement), url
-    if explicit := placing.without_launcher(request, os.environ):
-        return rw.init(device=device, timeout=timeout, placement=explicit), request.url
-    # This selects the device and speaks of an unused allocation, but leaves no group behind.
-    with rw.init(device=device, backend="gloo") as world:
-        return world, request.url
+    # Without a placement, a rank's child process knows not to join.
+    placement = None if placement is launched else placement
+    return rw.init(device=device, backend=usable_backend(backend), timeout=timeout, placement=placement), url
+
+
+def join_with_group(
+    backend: str | None = None, *, device: torch.device | None = None, timeout: timedelta | None = None
+) -> rw.World:
+    """For the families in which a lone process has a group too, and finds all of torch's variables set."""
+    world = rw.init(device=device, backend=usable_backend(backend), timeout=timeout)
+    if world.size == 1:
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+        os.environ.setdefault("MASTER_PORT", str(TORCH_DEFAULT_PORT))
+    return world
+
+
+def stay_alone(device: str | None, placement: rw.Placement | None = None) -> rw.World:
+    """Select the device and speak of an unused allocation, but leave no group behind."""
+    with rw.init(device=device, backend="gloo", placement=placement) as world:
+        return world
+
+
+def meet_at(port: str | int | None, default: int = TORCH_DEFAULT_PORT) -> None:
+    # Under `srun torchrun`, MASTER_PORT is that of a store that is already open.
+    if not is_dist_avail_and_initialized() and launcher_placement().launcher != "torchrun":
+        chosen = str(port) if port is not None else os.environ.get("MASTER_PORT") or str(default)
+        os.environ["MASTER_PORT"] = str(Variables({"port": chosen}).required("port", port_number))
+
+
+def prefer_spawn() -> None:
+    """Make "spawn" the start method, unless the program has chosen one."""
+    with contextlib.suppress(RuntimeError):
+        multiprocessing.set_start_method("spawn")
+
+
+def gpu_index(world: rw.World) -> int:
+    """The device's index; on the CPU, the local rank."""
+    return world.local_rank if world.device.index is None else world.device.index
+
+
+def usable_backend(backend: str | None) -> str | None:
+    if backend != "nccl" or torch.cuda.device_count():
+        return backend
+    if rw.is_main():
+        notify("backend 'nccl' was asked for, but there is no GPU, so this runs on the CPU with gloo.")
+    return "gloo"
 
 
 def _launched(request: placing.Request) -> rw.Placement:
@@ -82,7 +145,7 @@ def _launched(request: placing.Request) -> rw.Placement:
     return launcher_placement()
 
 
-def _usable(asked: Any, *, any_index: bool) -> str | None:
+def usable_device(asked: Any, *, any_index: bool) -> str | None:
     """A parser's default of "cuda" or "cuda:0" must stop neither a CPU machine nor a second rank."""
     if asked is None:
         return None

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
+from itertools import islice
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -20,11 +21,13 @@ Item = TypeVar("Item")
 class SmoothedValue:
     """A series of numbers: statistics over the last `window_size` of them, and the average of all."""
 
+    _decimals = 4
+
     def __init__(self, window_size: int = 20, fmt: str | None = None) -> None:
         self.deque: deque[float] = deque(maxlen=window_size)
         self.count = 0
         self.total = 0.0
-        self.fmt = "{median:.4f} ({global_avg:.4f})" if fmt is None else fmt
+        self.fmt = f"{{median:.{self._decimals}f}} ({{global_avg:.{self._decimals}f}})" if fmt is None else fmt
 
     def update(self, value: Any, n: int = 1) -> None:
         """Add a value that stands for `n` samples."""
@@ -70,10 +73,12 @@ class SmoothedValue:
 
 
 class MetricLogger:
-    """Named SmoothedValues, in `meters` and as attributes."""
+    """Named SmoothedValues, in `meters` and as attributes. `global_avg()` is one line with their global averages."""
+
+    _meter_class = SmoothedValue
 
     def __init__(self, delimiter: str = "\t") -> None:
-        self.meters: defaultdict[str, SmoothedValue] = defaultdict(SmoothedValue)
+        self.meters: defaultdict[str, SmoothedValue] = defaultdict(self._meter_class)
         self.delimiter = delimiter
 
     def update(self, /, **values: Any) -> None:
@@ -90,24 +95,33 @@ class MetricLogger:
         """Synchronise every meter. Those that only some ranks have appear on all."""
         if get_world_size() == 1:
             return
-        by_rank = rw.all_gather_object({name: (meter.deque.maxlen, meter.fmt) for name, meter in self.meters.items()})
+        by_rank = rw.all_gather_object({name: _settings_of(meter) for name, meter in self.meters.items()})
         settings: dict[str, Any] = {name: setting for own in by_rank for name, setting in own.items()}
         for name, setting in settings.items():
-            self.meters.setdefault(name, SmoothedValue(*setting)).synchronize_between_processes()
+            self.meters.setdefault(name, self._meter_class(*setting)).synchronize_between_processes()
 
-    def log_every(self, iterable: Iterable[Item], print_freq: int, header: str | None = None) -> Iterator[Item]:
-        """Yield the items. Print the state after every `print_freq` of them and after the last, then the time."""
+    def log_every(
+        self, iterable: Iterable[Item], print_freq: int, header: str | None = None, max_iter: int | None = None
+    ) -> Iterator[Item]:
+        """Yield the items. Print the state after every `print_freq` of them and after the last, then the time.
+
+        With `max_iter` it stops after the item of that index, as in CroCo. That is one item more than `max_iter`.
+        """
         if print_freq < 1:
             raise ValueError(f"print_freq must be at least 1, not {print_freq!r}.")
         length = _length(iterable)
-        step_time, data_time = SmoothedValue(fmt="{avg:.4f}"), SmoothedValue(fmt="{avg:.4f}")
+        if max_iter:
+            iterable, length = islice(iterable, max_iter + 1), max_iter if length is None else min(length, max_iter)
+        seconds_format = f".{self._meter_class._decimals}f"
+        step_time, data_time = SmoothedValue(), SmoothedValue()
 
         def report(index: int) -> None:
             position = [f"[{index}]"]
             if length is not None:
                 left = _clock(step_time.global_avg * max(0, length - index - 1))
                 position = [f"[{index:{len(str(length))}}/{length}]", f"eta: {left}"]
-            parts = [header, *position, str(self), f"time: {step_time}", f"data: {data_time}"]
+            times = [f"time: {step_time.avg:{seconds_format}}", f"data: {data_time.avg:{seconds_format}}"]
+            parts = [header, *position, str(self), *times]
             if torch.cuda.is_initialized():
                 parts.append(f"max mem: {torch.cuda.max_memory_allocated() / 2**20:.0f}")
             print(self.delimiter.join(filter(None, parts)))
@@ -124,16 +138,27 @@ class MetricLogger:
         if index > 0 and index % print_freq:
             report(index)
         seconds = time.perf_counter() - start
-        print(f"{header or ''} Total time: {_clock(seconds)} ({seconds / max(1, index + 1):.4f} s / it)".lstrip())
+        each = seconds / max(1, index + 1)
+        print(f"{header or ''} Total time: {_clock(seconds)} ({each:{seconds_format}} s / it)".lstrip())
 
-    def __getattr__(self, name: str) -> SmoothedValue:
+    def __getattr__(self, name: str) -> Any:
         meters: dict[str, SmoothedValue] = vars(self).get("meters", {})  # pickle asks before there are any.
-        if name not in meters:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return meters[name]
+        if name in meters:
+            return meters[name]
+        if name == "global_avg":  # No plain method, which would hide a program's meter of that name.
+            return self._global_averages
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _global_averages(self) -> str:
+        return self.delimiter.join(f"{name}: {meter.global_avg:.4f}" for name, meter in self.meters.items())
 
     def __str__(self) -> str:
         return self.delimiter.join(f"{name}: {meter}" for name, meter in self.meters.items())
+
+
+def _settings_of(meter: object) -> tuple[Any, ...]:
+    """`add_meter` also takes a meter of the program's own class."""
+    return (meter.deque.maxlen, meter.fmt) if isinstance(meter, SmoothedValue) else ()
 
 
 def _number(value: Any, name: str) -> float:

@@ -2,6 +2,7 @@
 
 import builtins
 import sys
+from datetime import datetime
 from types import FrameType
 from typing import Any
 
@@ -9,12 +10,17 @@ from rankwise.process.output import note_muted
 
 _original = builtins.print
 _muted = False
+_shows_time = False
 
 
 def setup_for_distributed(is_master: bool) -> None:
     """Replace the builtin `print` by one that keeps off the console unless `is_master`, or `force=True` is passed."""
-    global _muted
-    _muted = not is_master
+    replace_print(muted=not is_master)
+
+
+def replace_print(*, muted: bool, shows_time: bool = False) -> None:
+    global _muted, _shows_time
+    _muted, _shows_time = muted, shows_time
     builtins.print = print
 
 
@@ -26,6 +32,8 @@ def print(*values: object, force: bool = False, **options: Any) -> None:
     is_typed = _module_of(caller and caller.f_back) == "pdb"
     is_pythons = is_typed or _module_of(caller) in ("traceback", "threading", "pdb")
     if force or is_pythons or not (_muted and to_console):
+        if _shows_time and to_console and not is_pythons:
+            _original(f"[{datetime.now().time()}] ", end="", file=options.get("file"))
         _original(*values, **options)
     else:
         note_muted(values, caller)

@@ -1,12 +1,18 @@
 """The copies' questions about the job. Unlike rankwise's own, they describe the default group, not the launcher."""
 
+import functools
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+import torch
 import torch.distributed as dist
 
 import rankwise as rw
+from rankwise.world import joined_world
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def is_dist_avail_and_initialized() -> bool:
@@ -47,6 +53,23 @@ def get_local_size() -> int:
 def is_rank_zero(args: Any) -> bool:
     """Whether `args.rank` is 0."""
     return bool(args.rank == 0)
+
+
+def master_only(func: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
+    """A decorator: `func` runs on rank 0, and the other ranks get None at once. Each call reads the rank anew."""
+
+    @functools.wraps(func)
+    def on_rank_0(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+        return func(*args, **kwargs) if is_main_process() else None
+
+    return on_rank_0
+
+
+def dev() -> torch.device:
+    """This rank's device. Before the job is joined: the current GPU, or the CPU."""
+    if world := joined_world():
+        return world.device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def parse_nodelist(nodelist: str) -> list[str]:

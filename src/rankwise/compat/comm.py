@@ -1,0 +1,122 @@
+"""Drop-ins for the `comm.py` of detectron2, maskrcnn-benchmark, YOLOX, LoFTR, stylegan2-pytorch and UniDepth."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch.distributed as dist
+
+import rankwise as rw
+from rankwise.collectives.groups import Group
+from rankwise.compat import (
+    barrier,
+    gathers,
+    get_dist_info,
+    get_rank,
+    get_world_size,
+    is_dist_avail_and_initialized,
+    is_main_process,
+    is_rank_zero,
+    queries,
+    setup_slurm,
+    sync_string_across_gpus,
+    sync_tensor_across_gpus,
+)
+from rankwise.compat.reductions import gather_grad, reduce_dict, reduce_loss_dict, reduce_sum
+
+__all__ = [
+    "all_gather",
+    "barrier",
+    "create_local_process_group",
+    "gather",
+    "gather_grad",
+    "get_dist_info",
+    "get_local_process_group",
+    "get_local_rank",
+    "get_local_size",
+    "get_rank",
+    "get_world_size",
+    "is_dist_avail_and_initialized",
+    "is_main_process",
+    "is_rank_zero",
+    "reduce_dict",
+    "reduce_loss_dict",
+    "reduce_sum",
+    "setup_slurm",
+    "shared_random_seed",
+    "sync_string_across_gpus",
+    "sync_tensor_across_gpus",
+    "synchronize",
+    "wait_for_the_master",
+]
+
+Value = TypeVar("Value")
+
+_LOCAL_PROCESS_GROUP: Group | None = None  # Under the copies' name, since YOLOX's launcher assigns it.
+_group_divided: Group | None = None  # The default group that `create_local_process_group` last divided.
+
+synchronize = barrier
+
+
+def all_gather(data: Value, group: Group | None = None) -> list[Value]:
+    """Every rank's picklable object, by rank."""
+    return gathers.all_gather_objects(data, group)
+
+
+def gather(data: Value, dst: int = 0, group: Group | None = None) -> list[Value]:
+    """Every rank's picklable object, by rank, on rank `dst` of the group. The others get an empty list."""
+    if get_world_size() == 1 or rw.world_size(group) == 1:
+        return [data]
+    return rw.gather_object(data, dst, group=group) or []
+
+
+def shared_random_seed() -> int:
+    """Every rank draws a number below 2**31 from NumPy's global generator, and all get rank 0's."""
+    own = np.random.randint(2**31)
+    return own if get_world_size() == 1 else int(rw.broadcast(own))
+
+
+def create_local_process_group(num_workers_per_machine: int | None = None) -> None:
+    """Make each node's group, of that many ranks in a row, or of those that share a host. All ranks must call it."""
+    global _LOCAL_PROCESS_GROUP, _group_divided
+    if not is_dist_avail_and_initialized() or _group_divided is dist.group.WORLD:
+        return
+    if num_workers_per_machine is None:
+        rw.init()  # It adopts a group that the program has made, and finds out who shares this host.
+        _LOCAL_PROCESS_GROUP = rw.node_group()
+    else:  # Not `rw.init`: detectron2 selects the device only after this call.
+        _LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(num_workers_per_machine)
+    _group_divided = dist.group.WORLD
+
+
+def get_local_process_group() -> Group:
+    """This node's group, after `create_local_process_group`."""
+    if _LOCAL_PROCESS_GROUP is None:
+        raise rw.RankwiseError("This node has no group yet. Join the job, and call create_local_process_group().")
+    return _LOCAL_PROCESS_GROUP
+
+
+def get_local_rank() -> int:
+    """This process's index on its node; 0 without a default group."""
+    if not is_dist_avail_and_initialized():
+        return 0
+    return queries.get_local_rank() if _LOCAL_PROCESS_GROUP is None else _LOCAL_PROCESS_GROUP.rank()
+
+
+def get_local_size() -> int:
+    """The number of ranks on this node; 1 without a default group."""
+    if not is_dist_avail_and_initialized():
+        return 1
+    return queries.get_local_size() if _LOCAL_PROCESS_GROUP is None else _LOCAL_PROCESS_GROUP.size()
+
+
+@contextlib.contextmanager
+def wait_for_the_master(local_rank: int | None = None) -> Iterator[None]:
+    """A block that each node's first rank runs before the others. Every rank must enter it. `local_rank` is unused."""
+    if get_world_size() == 1:
+        yield
+        return
+    queries.get_local_rank()  # In a group that the program has made, this finds out who shares the host.
+    with rw.main_first(per_node=True):
+        yield

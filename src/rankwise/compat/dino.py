@@ -1,0 +1,53 @@
+"""Drop-ins for DINO's `utils.py`: those of DETR, but a lone process has a group too, and meters show six decimals."""
+
+from typing import Any
+
+from rankwise.compat import joining, meters, placing
+from rankwise.compat.detr import (
+    all_gather,
+    all_reduce_mean,
+    barrier,
+    get_rank,
+    get_world_size,
+    is_dist_avail_and_initialized,
+    is_main_process,
+    reduce_dict,
+    save_on_master,
+    setup_for_distributed,
+)
+from rankwise.compat.fields import set_fields
+
+__all__ = [
+    "MetricLogger",
+    "SmoothedValue",
+    "all_gather",
+    "all_reduce_mean",
+    "barrier",
+    "get_rank",
+    "get_world_size",
+    "init_distributed_mode",
+    "is_dist_avail_and_initialized",
+    "is_main_process",
+    "reduce_dict",
+    "save_on_master",
+    "setup_for_distributed",
+]
+
+
+def init_distributed_mode(args: Any) -> None:
+    """Join the job, or make a group of one. Sets `args.rank`, `world_size` and `gpu`, and mutes `print` off rank 0."""
+    world, _ = joining.join(placing.read_request(args), getattr(args, "device", None), always_group=True)
+    set_fields(args, rank=world.rank, world_size=world.size, gpu=joining.gpu_index(world))
+    setup_for_distributed(world.rank == 0)
+
+
+class SmoothedValue(meters.SmoothedValue):
+    """DETR's, with six decimals."""
+
+    _decimals = 6
+
+
+class MetricLogger(meters.MetricLogger):
+    """DETR's, with six decimals."""
+
+    _meter_class = SmoothedValue

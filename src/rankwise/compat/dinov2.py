@@ -1,0 +1,37 @@
+"""Drop-ins for DINOv2's `distributed` package."""
+
+import os
+
+import torch
+
+import rankwise as rw
+from rankwise.compat import is_main_process, joining, queries, setup_for_distributed
+from rankwise.compat.comm import get_local_rank, get_local_size
+
+__all__ = [
+    "enable",
+    "get_global_rank",
+    "get_global_size",
+    "get_local_rank",
+    "get_local_size",
+    "is_enabled",
+    "is_main_process",
+]
+
+is_enabled = queries.is_dist_avail_and_initialized
+get_global_rank = queries.get_rank
+get_global_size = queries.get_world_size
+
+
+def enable(*, set_cuda_current_device: bool = True, overwrite: bool = False, allow_nccl_timeout: bool = False) -> None:
+    """Join the job, or make a group of one, and mute `print` off rank 0. A second call raises a RankwiseError.
+
+    Without `set_cuda_current_device`, a GPU that the program has selected is kept. `overwrite` has no effect.
+    """
+    if is_enabled():
+        raise rw.RankwiseError("Distributed mode has already been enabled. Call enable() once.")
+    if allow_nccl_timeout:
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    keeps_device = not set_cuda_current_device and torch.cuda.is_initialized()
+    world = joining.join_with_group(device=queries.dev() if keeps_device else None)
+    setup_for_distributed(world.rank == 0)

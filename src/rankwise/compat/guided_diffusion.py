@@ -1,0 +1,28 @@
+"""Drop-ins for the `dist_util.py` of guided-diffusion and consistency_models. They need no mpi4py."""
+
+import importlib
+import io
+import os
+from typing import Any
+
+import torch
+
+from rankwise.compat import is_dist_avail_and_initialized, joining
+from rankwise.compat.queries import dev
+from rankwise.compat.reductions import sync_params
+
+__all__ = ["dev", "load_state_dict", "setup_dist", "sync_params"]
+
+
+def setup_dist() -> None:
+    """Join the job, or make a group of one, and select the device. With a group already, it does nothing."""
+    if not is_dist_avail_and_initialized():
+        joining.join_with_group()
+
+
+def load_state_dict(path: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """`torch.load` with `kwargs`. Each rank that calls it reads for itself. A URL needs the blobfile package."""
+    if "://" not in os.fspath(path):
+        return torch.load(path, **kwargs)
+    with importlib.import_module("blobfile").BlobFile(path, "rb") as file:
+        return torch.load(io.BytesIO(file.read()), **kwargs)

@@ -1,0 +1,47 @@
+"""Drop-ins for the `misc.py` of MAE, MAR and CroCo: those of DETR, but printed lines start with the time of day."""
+
+from typing import Any
+
+from rankwise.compat import joining
+from rankwise.compat.detr import (
+    MetricLogger,
+    SmoothedValue,
+    all_gather,
+    all_reduce_mean,
+    barrier,
+    get_rank,
+    get_world_size,
+    is_dist_avail_and_initialized,
+    is_main_process,
+    reduce_dict,
+    save_on_master,
+)
+from rankwise.compat.muting import replace_print
+
+__all__ = [
+    "MetricLogger",
+    "SmoothedValue",
+    "all_gather",
+    "all_reduce_mean",
+    "barrier",
+    "get_rank",
+    "get_world_size",
+    "init_distributed_mode",
+    "is_dist_avail_and_initialized",
+    "is_main_process",
+    "reduce_dict",
+    "save_on_master",
+    "setup_for_distributed",
+]
+
+_MOST_RANKS_MUTED = 8
+
+
+def init_distributed_mode(args: Any) -> None:
+    """`rankwise.compat.init_distributed_mode`, with this module's `print`."""
+    setup_for_distributed(joining.join_and_describe(args).rank == 0)
+
+
+def setup_for_distributed(is_master: bool) -> None:
+    """Replace the builtin `print` by one that shows the time. Up to 8 ranks, it is muted unless `is_master`."""
+    replace_print(muted=not is_master and get_world_size() <= _MOST_RANKS_MUTED, shows_time=True)

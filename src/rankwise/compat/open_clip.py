@@ -1,0 +1,53 @@
+"""Drop-ins for open_clip's `distributed.py`."""
+
+from typing import Any, TypeVar
+
+import torch
+
+import rankwise as rw
+from rankwise.compat import devices, gathers, get_world_size, is_rank_zero
+from rankwise.compat.devices import is_distributed_env, world_info_from_env
+from rankwise.log import notify
+
+__all__ = [
+    "all_gather_object",
+    "broadcast_object",
+    "init_distributed_device",
+    "is_distributed_env",
+    "is_global_master",
+    "is_local_master",
+    "is_master",
+    "is_using_distributed",
+    "world_info_from_env",
+]
+
+Value = TypeVar("Value")
+
+is_master = devices.is_primary
+is_global_master = is_rank_zero
+is_local_master = devices.is_local_primary
+is_using_distributed = is_distributed_env
+
+
+def init_distributed_device(args: Any) -> torch.device:
+    """Join the job on `args.device` ("cuda"), or on the CPU if there is no such device, and return this rank's.
+
+    Reads `dist_backend`, `dist_url` and `no_set_device_rank` too. Sets `distributed`, `rank`, `world_size`,
+    `local_rank`, and `device` as a string.
+    """
+    device = str(getattr(args, "device", None) or "cuda")
+    if not torch.get_device_module(torch.device(device)).is_available():
+        if rw.is_main():
+            notify(f"args.device is {device!r}, but this process sees no such device, so it runs on the CPU.")
+        device = "cpu"
+    return devices.join_on_device(args, device, names_index=not getattr(args, "no_set_device_rank", False))
+
+
+def broadcast_object(args: Any, obj: Any, src: int = 0) -> Any:
+    """Rank `src`'s object, on every rank."""
+    return obj if get_world_size() == 1 else rw.broadcast(obj, src)
+
+
+def all_gather_object(args: Any, obj: Value, dst: int = 0) -> list[Value]:
+    """Every rank's object, by rank, on every rank. `dst` has no effect."""
+    return gathers.all_gather_objects(obj)

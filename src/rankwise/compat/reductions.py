@@ -1,0 +1,94 @@
+"""The copies' sums and means. Without a default group they do not communicate, whatever the launcher says."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import rankwise as rw
+from rankwise.compat.queries import dev, get_world_size, is_dist_avail_and_initialized
+
+
+def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> dict[str, torch.Tensor]:
+    """Each tensor's mean, or sum, over the ranks, without gradient, by sorted key. With one rank, `input_dict` itself.
+
+    Where the ranks' dtypes differ, as when one has `torch.tensor(0)` for a loss, they are promoted.
+    """
+    if get_world_size() == 1:
+        return input_dict
+    keys = sorted(input_dict, key=lambda key: (type(key).__name__, key))
+    return _reduce_promoting({key: input_dict[key] for key in keys}, average)
+
+
+def reduce_loss_dict(loss_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """`reduce_dict`'s means, on every rank."""
+    return reduce_dict(loss_dict)
+
+
+def reduce_across_processes(val: float | Sequence[float]) -> torch.Tensor:
+    """The sum of a number, or the sums of a list, as a tensor on this rank's device. Without a group, on the CPU."""
+    own = torch.as_tensor(val).detach().clone()
+    if not is_dist_avail_and_initialized():
+        return own
+    return _reduce_promoting({"val": own}, average=False)["val"].to(dev())
+
+
+def reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over the ranks, in a copy. Without a group, `tensor` itself."""
+    if not is_dist_avail_and_initialized():
+        return tensor
+    total = tensor.clone()
+    sum_in_place([total])
+    return total
+
+
+def scaled_all_reduce(tensors: list[torch.Tensor], is_scale: bool = True) -> list[torch.Tensor]:
+    """Replace each tensor by its mean, or sum, over the ranks, in place. Returns `tensors`."""
+    size = get_world_size()
+    sum_in_place(tensors)
+    if is_scale and size > 1:
+        for tensor in tensors:
+            tensor.mul_(1 / size)
+    return tensors
+
+
+def gather_grad(params: Iterable[torch.Tensor]) -> None:
+    """Replace each gradient by its mean over the ranks, in place."""
+    gradients = [param.grad.detach() for param in params if param.grad is not None]
+    sum_in_place(gradients)
+    for gradient in gradients:
+        gradient.div_(get_world_size())
+
+
+def sync_params(params: Iterable[torch.Tensor]) -> None:
+    """Give each tensor rank 0's values, in place."""
+    tensors = [param.detach() for param in params]
+    if get_world_size() > 1:
+        rw.assert_same([(tuple(tensor.shape), str(tensor.dtype)) for tensor in tensors])
+        for tensor in tensors:  # torch's own broadcast needs no second copy of a model.
+            dist.broadcast(tensor, 0)
+
+
+def sum_in_place(tensors: Sequence[torch.Tensor]) -> None:
+    """Autograd does not see it, as with `dist.all_reduce`: a gradient passes through to this rank's tensor alone."""
+    if get_world_size() > 1:
+        for tensor, total in zip(tensors, rw.all_reduce(tuple(each.detach() for each in tensors)), strict=True):
+            tensor.data.copy_(total)
+
+
+def _reduce_promoting(values: dict[str, Any], average: bool) -> dict[str, torch.Tensor]:
+    def reduce(operands: dict[str, Any]) -> dict[str, torch.Tensor]:
+        with torch.no_grad():
+            return dict(rw.all_reduce(operands, "mean" if average else "sum"))
+
+    try:
+        return reduce(values)
+    except rw.MismatchError as error:  # All ranks get it. Asking for the dtypes first would slow every call.
+        if "different dtypes" not in str(error):
+            raise
+    dtypes = {key: value.dtype for key, value in values.items() if isinstance(value, torch.Tensor)}
+    by_rank = rw.all_gather_object(dtypes)
+    common = {key: functools.reduce(torch.promote_types, (own[key] for own in by_rank if key in own)) for key in dtypes}
+    return reduce({key: value.to(common[key]) if key in common else value for key, value in values.items()})

@@ -1,0 +1,51 @@
+"""Drop-ins for timm's `utils/distributed.py`."""
+
+from typing import Any
+
+import torch
+
+import rankwise as rw
+from rankwise.compat import devices, get_world_size, is_rank_zero, reductions
+from rankwise.compat.devices import is_distributed_env, is_local_primary, is_primary, world_info_from_env
+
+__all__ = [
+    "distribute_bn",
+    "init_distributed_device",
+    "is_distributed_env",
+    "is_global_primary",
+    "is_local_primary",
+    "is_primary",
+    "reduce_tensor",
+    "world_info_from_env",
+]
+
+is_global_primary = is_rank_zero
+
+
+def init_distributed_device(args: Any) -> torch.device:
+    """Join the job on `args.device` ("cuda"), and return this rank's. With no such device it is a LaunchError.
+
+    Reads `dist_backend` and `dist_url` too. Sets `distributed`, `rank`, `world_size`, `local_rank`, and `device` as a
+    string.
+    """
+    device = str(getattr(args, "device", None) or "cuda")
+    if not torch.get_device_module(torch.device(device)).is_available():
+        raise rw.LaunchError(f"args.device is {device!r}, but this process sees no such device. Set it to 'cpu'.")
+    return devices.join_on_device(args, device)
+
+
+def reduce_tensor(tensor: torch.Tensor, n: int | None = None) -> torch.Tensor:
+    """The sum over the ranks divided by `n`, or by their number, in a new tensor."""
+    return reductions.reduce_sum(tensor) / (get_world_size() if n is None else n)
+
+
+def distribute_bn(model: Any, world_size: int, reduce: bool = False) -> None:
+    """Give the running means and variances rank 0's values in place; with `reduce`, their sum over `world_size`."""
+    module = model if isinstance(model, torch.nn.Module) else model.ema  # timm's first ModelEma is no Module.
+    buffers = [each for name, each in module.named_buffers() if "running_mean" in name or "running_var" in name]
+    if reduce:
+        reductions.sum_in_place(buffers)
+        for buffer in buffers:
+            buffer.div_(world_size)
+    else:
+        reductions.sync_params(buffers)
