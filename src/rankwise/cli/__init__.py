@@ -1,4 +1,4 @@
-"""The command line: `rankwise run`, `doctor` and `status`."""
+"""The command line: `rankwise run`, `doctor`, `status` and `migrate`."""
 
 import argparse
 from collections.abc import Sequence
@@ -27,6 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     status = commands.add_parser("status", help="show where every rank of a job is, or last was", allow_abbrev=False)
     status.add_argument("job", nargs="?", metavar="JOB", help="the scheduler's job id, or an id from the list")
     status.add_argument("--json", action="store_true", help="print the facts as JSON")
+    migrate = commands.add_parser("migrate", help="replace a repo's pasted distributed file", allow_abbrev=False)
+    migrate.add_argument("path", metavar="PATH", help="the repo's folder, or the one file to change")
+    migrate.add_argument("--write", action="store_true", help="make the change, instead of only showing it")
+    migrate.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_args(arguments)
     if options.name == "run":
         if options.script[:1] == ["--"]:
@@ -43,6 +47,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from rankwise.cli.status import show_status
 
             return show_status(options.job, as_json=options.json)
+        if options.name == "migrate":
+            from rankwise.cli.migrate import migrate as migrate_repo
+
+            return migrate_repo(options.path, writes=options.write, as_json=options.json)
         from rankwise.cli.doctor import examine
 
         return examine(as_json=options.json)

@@ -9,6 +9,7 @@ import rankwise as rw
 from rankwise.compat import joining, placing
 from rankwise.compat.fields import set_fields
 from rankwise.compat.queries import is_dist_avail_and_initialized
+from rankwise.launchers.parent import launcher_placement
 
 
 def join_on_device(args: Any, device: str, *, names_index: bool = True) -> torch.device:
@@ -31,17 +32,14 @@ def join_on_device(args: Any, device: str, *, names_index: bool = True) -> torch
 
 
 def world_info_from_env() -> tuple[int, int, int]:
-    """The local rank, the rank and the size, also before the job is joined. An unknown local rank is 0."""
-    rank, size = rw.rank(), rw.world_size()
-    try:
-        return rw.local_rank(), rank, size
-    except rw.RankwiseError:
-        return 0, rank, size
+    """The local rank, the rank and the size that the launcher gives. A local rank that it does not tell is 0."""
+    placement = launcher_placement()
+    return placement.local_rank or 0, placement.rank, placement.world_size
 
 
 def is_distributed_env() -> bool:
-    """Whether the job has several ranks, also before it is joined."""
-    return rw.world_size() > 1
+    """Whether the launcher has started several ranks."""
+    return launcher_placement().world_size > 1
 
 
 def is_primary(args: Any, local: bool = False) -> bool:

@@ -13,6 +13,7 @@ from rankwise.compat import placing
 from rankwise.compat.fields import set_fields
 from rankwise.compat.muting import setup_for_distributed
 from rankwise.compat.queries import get_dist_info, is_dist_avail_and_initialized
+from rankwise.launchers.detection import ALONE
 from rankwise.launchers.parent import launcher_placement
 from rankwise.launchers.variables import Variables, port_number
 from rankwise.log import notify
@@ -20,7 +21,6 @@ from rankwise.rendezvous.address import TORCH_DEFAULT_PORT, endpoint
 
 _TIMEOUT_WITHOUT_ARGS = 4800
 _OPEN_MPI_NAMES = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}
-_ALONE = rw.Placement(rank=0, world_size=1, launcher="none")
 
 
 def init_distributed_mode(args: Any = None) -> None:
@@ -37,7 +37,7 @@ def join_and_describe(args: Any) -> rw.World:
     device = getattr(args, "device", None)
     timeout = _TIMEOUT_WITHOUT_ARGS if args is None and "RANKWISE_TIMEOUT" not in Variables(os.environ) else None
     if getattr(args, "nodist", False) and not is_dist_avail_and_initialized():
-        world, url = stay_alone(usable_device(device, any_index=False), _ALONE), getattr(args, "dist_url", None)
+        world, url = stay_alone(usable_device(device, any_index=False), ALONE), getattr(args, "dist_url", None)
     else:
         world, url = join(placing.read_request(args), device, timeout=timeout)
     if args is not None:

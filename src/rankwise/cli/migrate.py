@@ -1,0 +1,101 @@
+"""`rankwise migrate`: show, or make, the change that swaps a repo's pasted files. It loads no torch."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rankwise.log import notify
+from rankwise.messages import printable
+from rankwise.migration import editing
+from rankwise.migration.hints import ADVICE, Hint, find_hints
+from rankwise.migration.plan import Swap, plan_swaps
+from rankwise.migration.repo import Repo
+
+SAFE, NEEDS_THE_USER, NOT_FOUND = 0, 1, 2
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+
+def migrate(path: str, *, writes: bool, as_json: bool) -> int:
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    if not path or not os.path.exists(target):
+        notify(f"There is no folder or file {path!r}. Give the folder of a repo.")
+        return NOT_FOUND
+    repo = Repo(target if target.is_dir() else _repo_around(target))
+    swaps = plan_swaps(repo, only=None if target.is_dir() else target.relative_to(repo.root).as_posix())
+    hints = find_hints(repo)
+    status = NOT_FOUND if not swaps else NEEDS_THE_USER if any(swap.staying for swap in swaps) else SAFE
+    diff = "".join(map(editing.unified_diff, swaps))
+    if writes:
+        editing.write(repo.root, swaps)
+    if as_json:
+        facts = {"status": ("safe", "needs_user", "not_found")[status], "written": writes and bool(diff)}
+        facts |= {"files": [*map(_as_json, swaps)], "hints": [{**h._asdict(), "advice": ADVICE[h.rule]} for h in hints]}
+        print(json.dumps({**facts, "read": len(repo), "skipped": repo.skipped, "diff": diff}))
+    else:
+        report = [
+            *(line for swap in swaps for line in _describe(swap)),
+            *_describe_hints(hints),
+            _describe_reading(repo),
+        ]
+        report.append(_conclusion(status, changes=bool(diff), writes=writes))
+        text = _CONTROL.sub(lambda found: printable(found[0]), diff and f"{diff}\n") + "\n".join(report) + "\n"
+        sys.stdout.buffer.write(text.encode())  # As bytes, so that the diff keeps the file's line ends.
+    return status
+
+
+def _repo_around(file: Path) -> Path:
+    """Its callers matter too."""
+    return next((folder for folder in file.parents if (folder / ".git").exists()), file.parent)
+
+
+def _as_json(swap: Swap) -> dict[str, Any]:
+    lines = {name: node.lineno for name, node in swap.source.definitions.items()}
+    return {
+        "file": swap.source.path,
+        "module": swap.module,
+        "replaced": [
+            {"name": name, "line": lines[name], "differences": sorted(evidence.differences)}
+            for name, evidence in swap.going.items()
+        ],
+        "kept": [{"name": name, "line": lines[name], "reason": reason} for name, reason in swap.staying.items()],
+        "unused": swap.unused,
+    }
+
+
+def _describe(swap: Swap) -> Iterator[str]:
+    source, file = swap.source, printable(swap.source.path)
+    count = f"{swap.module} replaces {len(swap.going)} of {len(swap.going) + len(swap.staying)}"
+    yield f"{file}: {count if swap.going or swap.staying else f'uses {swap.module} already'}."
+    for name, evidence in swap.going.items():
+        yield from (f"  {name}: {difference}" for difference in sorted(evidence.differences))
+    for name, reason in swap.staying.items():
+        yield f"  {file}:{source.definitions[name].lineno}: {name} stays: {printable(reason)}."
+        if cited := re.match(r"line (\d+)", reason):
+            yield f"      {printable(source.line(int(cited[1])))}"
+    if swap.unused:
+        yield f"  Nothing uses these any more, so you can delete them: {', '.join(swap.unused)}."
+
+
+def _describe_hints(hints: Sequence[Hint]) -> Iterator[str]:
+    for rule, advice in ADVICE.items():
+        if places := [f"  {printable(hint.file)}:{hint.line}" for hint in hints if hint.rule == rule]:
+            yield from ("", f"A swap does not cure this. {advice}", *places)
+
+
+def _describe_reading(repo: Repo) -> str:
+    skipped = ", ".join(f"{count} {reason}" for reason, count in sorted(repo.skipped.items()))
+    return f"\nRead {len(repo)} Python file(s)." + (f" Skipped {repo.skipped.total()}: {skipped}." if skipped else "")
+
+
+def _conclusion(status: int, *, changes: bool, writes: bool) -> str:
+    if status == NOT_FOUND:
+        return "Found no pasted distributed file."
+    action = "Nothing to change." if not changes else "The change is written." if writes else "Add --write to apply it."
+    if status == SAFE:
+        return f"Safe to swap. {action}" if changes else action
+    return f"Some definitions stay, for you to look at. {'The rest is safe to swap. ' if changes else ''}{action}"

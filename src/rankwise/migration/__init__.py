@@ -1,0 +1,1 @@
+"""Reading a repo, to see which of its functions `rankwise.compat` can replace. Nothing here imports torch."""

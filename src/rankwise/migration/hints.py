@@ -1,0 +1,109 @@
+"""Faults that no swap cures. Each rule is narrow, so that it is nearly always right."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankwise.migration.repo import Repo
+from rankwise.migration.source import Source, last_name
+
+ADVICE = {
+    "padding_sampler": "Evaluation through a sampler that repeats samples to give every rank as many, so some count "
+    "twice. rankwise.ShardSampler gives each sample once.",
+    "device_ids": "DDP with device_ids fails on the CPU. To run there, leave device_ids out, or use rankwise.ddp.",
+    "partial_gradient": "A gather in which only this rank's slot carries gradient, so under DDP the model gets 1/N of "
+    "it. rankwise.all_gather gives all of it; check the learning rate when you change.",
+}
+_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|eval|evaluate|evaluation)(set|loader|data)?(?![a-z])")
+_GATHER = "torch.distributed.all_gather"
+
+
+class Hint(NamedTuple):
+    rule: str
+    file: str
+    line: int
+
+
+def find_hints(repo: Repo) -> list[Hint]:
+    rules = (
+        ("padding_sampler", "DistributedSampler", _padded_evaluation),
+        ("device_ids", "device_ids", _device_ids),
+        ("partial_gradient", "all_gather", _partial_gradients),
+    )
+    return [
+        Hint(rule, source.path, line)
+        for rule, word, find in rules
+        for source in repo.mentioning(word)
+        for line in sorted(set(find(source)))
+    ]
+
+
+def _padded_evaluation(source: Source) -> Iterator[int]:
+    """The nearest name that says what the sampler is for decides: the dataset's, the target's, the function's."""
+    for dotted, call in source.calls():
+        if last_name(dotted) not in ("DistributedSampler", "OrderedDistributedSampler"):
+            continue
+        keywords = {each.arg: ast.unparse(each.value) for each in call.keywords}
+        if keywords.get("drop_last", "False") != "False" or keywords.get("num_replicas") == "1":
+            continue
+        statement = next(each for each in source.ancestors(call) if isinstance(each, ast.stmt))
+        names = [*map(ast.unparse, [*call.args[:1], *getattr(statement, "targets", ())]), keywords.get("dataset", "")]
+        names.append(getattr(source.scope_of(call), "name", "").removeprefix("test_"))  # Not a unit test's.
+        purpose = next((name for name in map(str.lower, names) if "train" in name or _EVALUATION.search(name)), "")
+        is_in_order = keywords.get("shuffle") == "False" or last_name(dotted).startswith("Ordered")
+        if "train" not in purpose and (purpose or (is_in_order and _is_under_test_for_training(source, call))):
+            yield call.lineno
+
+
+def _is_under_test_for_training(source: Source, node: ast.AST) -> bool:
+    """As in the `else` of `if is_training:`."""
+    for above in source.ancestors(node):
+        if isinstance(above, ast.If) and "train" in ast.unparse(above.test) and "not " not in ast.unparse(above.test):
+            return node in above.orelse
+        node = above
+    return False
+
+
+def _device_ids(source: Source) -> Iterator[int]:
+    for dotted, call in source.calls():
+        ids = next((each.value for each in call.keywords if each.arg == "device_ids"), None)
+        if last_name(dotted) == "DistributedDataParallel" and isinstance(ids, ast.List) and ids.elts:
+            tests = [ast.unparse(each.test) for each in source.ancestors(call) if isinstance(each, ast.If | ast.IfExp)]
+            if not any(word in test.lower() for test in tests for word in ("cuda", "cpu", "gpu")):
+                yield call.lineno
+
+
+def _partial_gradients(source: Source) -> Iterator[int]:
+    for dotted, call in source.calls():
+        if dotted == "rankwise.compat.all_gather":
+            yield call.lineno
+        if dotted != _GATHER or not call.args:
+            continue
+        function = source.scope_of(call)
+        owner = source.scope_of(function)
+        if isinstance(owner, ast.ClassDef) and getattr(function, "name", "") == "forward" and _backward_of(owner):
+            yield from (each.lineno for each in _backward_of(owner) if _takes_own_slot(source, each))
+        else:
+            yield from _own_slot_put_back(function, call)
+
+
+def _backward_of(owner: ast.ClassDef) -> list[ast.FunctionDef]:
+    return [each for each in owner.body if isinstance(each, ast.FunctionDef) and each.name == "backward"]
+
+
+def _takes_own_slot(source: Source, backward: ast.FunctionDef) -> bool:
+    """It neither communicates nor makes up for that by a factor."""
+    text = ast.unparse(backward)
+    communicates = any("reduce" in dotted or "scatter" in dotted for dotted, _ in source.calls(backward))
+    return "rank" in text and not communicates and not re.search(r"\*=? [\w.]*world_size|world_size\S* \*|mul", text)
+
+
+def _own_slot_put_back(function: ast.AST, gather: ast.Call) -> Iterator[int]:
+    """`gathered[rank] = own`, after `dist.all_gather(gathered, own)`."""
+    gathered = ast.unparse(gather.args[0])
+    for node in ast.walk(function):
+        match node:
+            case ast.Assign([ast.Subscript(slots, index)], ast.Name()) if ast.unparse(slots) == gathered:
+                if "rank" in ast.unparse(index) and node.lineno > gather.lineno:
+                    yield node.lineno

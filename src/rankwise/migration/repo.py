@@ -1,0 +1,98 @@
+"""A repo's Python files, read but never imported."""
+
+import os
+import re
+import stat
+import symtable
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from rankwise.migration.source import Source
+
+LARGEST_FILE = 1_000_000
+_NOT_ITS_CODE = ("node_modules", "__pycache__", ".git", ".hg", ".svn", ".tox", ".eggs", ".ipynb_checkpoints")
+
+
+class Repo:
+    """Only the files that mention a word of interest get a syntax tree, since building those takes most of the time."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.skipped: Counter[str] = Counter()
+        self._contents = dict(self._read_all())
+        self._sources: dict[str, Source | None] = {}
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def mentioning(self, *words: str) -> Iterator[Source]:
+        encoded = [word.encode() for word in words]
+        return self._parsed([path for path, text in self._contents.items() if any(word in text for word in encoded)])
+
+    def matching(self, pattern: re.Pattern[bytes]) -> Iterator[Source]:
+        return self._parsed([path for path, text in self._contents.items() if pattern.search(text)])
+
+    def _parsed(self, paths: list[str]) -> Iterator[Source]:
+        for path in paths:
+            if path not in self._sources:
+                try:
+                    self._sources[path] = Source(path, self._contents[path])
+                except (RecursionError, MemoryError):
+                    self._sources[path] = None
+                    self.skipped["syntax error"] += 1
+            if source := self._sources[path]:
+                yield source
+
+    def _read_all(self) -> Iterator[tuple[str, bytes]]:
+        for folder, folders, files in os.walk(self.root, onerror=lambda _: self.skipped.update(["unreadable"])):
+            folders[:] = sorted(name for name in folders if self._is_entered(Path(folder, name)))
+            for file in (Path(folder, name) for name in sorted(files) if name.endswith(".py")):
+                if not self._is_link(file) and (content := self._read(file)) is not None:
+                    yield file.relative_to(self.root).as_posix(), content
+
+    def _is_entered(self, folder: Path) -> bool:
+        if self._is_link(folder):
+            return False
+        if folder.name.endswith("-packages") or any(
+            os.path.exists(folder / each) for each in ("pyvenv.cfg", "conda-meta")
+        ):
+            self.skipped["virtual environment"] += 1
+            return False
+        return folder.name not in _NOT_ITS_CODE
+
+    def _is_link(self, path: Path) -> bool:
+        """What a link inside the repo leads to is read under its own name."""
+        if not os.path.islink(path):
+            return False
+        if not Path(os.path.realpath(path)).is_relative_to(self.root):
+            self.skipped["link out of the repo"] += 1
+        return True
+
+    def _read(self, file: Path) -> bytes | None:
+        try:
+            status = file.stat()
+            if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
+                problem = "unreadable"
+            elif status.st_size > LARGEST_FILE:
+                problem = "larger than 1 MB"
+            else:
+                content = file.read_bytes()
+                _check_syntax(content)
+                return content
+        except OSError:
+            problem = "unreadable"
+        except UnicodeError:
+            problem = "not UTF-8"
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            problem = "syntax error"
+        self.skipped[problem] += 1
+        return None
+
+
+def _check_syntax(content: bytes) -> None:
+    """`symtable` parses without making Python objects, which is several times as fast as `ast`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        symtable.symtable(content.decode("utf-8-sig"), "<repo>", "exec")

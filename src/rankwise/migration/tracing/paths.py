@@ -1,0 +1,121 @@
+"""One way through a function: the conditions that lead there, and what happens on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rankwise.migration.tracing import terms
+from rankwise.migration.tracing.terms import Term
+
+WAIT = ("wait",)  # The effect of every collective.
+MESSAGE = ("message",)  # The effect of a plain `print` and of a warning.
+_MOST_PATHS = 2000
+
+
+class Unsure(Exception):
+    """We cannot tell what the function does. The text completes "line 12 ..."."""
+
+
+class Raises(Exception):
+    """The function ends in an exception here."""
+
+    def __init__(self, *, on_purpose: bool = False) -> None:
+        self.on_purpose = on_purpose
+
+
+class Step(NamedTuple):
+    term: Term
+    line: int
+
+
+@dataclass(eq=False)
+class Value:
+    """What a variable holds. Several variables may share one, and then all see a change in place."""
+
+    term: Term
+    place: Term = None
+    """The parameter, or the part of one, that it is."""
+    on_change: Callable[[Term], None] | None = None
+    """For an element or a view: changes the whole."""
+    depth: int = 0
+    """For a list or a dict: how many loops were open when it was made."""
+    is_stored: bool = False
+
+
+@dataclass
+class Path:
+    choices: dict[Term, Any]
+    """The answer to each open question. Those that it did not start with are added as they come up."""
+    untried: list[dict[Term, Any]] = field(default_factory=list)
+    last_question: Term = None
+    effects: list[Step] = field(default_factory=list)
+    changes: dict[Term, Step] = field(default_factory=dict)
+    result: Step = field(default=Step(None, 0))
+    error: Raises | None = None
+    names: set[str] = field(default_factory=set)
+    """The file's top-level names and the environment variables that it uses."""
+    line: int = 0
+    loops: list[Term] = field(default_factory=list)
+    writes: int = 0
+    tracks_gradients: bool = True
+    has_joined: bool = False
+    has_read_the_rank: bool = False
+
+    def choose(self, question: Term, answers: Sequence[Any] = (True, False)) -> Any:
+        """The first answer. Each of the others starts a path of its own."""
+        if question not in self.choices:
+            self.untried += [{**self.choices, question: other} for other in answers[1:]]
+            self.choices[question] = answers[0]
+        self.last_question = question
+        return self.choices[question]
+
+    def cause(self, effect: Term) -> None:
+        self.writes += 1
+        if not (effect in (WAIT, MESSAGE) and self.effects and self.effects[-1].term == effect):
+            self.effects.append(Step(effect, self.line))
+
+    def value(self, term: Term, on_change: Callable[[Term], None] | None = None) -> Value:
+        if not terms.is_place(term):
+            return Value(term, None, on_change, len(self.loops))
+        return Value(self.changes[term].term if term in self.changes else term, term, on_change, len(self.loops))
+
+    def write(self, place: Term, term: Term) -> None:
+        self.writes += 1
+        self.changes[place] = Step(terms.without(term, "detached", "copy"), self.line)
+
+    def change(self, value: Value, term: Term) -> None:
+        if value.is_stored:
+            raise Unsure("changes a value that is also in a list or a dict")
+        self.writes += 1
+        value.term = term
+        if value.place is not None:
+            self.write(value.place, term)
+        elif value.on_change:
+            value.on_change(term)
+
+    def outside_changes(self) -> dict[Term, Step]:
+        """Without those to objects that the function has made itself, and those that change nothing."""
+        return {
+            place: step for place, step in self.changes.items() if step.term != place and not terms.has(place, "object")
+        }
+
+
+def all_paths(trace: Callable[[Path], None], given: Mapping[Term, Any]) -> Iterator[Path]:
+    """Every path that agrees with the `given` answers."""
+    waiting = [dict(given)]
+    for _ in range(_MOST_PATHS):
+        if not waiting:
+            return
+        path = Path(waiting.pop())
+        try:
+            trace(path)
+        except Raises as error:
+            path.error = error
+            path.result = Step(None, path.line)
+        except Unsure as error:
+            raise Unsure(f"line {path.line} {error}") from None
+        waiting += path.untried
+        yield path
+    raise Unsure("it has too many branches to follow")
