@@ -33,9 +33,16 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
     if writes:
         editing.write(repo.root, swaps)
     if as_json:
-        facts = {"status": ("safe", "needs_user", "not_found")[status], "written": writes and bool(diff)}
-        facts |= {"files": [*map(_as_json, swaps)], "hints": [{**h._asdict(), "advice": ADVICE[h.rule]} for h in hints]}
-        print(json.dumps({**facts, "read": len(repo), "skipped": repo.skipped, "diff": diff}))
+        facts = {
+            "status": ("safe", "needs_user", "not_found")[status],
+            "written": writes and bool(diff),
+            "files": [_as_json(swap) for swap in swaps],
+            "hints": [{**hint._asdict(), "advice": ADVICE[hint.rule]} for hint in hints],
+            "read": len(repo),
+            "skipped": repo.skipped,
+            "diff": diff,
+        }
+        print(json.dumps(facts))
     else:
         report = [
             *(line for swap in swaps for line in _describe(swap)),

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from rankwise.migration import catalog, joins
 from rankwise.migration.catalog import Variant
 from rankwise.migration.differences import Difference, first_difference, is_a_users_check
-from rankwise.migration.source import Defined, Source
+from rankwise.migration.repo import Repo
+from rankwise.migration.source import Defined, Source, last_name
 from rankwise.migration.tracing import job
 from rankwise.migration.tracing.binding import defaults, keyword_only, positional
+from rankwise.migration.tracing.names import Find
 from rankwise.migration.tracing.paths import Path, Unsure, all_paths
 from rankwise.migration.tracing.terms import ARGS, KWARGS, Term
 from rankwise.migration.tracing.tracer import Tracer
@@ -36,86 +38,120 @@ class Evidence:
     """The fields of `args` that ours sets where it does not."""
 
 
-def compare(theirs: Defined, ours: Defined) -> Evidence:
+def compare(theirs: Defined, ours: Defined, repo: Repo) -> Evidence:
     """Raises Unsure, with the reason, unless they do the same."""
-    evidence = Evidence()
+    comparison = _Comparison(theirs.source, functools.partial(_find, repo))
     try:
         match theirs.node, ours.node:
             case ast.FunctionDef() as function, ast.FunctionDef():
-                _compare_function(theirs.source, function, catalog.variants(ours), evidence, function.name)
+                comparison.of_function(function, catalog.variants(ours), called_as=function.name)
             case ast.ClassDef() as their_class, ast.ClassDef():
-                _compare_class(theirs.source, their_class, ours, evidence)
+                comparison.of_class(their_class, ours)
             case _:
                 raise Unsure("one of it and ours is a class, and the other is a function")
-    except RecursionError:
+    except (RecursionError, MemoryError):
         raise Unsure("it is nested too deeply to follow") from None
-    return evidence
+    return comparison.evidence
 
 
-def _compare_class(source: Source, node: ast.ClassDef, ours: Defined, evidence: Evidence) -> None:
-    if node.decorator_list or node.keywords or any(source.dotted(base) != "object" for base in node.bases):
-        raise Unsure(f"line {node.lineno} gives it a base class or a decorator")
-    our_methods = {name: each for name, each in catalog.members(ours).items() if not catalog.mark(each, "variant_of")}
-    for member in node.body:
-        if isinstance(member, ast.Expr) and isinstance(member.value, ast.Constant):
-            continue
-        if not isinstance(member, ast.FunctionDef) or member.name not in our_methods:
-            raise Unsure(f"line {member.lineno} gives it a member that ours does not have")
-        our_decorators = [*map(ast.unparse, our_methods[member.name].decorator_list)]
-        if [*map(ast.unparse, member.decorator_list)] != our_decorators:
-            raise Unsure(f"line {member.lineno} has other decorators than ours")
-        called_as = node.name if member.name == "__init__" else member.name
-        _compare_function(source, member, catalog.variants(ours, member.name), evidence, called_as)
-    if not any(getattr(member, "name", None) == "__init__" for member in node.body):
-        raise Unsure("it has no __init__, and ours has")
+def _find(repo: Repo, dotted: str, source: Source) -> Defined | None:
+    """Of the repo's other files, only the small questions are followed, such as `get_rank` and `is_enabled`."""
+    if dotted.startswith("rankwise."):
+        return catalog.find(dotted)
+    if dotted.startswith("torch.") or not last_name(dotted).startswith(("get_", "is_")):
+        return None
+    found = repo.resolve(dotted, source)
+    return catalog.find(found) if isinstance(found, str) else found
 
 
-def _compare_function(
-    source: Source, node: ast.FunctionDef, variants: Sequence[Variant], evidence: Evidence, called_as: str
-) -> None:
-    ours = variants[0].node
-    evidence.renamed |= {(called_as, name) for name in _compare_parameters(node, ours)}
-    is_join = catalog.mark(ours, "joins") is not None
-    trace = functools.partial(_trace, node, joins.preparation(ours) if is_join else None)
-    # Unless the copy asks, an argument is None only by default. Ours may take a None that would crash the copy.
-    not_none: dict[Term, object] = {
-        ("is none", ("arg", index)): False for index, name in enumerate(positional(node)) if name not in defaults(node)
-    }
-    known = [path for variant in variants for path in _paths_of(variant, trace, not_none)] if is_join else []
-    compared = 0
-    for path in trace(source, node, {}):
-        evidence.names |= path.names
-        evidence.private_state |= joins.private_state(path)
-        is_complete = not path.error and (not is_join or joins.is_complete(path))
-        if is_complete or is_a_users_check(path):
+@dataclass
+class _Comparison:
+    source: Source
+    find: Find
+    evidence: Evidence = field(default_factory=Evidence)
+
+    def of_class(self, node: ast.ClassDef, ours: Defined) -> None:
+        if node.decorator_list or node.keywords or any(self.source.dotted(base) != "object" for base in node.bases):
+            raise Unsure(f"line {node.lineno} gives it a base class or a decorator")
+        if not any(getattr(member, "name", None) == "__init__" for member in node.body):
+            raise Unsure("it has no __init__, and ours has")
+        methods = {name: each for name, each in catalog.members(ours).items() if not catalog.mark(each, "variant_of")}
+        for member in node.body:
+            if isinstance(member, ast.Expr) and isinstance(member.value, ast.Constant):
+                continue
+            if not isinstance(member, ast.FunctionDef) or member.name not in methods:
+                raise Unsure(f"line {member.lineno} gives it a member that ours does not have")
+            if [*map(ast.unparse, member.decorator_list)] != [*map(ast.unparse, methods[member.name].decorator_list)]:
+                raise Unsure(f"line {member.lineno} has other decorators than ours")
+            called_as = node.name if member.name == "__init__" else member.name
+            self.of_function(member, catalog.variants(ours, member.name), called_as)
+
+    def of_function(self, node: ast.FunctionDef, variants: Sequence[Variant], called_as: str) -> None:
+        ours = variants[0].node
+        self.evidence.renamed |= {(called_as, name) for name in _compare_parameters(node, ours)}
+        is_join = catalog.mark(ours, "joins") is not None
+        trace = functools.partial(self._trace, node, joins.preparation(ours) if is_join else None)
+        # Unless the copy asks, an argument is None only by default. Ours may take a None that would crash the copy.
+        required = (index for index, name in enumerate(positional(node)) if name not in defaults(node))
+        not_none: dict[Term, object] = {("is none", ("arg", index)): False for index in required}
+        all_of_ours = [path for variant in variants for path in _paths_of(variant, trace, not_none)] if is_join else []
+        paths, compared = [], 0
+        for path in trace(self.source, node, {}):
+            paths.append(path)
             path.choices = not_none | path.choices
-            _compare_path(path, variants, trace, evidence, is_join=is_join)
-        if is_complete:
-            compared += path.has_joined or not is_join
-        elif is_join and (difference := joins.anything_unknown(path, known)):
-            raise Unsure(difference.reason(path))
-    if not compared:
-        raise Unsure("we see no case in which it " + ("joins a launcher's job" if is_join else "returns"))
+            self.evidence.names |= path.names
+            self.evidence.private_state |= joins.private_state(path)
+            is_complete = not path.error and (not is_join or joins.is_complete(path))
+            if is_complete or is_a_users_check(path):
+                self._of_path(path, variants, trace, is_join=is_join and is_complete)
+            if is_complete:
+                compared += path.has_joined or not is_join
+            elif is_join and (difference := joins.anything_unknown(path, all_of_ours)):
+                raise Unsure(difference.reason(path))
+        if not compared:
+            raise Unsure("we see no case in which it " + ("joins a launcher's job" if is_join else "returns"))
+        if unseen := _unseen_lines(node, paths):
+            raise Unsure(f"line {min(unseen)} is for a case that we cannot follow")
 
+    def _of_path(self, path: Path, variants: Sequence[Variant], trace: Trace, *, is_join: bool) -> None:
+        """Ours may have conditions that the copy has not asked. Then it must agree whichever way they go."""
+        differ = joins.first_difference if is_join else first_difference
+        found: list[Difference] = []
+        for variant in variants:
+            our_paths = _paths_of(variant, trace, path.choices)
+            differences = [difference for each in our_paths if (difference := differ(path, each))]
+            if our_paths and not differences:
+                break
+            found += differences[:1]
+        else:
+            raise Unsure(max(found, key=lambda each: each.agreed).reason(path) if found else "its parameters differ")
+        if variant.difference:
+            self.evidence.differences.add(variant.difference)
+            self.evidence.differs_before_joining |= path.choices.get(job.HAS_GROUP) is False and not is_join
+        for each in our_paths if is_join else ():
+            self.evidence.differences.update(joins.remarks(path, each))
+            self.evidence.extra_fields |= joins.fields(each) - joins.fields(path)
 
-def _compare_path(path: Path, variants: Sequence[Variant], trace: Trace, evidence: Evidence, *, is_join: bool) -> None:
-    """Ours may have conditions that the copy has not asked. Then it must agree whichever way they go."""
-    found: list[Difference] = []
-    for variant in variants:
-        our_paths = _paths_of(variant, trace, path.choices)
-        differ = joins.first_difference if is_join and not path.error else first_difference
-        differences = [difference for each in our_paths if (difference := differ(path, each))]
-        if our_paths and not differences:
-            break
-        found += differences[:1]
-    else:
-        raise Unsure(max(found, key=lambda each: each.agreed).reason(path) if found else "its parameters differ")
-    if variant.difference:
-        evidence.differences.add(variant.difference)
-        evidence.differs_before_joining |= path.choices.get(job.HAS_GROUP) is False and not is_join
-    for each in our_paths if is_join and not path.error else ():
-        evidence.differences.update(joins.remarks(path, each))
-        evidence.extra_fields |= joins.fields(each) - joins.fields(path)
+    def _trace(
+        self,
+        copy: ast.FunctionDef,
+        prepare: Callable[[Path], None] | None,
+        source: Source,
+        node: ast.FunctionDef,
+        given: Mapping[Term, object],
+    ) -> Iterator[Path]:
+        """`node` is the copy or a reference. It is called with a symbol for each of the copy's parameters."""
+        arguments: list[Term] = [("arg", index) for index in range(len(positional(copy)))]
+        arguments += [("star", ARGS)] if copy.args.vararg else []
+        keywords: dict[str, Term] = {name: ("arg", name) for name in keyword_only(copy)}
+        keywords |= {"**": KWARGS} if copy.args.kwarg else {}
+
+        def follow(path: Path) -> None:
+            if prepare:
+                prepare(path)
+            Tracer(path, source, self.find).trace(node, arguments, keywords)
+
+        return all_paths(follow, given)
 
 
 def _paths_of(variant: Variant, trace: Trace, given: Mapping[Term, object]) -> list[Path]:
@@ -125,25 +161,19 @@ def _paths_of(variant: Variant, trace: Trace, given: Mapping[Term, object]) -> l
         return []
 
 
-def _trace(
-    caller: ast.FunctionDef,
-    prepare: Callable[[Path], None] | None,
-    source: Source,
-    node: ast.FunctionDef,
-    given: Mapping[Term, object],
-) -> Iterator[Path]:
-    """`node` is called with a symbol for each of the parameters of `caller`."""
-    arguments: list[Term] = [("arg", index) for index in range(len(positional(caller)))]
-    arguments += [("star", ARGS)] if caller.args.vararg else []
-    keywords: dict[str, Term] = {name: ("arg", name) for name in keyword_only(caller)}
-    keywords |= {"**": KWARGS} if caller.args.kwarg else {}
+def _unseen_lines(node: ast.FunctionDef, paths: Sequence[Path]) -> list[int]:
+    """A real job may get further than our model of one, so what always crashes here, or never runs, is unknown."""
+    reached = {each for path in paths for each in path.statements}
+    working = {each for path in paths if not path.error or path.error.on_purpose for each in path.statements}
+    acting = {each for each in ast.walk(node) if isinstance(each, ast.Expr | ast.Assign | ast.Return) and _acts(each)}
+    return [each.lineno for each in (reached | acting) - working if _acts(each)]
 
-    def follow(path: Path) -> None:
-        if prepare:
-            prepare(path)
-        Tracer(path, catalog.find).trace(source, node, arguments, keywords)
 
-    return all_paths(follow, given)
+def _acts(statement: ast.stmt) -> bool:
+    """Anything but `return 0` and `initialized = False`, which the copies have for a torch without the package."""
+    stores = (each for each in ast.walk(statement) if isinstance(getattr(each, "ctx", None), ast.Store))
+    has_call = any(isinstance(each, ast.Call) for each in ast.walk(statement))
+    return has_call or any(isinstance(each, ast.Attribute | ast.Subscript) for each in stores)
 
 
 def _compare_parameters(theirs: ast.FunctionDef, ours: ast.FunctionDef) -> list[str]:

@@ -51,7 +51,7 @@ def _plan(repo: Repo, source: Source) -> Swap | None:
     ]
     if not imported and not (set(names) - catalog.COMMON_WORDS and b"dist" in source.content):
         return None
-    module, verdicts = _best_module(source, names, imported[:1] or list(catalog.MODULES))
+    module, verdicts = _best_module(repo, source, names, imported[:1] or list(catalog.MODULES))
     going = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Evidence)}
     if not (going or imported or b"distributed" in source.content):
         return None
@@ -63,7 +63,7 @@ def _plan(repo: Repo, source: Source) -> Swap | None:
     return Swap(source, module, going, in_order, _unused_helpers(repo, source, going))
 
 
-def _best_module(source: Source, names: list[str], modules: list[str]) -> tuple[str, dict[str, Verdict]]:
+def _best_module(repo: Repo, source: Source, names: list[str], modules: list[str]) -> tuple[str, dict[str, Verdict]]:
     """The family is that of the module which can replace most."""
     known: dict[tuple[str, Definition], Verdict] = {}
 
@@ -72,7 +72,7 @@ def _best_module(source: Source, names: list[str], modules: list[str]) -> tuple[
             return f"{module} has no {name}"
         ours = catalog.reference(module, name)
         if (name, ours.node) not in known:
-            known[name, ours.node] = _verdict(source, name, ours)
+            known[name, ours.node] = _verdict(repo, source, name, ours)
         return known[name, ours.node]
 
     def score(module: str) -> tuple[int, int]:
@@ -84,7 +84,7 @@ def _best_module(source: Source, names: list[str], modules: list[str]) -> tuple[
     return best, {name: verdict(best, name) for name in names}
 
 
-def _verdict(source: Source, name: str, ours: Defined) -> Verdict:
+def _verdict(repo: Repo, source: Source, name: str, ours: Defined) -> Verdict:
     node = source.definitions[name]
     if len(source.bindings[name]) > 1:
         return "the file gives this name a value more than once"
@@ -92,7 +92,7 @@ def _verdict(source: Source, name: str, ours: Defined) -> Verdict:
     if later_stars:
         return f"line {later_stars[0].lineno} imports *, which may replace the name"
     try:
-        return compare(Defined(source, node), ours)
+        return compare(Defined(source, node), ours, repo)
     except Unsure as error:
         return str(error)
 

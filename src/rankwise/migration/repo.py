@@ -1,5 +1,7 @@
 """A repo's Python files, read but never imported."""
 
+import ast
+import functools
 import os
 import re
 import stat
@@ -7,11 +9,12 @@ import symtable
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from rankwise.migration.source import Source
+from rankwise.migration.source import Defined, Source
 
 LARGEST_FILE = 1_000_000
+_MOST_HOPS = 4
 _NOT_ITS_CODE = ("node_modules", "__pycache__", ".git", ".hg", ".svn", ".tox", ".eggs", ".ipynb_checkpoints")
 
 
@@ -33,6 +36,31 @@ class Repo:
 
     def matching(self, pattern: re.Pattern[bytes]) -> Iterator[Source]:
         return self._parsed([path for path, text in self._contents.items() if pattern.search(text)])
+
+    def resolve(self, dotted: str, importer: Source) -> Defined | str | None:
+        """The definition that a dotted name leads to, or its name in rankwise. None unless exactly one file fits."""
+        for _ in range(_MOST_HOPS):
+            module, _, name = dotted.rpartition(".")
+            files = list(self._parsed(self._files_of(module or ".", PurePosixPath(importer.path))))
+            match files[0].bindings.get(name) if len(files) == 1 else None:
+                case [ast.FunctionDef() as function]:
+                    return Defined(files[0], function)
+                case [str(dotted)] if dotted.startswith("rankwise."):
+                    return dotted
+                case [str(dotted)]:
+                    importer = files[0]
+                case _:
+                    break
+        return None
+
+    @functools.cache  # noqa: B019 - A run has one repo.
+    def _files_of(self, module: str, importer: PurePosixPath) -> list[str]:
+        """Any folder above the importing file may be on `sys.path`."""
+        parts = module.lstrip(".").split(".")
+        levels_up = len(module) - len(module.lstrip("."))
+        folders = list(importer.parents)[levels_up - 1 : levels_up] if levels_up else importer.parents
+        paths = (f"{folder.joinpath(*parts)}{ending}" for folder in folders for ending in (".py", "/__init__.py"))
+        return [path for path in paths if path in self._contents]
 
     def _parsed(self, paths: list[str]) -> Iterator[Source]:
         for path in paths:

@@ -134,7 +134,9 @@ class _WithTrueGradient(torch.autograd.Function):
 
 
 def all_gather_batch_with_grad(tensors: Any) -> Any:
-    return tensors if get_world_size() == 1 else [torch.cat(_WithTrueGradient.apply(each)) for each in tensors]
+    if get_world_size() == 1:
+        return tensors
+    return [torch.cat(_WithTrueGradient.apply(each)) for each in tensors]  # type: ignore[no-untyped-call]
 
 
 def sync_params(params: Any) -> None:

@@ -5,7 +5,20 @@ import ast
 from rankwise.migration.tracing.paths import Path
 from rankwise.migration.tracing.terms import LEAST, Term, has, head, is_constant
 
-_NEVER_NONE = (*LEAST, "list", "tuple", "dict", "for", "text", "tensor", "stack", "pickled", "function", "object")
+_NEVER_NONE = (
+    *LEAST,
+    "list",
+    "tuple",
+    "dict",
+    "for",
+    "text",
+    "tensor",
+    "stack",
+    "pickled",
+    "function",
+    "object",
+    "world",
+)
 
 
 def is_true(path: Path, term: Term) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from rankwise.migration.tracing import job, terms
 from rankwise.migration.tracing.conditions import is_equal
 from rankwise.migration.tracing.paths import MESSAGE, WAIT, Path, Raises, Unsure, Value
-from rankwise.migration.tracing.terms import ANY, LOCAL_RANK, LOCAL_SIZE, RANK, SIZE, Term, head
+from rankwise.migration.tracing.terms import ANY, LOCAL_RANK, LOCAL_SIZE, RANK, SIZE, WORLD, Term, head
 
 _NONE = Value(None)
 _SUM = Value(("name", "torch.distributed.ReduceOp.SUM"))
@@ -97,7 +97,7 @@ def _broadcast_object_list(path: Path, object_list: Value, src: Value = _NONE, g
 def _new_group(path: Path, ranks: Value = _NONE, backend: Value = _NONE) -> Term:
     """A second group of all ranks, such as one on gloo for objects, carries the same values as the first."""
     job.named_group(path, None)
-    return None if ranks.term is None else ("group of", ranks.term, backend.term)
+    return WORLD if ranks.term is None else ("group of", ranks.term, backend.term)
 
 
 def _init_process_group(path: Path, backend: Value = _NONE, init_method: Value = _NONE, **options: Value) -> None:
@@ -182,7 +182,7 @@ CALLS: dict[str, Callable[..., Term]] = {
     "rankwise.local_size": lambda path: job.of_the_launcher(path, LOCAL_SIZE),
 }
 ATTRIBUTES: dict[str, Callable[[Path], Term]] = {
-    "torch.distributed.group.WORLD": lambda path: None,
+    "torch.distributed.group.WORLD": lambda path: WORLD,
     "torch.__version__": lambda path: ("torch version",),
     "mpi4py.MPI.COMM_WORLD.rank": lambda path: _of_mpi(path, RANK),
     "mpi4py.MPI.COMM_WORLD.size": lambda path: _of_mpi(path, SIZE),

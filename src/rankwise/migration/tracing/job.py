@@ -3,7 +3,7 @@
 from rankwise.migration.tracing import terms
 from rankwise.migration.tracing.conditions import is_equal, is_none
 from rankwise.migration.tracing.paths import Path, Raises, Unsure
-from rankwise.migration.tracing.terms import GPUS, LOCAL_RANK, LOCAL_SIZE, RANK, SIZE, Term
+from rankwise.migration.tracing.terms import GPUS, LOCAL_RANK, LOCAL_SIZE, RANK, SIZE, WORLD, Term
 
 LAUNCHER, PLACE, HAS_GROUP, HAS_GPU = ("launcher",), ("place",), ("has a group",), ("has a gpu",)
 ENVIRON = ("name", "os.environ")
@@ -57,7 +57,7 @@ def named_group(path: Path, group: Term) -> Term:
     """None stands for the whole job. Without a default group, torch raises."""
     if not has_group(path):
         raise Raises
-    return None if group != _NODE_GROUP and is_none(path, group) else group
+    return None if group == WORLD or (group != _NODE_GROUP and is_none(path, group)) else group
 
 
 def size_of(path: Path, group: Term) -> Term:

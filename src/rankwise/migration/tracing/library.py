@@ -253,7 +253,7 @@ def _keeps_the_value(term: Term, name: str, given: list[Term], named: dict[str, 
 
 
 def _is_device(term: Term) -> bool:
-    return head(term) != "name"  # Such as torch.half.
+    return bool(head(term) != "name")  # Such as torch.half.
 
 
 def _changes_in_place(path: Path, owner: Value, name: str, given: list[Term]) -> bool:
@@ -296,7 +296,8 @@ def _method(path: Path, term: Term, name: str, given: list[Term]) -> Term:
 
 
 def _formatted(template: str, given: list[Term], named: dict[str, Term]) -> Term:
-    parts, following = [], iter(given)
+    parts: list[Term] = []
+    following = iter(given)
     try:
         for literal, field, style, conversion in string.Formatter().parse(template):
             parts.append(literal)

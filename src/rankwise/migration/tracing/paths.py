@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -57,6 +59,7 @@ class Path:
     names: set[str] = field(default_factory=set)
     """The file's top-level names and the environment variables that it uses."""
     line: int = 0
+    statements: set[ast.stmt] = field(default_factory=set)
     loops: list[Term] = field(default_factory=list)
     writes: int = 0
     tracks_gradients: bool = True
@@ -94,6 +97,15 @@ class Path:
             self.write(value.place, term)
         elif value.on_change:
             value.on_change(term)
+
+    @contextlib.contextmanager
+    def gradients(self, *, off: bool) -> Iterator[None]:
+        before = self.tracks_gradients
+        self.tracks_gradients &= not off
+        try:
+            yield
+        finally:
+            self.tracks_gradients = before
 
     def outside_changes(self) -> dict[Term, Step]:
         """Without those to objects that the function has made itself, and those that change nothing."""

@@ -23,6 +23,7 @@ Term: TypeAlias = Any
 ANY = ...  # In a reference, it matches every term.
 RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, GPUS = ("rank",), ("size",), ("local rank",), ("local size",), ("gpus",)
 ARGS, KWARGS = ("args",), ("kwargs",)
+WORLD = ("world",)  # The group of all ranks.
 BLANK = ("blank",)  # A new tensor whose values do not matter.
 FILLED = ("filled",)  # A list that was handed to a call that we cannot see into.
 EMPTY_LIST, EMPTY_DICT = ("list",), ("dict",)
