@@ -56,13 +56,24 @@ def any_element(term: Term) -> tuple[Term, Term]:
 
 def element_value(path: Path, whole: Value, element: Term) -> Value:
     """A change in place to the element shows in `whole`."""
-    return path.value(element, lambda new: path.change(whole, _replace(whole.term, element, new)))
+
+    def change_whole(new: Term) -> None:
+        nonlocal element
+        path.change(whole, _with_element(whole.term, element, new))
+        element = new
+
+    return path.value(element, change_whole)
 
 
-def _replace(term: Term, old: Term, new: Term) -> Term:
-    if term == old:
-        return new
-    return term if is_constant(term) else tuple(_replace(part, old, new) for part in term)
+def _with_element(whole: Term, old: Term, new: Term) -> Term:
+    match whole:
+        case ("list" | "tuple" as kind, *items) if items.count(old) == 1:
+            return (kind, *(new if item == old else item for item in items))
+        case ("for", source, element):
+            return ("for", source, new if element == old else _with_element(element, old, new))
+        case ("stack", tensors):
+            return ("stack", _with_element(tensors, old, new))
+    return ("with", whole, old, new)
 
 
 def append(path: Path, target: Value, item: Term) -> None:

@@ -30,6 +30,7 @@ _KEEP_BYTES = re.compile(
 )
 _BLANKS = re.compile(r"torch\.(empty|zeros|ones)(_like)?")
 _FLOATS = (None, *(("name", f"torch.{name}") for name in ("float", "float32", "float64", "double")))
+_SHARE_ELEMENTS = ("zip", "enumerate", "sorted")
 _CONSOLES = (("name", "sys.stdout"), ("name", "sys.stderr"))
 _signature = functools.cache(inspect.signature)
 
@@ -51,7 +52,7 @@ def call_function(path: Path, name: str, arguments: Arguments, keywords: Keyword
     given, named = [each.term for each in arguments], {key: each.term for key, each in keywords.items()}
     for rules in (_builtin, _tensor_function):
         if (term := rules(path, name, given, named)) is not NotImplemented:
-            return path.value(term)
+            return path.value(term, _refuse_change if name in _SHARE_ELEMENTS else None)
     called = terms.call(("name", name), given, named)
     if _FINDS_AN_ADDRESS.fullmatch(name) or (name.startswith("subprocess.") and _asks_for_hosts(called)):
         return Value(("local", called))
@@ -60,6 +61,10 @@ def call_function(path: Path, name: str, arguments: Arguments, keywords: Keyword
     elif not _PURE.fullmatch(name):
         return unknown_call(path, called, [*arguments, *keywords.values()])
     return Value(called)
+
+
+def _refuse_change(new: Term) -> None:
+    raise Unsure("changes a value that is also in a list or a dict")
 
 
 def unknown_call(path: Path, called: Term, arguments: Arguments) -> Value:
@@ -216,7 +221,7 @@ def call_method(path: Path, owner: Value, name: str, arguments: Arguments, keywo
     if name == "pop" and has(owner.term, "kwargs") and len(given) == 2:
         return Value(take_keyword(owner, *given))
     if not named and (term := _method(path, owner.term, name, given)) is not NotImplemented:
-        return path.value(term)
+        return path.value(term, _refuse_change if name in ("items", "values") else None)
     if name == "format" and isinstance(owner.term, str):
         return Value(_formatted(owner.term, given, named))
     if name == "split" and isinstance(owner.term, str) and given[:1] == [":"]:

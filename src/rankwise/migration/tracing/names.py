@@ -88,6 +88,6 @@ def _constant(value: object) -> Term:
     """None, a list and a dict are what a variable starts as, so they raise a TypeError."""
     if isinstance(value, tuple):
         return ("tuple", *map(_constant, value))
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | int | float) or (isinstance(value, int) and value.bit_length() > 64):
         raise TypeError
     return value

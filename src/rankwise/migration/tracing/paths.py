@@ -13,7 +13,8 @@ from rankwise.migration.tracing.terms import Term
 
 WAIT = ("wait",)  # The effect of every collective.
 MESSAGE = ("message",)  # The effect of a plain `print` and of a warning.
-_MOST_PATHS = 2000
+# With these limits, no file takes long or much memory.
+_MOST_STEPS_ON_A_PATH, _MOST_STEPS, _LONGEST_TERM = 5000, 300_000, 20_000
 
 
 class Unsure(Exception):
@@ -61,6 +62,7 @@ class Path:
     line: int = 0
     statements: set[ast.stmt] = field(default_factory=set)
     loops: list[Term] = field(default_factory=list)
+    steps: int = 0
     writes: int = 0
     tracks_gradients: bool = True
     has_joined: bool = False
@@ -73,6 +75,13 @@ class Path:
             self.choices[question] = answers[0]
         self.last_question = question
         return self.choices[question]
+
+    def count_step(self, term: Term) -> None:
+        self.steps += 1
+        if self.steps > _MOST_STEPS_ON_A_PATH:
+            raise Unsure("is part of too much code to follow")
+        if len(repr(term)) > _LONGEST_TERM:
+            raise Unsure("has a value that is too large to follow")
 
     def cause(self, effect: Term) -> None:
         self.writes += 1
@@ -91,6 +100,7 @@ class Path:
     def change(self, value: Value, term: Term) -> None:
         if value.is_stored:
             raise Unsure("changes a value that is also in a list or a dict")
+        self.count_step(term)
         self.writes += 1
         value.term = term
         if value.place is not None:
@@ -116,10 +126,10 @@ class Path:
 
 def all_paths(trace: Callable[[Path], None], given: Mapping[Term, Any]) -> Iterator[Path]:
     """Every path that agrees with the `given` answers."""
-    waiting = [dict(given)]
-    for _ in range(_MOST_PATHS):
-        if not waiting:
-            return
+    waiting, steps = [dict(given)], 0
+    while waiting:
+        if steps > _MOST_STEPS:
+            raise Unsure("it has too many branches to follow")
         path = Path(waiting.pop())
         try:
             trace(path)
@@ -129,5 +139,5 @@ def all_paths(trace: Callable[[Path], None], given: Mapping[Term, Any]) -> Itera
         except Unsure as error:
             raise Unsure(f"line {path.line} {error}") from None
         waiting += path.untried
+        steps += path.steps
         yield path
-    raise Unsure("it has too many branches to follow")

@@ -18,7 +18,6 @@ from rankwise.migration.tracing.terms import ARGS, EMPTY_DICT, EMPTY_LIST, KWARG
 PRINT = ("name", "print")
 METER_CLASSES = ("SmoothedValue", "MetricLogger")
 
-_MOST_STEPS, _LONGEST_TERM = 5000, 20_000
 _OURS = "rankwise.migration.references.marks"
 _MARKS = ("property", "staticmethod", "functools.wraps", *(f"{_OURS}.{name}" for name in ("variant_of", "joins")))
 
@@ -92,17 +91,15 @@ class Tracer:
         return None if node is None else self.evaluate(node, scope).term
 
     def evaluate(self, node: ast.expr, scope: Scope) -> Value:
-        """The limits keep a file that was written to exhaust us from doing so."""
-        if next(self._counter) > _MOST_STEPS:
-            raise Unsure("is part of too much code to follow")
         value = self._expression(node, scope)
-        if not isinstance(node, ast.Constant) and len(repr(value.term)) > _LONGEST_TERM:
-            raise Unsure("has a value that is too large to follow")
+        self.path.count_step(value.term)
         return value
 
     def _expression(self, node: ast.expr, scope: Scope) -> Value:
         path = self.path
         match node:
+            case ast.Constant(int(whole)) if whole.bit_length() > 64:
+                raise Unsure("has a number that is too large to follow")
             case ast.Constant(constant):
                 return Value(("ellipsis",) if constant is terms.ANY else constant)
             case ast.Name(name):
