@@ -1,5 +1,6 @@
 """`rankwise migrate`: show, or make, the change that swaps a repo's pasted files. It loads no torch."""
 
+import gc
 import json
 import os
 import re
@@ -25,9 +26,13 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
     if not path or not os.path.exists(target):
         notify(f"There is no folder or file {path!r}. Give the folder of a repo.")
         return NOT_FOUND
-    repo = Repo(target if target.is_dir() else _repo_around(target))
-    swaps = plan_swaps(repo, only=None if target.is_dir() else target.relative_to(repo.root).as_posix())
-    hints = find_hints(repo)
+    gc.disable()  # The syntax trees are no garbage, and looking through them would double the time.
+    try:
+        repo = Repo(target if target.is_dir() else _repo_around(target))
+        swaps = plan_swaps(repo, only=None if target.is_dir() else target.relative_to(repo.root).as_posix())
+        hints = find_hints(repo)
+    finally:
+        gc.enable()
     status = NOT_FOUND if not swaps else NEEDS_THE_USER if any(swap.staying for swap in swaps) else SAFE
     diff = "".join(map(editing.unified_diff, swaps))
     if writes:

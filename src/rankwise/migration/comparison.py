@@ -14,7 +14,7 @@ from rankwise.migration.source import Defined, Source, last_name
 from rankwise.migration.tracing import job
 from rankwise.migration.tracing.binding import defaults, keyword_only, positional
 from rankwise.migration.tracing.names import Find
-from rankwise.migration.tracing.paths import Path, Unsure, all_paths
+from rankwise.migration.tracing.paths import NO_OTHER_FIELDS, Path, Unsure, all_paths
 from rankwise.migration.tracing.terms import ARGS, KWARGS, Term
 from rankwise.migration.tracing.tracer import Tracer
 
@@ -88,7 +88,8 @@ class _Comparison:
 
     def of_function(self, node: ast.FunctionDef, variants: Sequence[Variant], called_as: str) -> None:
         ours = variants[0].node
-        self.evidence.renamed |= {(called_as, name) for name in _compare_parameters(node, ours)}
+        renamed = _compare_parameters(node, ours)
+        self.evidence.renamed |= {(called_as, name) for name in renamed if not called_as.startswith("__")}
         is_join = catalog.mark(ours, "joins") is not None
         trace = functools.partial(self._trace, node, joins.preparation(ours) if is_join else None)
         # Unless the copy asks, an argument is None only by default. Ours may take a None that would crash the copy.
@@ -118,7 +119,7 @@ class _Comparison:
         differ = joins.first_difference if is_join else first_difference
         found: list[Difference] = []
         for variant in variants:
-            our_paths = _paths_of(variant, trace, path.choices)
+            our_paths = _paths_of(variant, trace, path.choices | {NO_OTHER_FIELDS: True})
             differences = [difference for each in our_paths if (difference := differ(path, each))]
             if our_paths and not differences:
                 break

@@ -29,7 +29,7 @@ def find_hints(repo: Repo) -> list[Hint]:
     rules = (
         ("padding_sampler", "DistributedSampler", _padded_evaluation),
         ("device_ids", "device_ids", _device_ids),
-        ("partial_gradient", "all_gather", _partial_gradients),
+        ("partial_gradient", r"all_gather\b", _partial_gradients),
     )
     return [
         Hint(rule, source.path, line)

@@ -1,7 +1,6 @@
 """Finding a repo's pasted files, and deciding for each what goes and what stays."""
 
 import ast
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -16,8 +15,8 @@ from rankwise.migration.uses import Uses
 
 Verdict = Evidence | str  # Or the reason to stay.
 
-_IMPORTS_A_DROP_IN = rb"from rankwise\.compat\b"
-_MAY_BE_PASTED = re.compile(rb"(?:def|class) +(?:%s)\b" % "|".join(sorted(catalog.ALL_NAMES)).encode())
+_MAY_BE_PASTED = [f"{start} +(?:{'|'.join(sorted(catalog.ALL_NAMES))})\\b" for start in ("def", "class")]
+_IMPORTS_A_DROP_IN = r"from rankwise\.compat\b"
 _WEIGHT_OF_JOINING = 3  # In choosing a module: the function that joins is the one that gains most.
 
 
@@ -33,11 +32,8 @@ class Swap:
 
 
 def plan_swaps(repo: Repo, only: str | None = None) -> list[Swap]:
-    sources = {
-        source.path: source
-        for pattern in (_MAY_BE_PASTED, re.compile(_IMPORTS_A_DROP_IN))
-        for source in repo.matching(pattern)
-    }
+    patterns = (*_MAY_BE_PASTED, _IMPORTS_A_DROP_IN)
+    sources = {source.path: source for pattern in patterns for source in repo.mentioning(pattern)}
     swaps = (_plan(repo, source) for path, source in sorted(sources.items()) if only in (None, path))
     return [swap for swap in swaps if swap]
 

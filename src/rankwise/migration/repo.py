@@ -30,12 +30,15 @@ class Repo:
     def __len__(self) -> int:
         return len(self._contents)
 
-    def mentioning(self, *words: str) -> Iterator[Source]:
-        encoded = [word.encode() for word in words]
-        return self._parsed([path for path, text in self._contents.items() if any(word in text for word in encoded)])
+    def mentioning(self, *patterns: str, word: str = "") -> Iterator[Source]:
+        """The files in which all the regular expressions match, and that have the whole `word`."""
+        whole = [rf"{re.escape(word)}\b(?<!\w{re.escape(word)})"] if word.isascii() and word else []
+        return self._parsed(self._paths_with((*whole, *patterns)))
 
-    def matching(self, pattern: re.Pattern[bytes]) -> Iterator[Source]:
-        return self._parsed([path for path, text in self._contents.items() if pattern.search(text)])
+    @functools.cache  # noqa: B019 - A run has one repo.
+    def _paths_with(self, patterns: tuple[str, ...]) -> list[str]:
+        searches = [re.compile(pattern.encode()).search for pattern in patterns]
+        return [path for path, text in self._contents.items() if all(search(text) for search in searches)]
 
     def resolve(self, dotted: str, importer: Source) -> Defined | str | None:
         """The definition that a dotted name leads to, or its name in rankwise. None unless exactly one file fits."""

@@ -1,6 +1,7 @@
 """What the rest of the repo does with a pasted file's names, where that could make a swap go wrong."""
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -29,10 +30,11 @@ class Uses:
         self._repo, self._pasted = repo, pasted
         self._gone = [range(first_line(node), (node.end_lineno or 0) + 1) for node in gone]
         path = PurePosixPath(pasted.path)
+        self._stem = path.stem
         self._module_names = {path.stem, *path.parent.parts}  # A package may pass the names on.
 
-    def _sites(self, word: str) -> Iterator[Site]:
-        for source in self._repo.mentioning(word):
+    def _sites(self, word: str, *nearby: str) -> Iterator[Site]:
+        for source in self._repo.mentioning(*nearby, word=word):
             for node in source.nodes_with(word):
                 if source is not self._pasted or not any(node.lineno in lines for lines in self._gone):
                     yield Site(source, node)
@@ -90,7 +92,10 @@ class Uses:
 
     def passing(self, function: str, keyword: str) -> Iterator[Site]:
         """Where that function or method may be given that keyword, through `partial` or `getattr` too."""
-        for source in self._repo.mentioning(keyword):
+        given = rf"{keyword} *="
+        by_name = self._repo.mentioning(given, word=function)
+        by_getattr = self._repo.mentioning(rf"getattr\([\w.]*{re.escape(self._stem)}\b", given)
+        for source in (*by_name, *by_getattr):
             for dotted, call in source.calls():
                 names = {dotted, *map(source.dotted, call.args[:1])}
                 may_be_it = dotted == "?" or function in map(last_name, names)
@@ -116,7 +121,7 @@ class Uses:
 
     def noticing_field(self, field: str) -> Iterator[Site]:
         """Where the program may go another way, now that `args.<field>` is set."""
-        for site in self._sites(field):
+        for site in self._sites(field, rf"args\.{field}"):
             source, node = site
             is_read = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
             if is_read and source.dotted(node).endswith(f"args.{field}") and _notices(source, node, field):

@@ -11,7 +11,8 @@ from rankwise.migration.references.marks import ANY, joins, variant_of
 from rankwise.migration.references.queries import has_launcher, setup_for_distributed, setup_with_time
 
 
-def _describe(args: Any, *, distributed: bool) -> None:
+def _describe(args: Any) -> None:
+    distributed = has_launcher() and not getattr(args, "nodist", False)
     if distributed:
         rw.init()
     args.distributed = distributed
@@ -24,7 +25,7 @@ def _describe(args: Any, *, distributed: bool) -> None:
 @joins()
 def init_distributed_mode(args: Any = None) -> None:
     if args is not None:
-        _describe(args, distributed=has_launcher())
+        _describe(args)
         setup_for_distributed(args.rank == 0)
     elif has_launcher():
         rw.init(timeout=4800)
@@ -37,21 +38,9 @@ def init_for_detr(args: Any = None) -> None:
         args.gpu_to_work_on = args.gpu
 
 
-@variant_of("init_for_detr")
-def init_for_detr_unless_nodist(args: Any) -> None:
-    _describe(args, distributed=has_launcher() and not getattr(args, "nodist", False))
-    setup_for_distributed(args.rank == 0)
-
-
 @joins()
 def init_for_mae(args: Any) -> None:
-    _describe(args, distributed=has_launcher())
-    setup_with_time(args.rank == 0)
-
-
-@variant_of("init_for_mae")
-def init_for_mae_unless_nodist(args: Any) -> None:
-    _describe(args, distributed=has_launcher() and not getattr(args, "nodist", False))
+    _describe(args)
     setup_with_time(args.rank == 0)
 
 
@@ -113,11 +102,6 @@ def _join_on_device(args: Any, device: str, *, names_index: bool = True) -> Any:
 
 @joins(on_args_device=True)
 def init_for_open_clip(args: Any) -> Any:
-    return _join_on_device(args, args.device if torch.cuda.is_available() else "cpu")
-
-
-@variant_of("init_for_open_clip")
-def init_with_no_set_device_rank(args: Any) -> Any:
     device = args.device if torch.cuda.is_available() else "cpu"
     return _join_on_device(args, device, names_index=not getattr(args, "no_set_device_rank", False))
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import rankwise as rw
 from rankwise.migration.references.marks import variant_of
 
+_MORE_LAUNCHERS = "Ours knows more launchers."
 _LOCAL_PROCESS_GROUP: Any = None
 _LOCAL_RANK: Any = None
 _LOCAL_WORLD_SIZE: Any = None
@@ -124,9 +125,14 @@ def is_distributed_env() -> bool:
     return has_launcher() and rw.world_size() > 1
 
 
-@variant_of("is_distributed_env", "Ours also knows MPI's launchers.")
-def is_distributed_env_without_mpi() -> bool:
-    return ("WORLD_SIZE" in os.environ or "SLURM_NTASKS" in os.environ) and rw.world_size() > 1
+@variant_of("world_info_from_env", _MORE_LAUNCHERS)
+def world_info_from_torchrun() -> Any:
+    return world_info_from_env() if "RANK" in os.environ else (0, 0, 1)
+
+
+@variant_of("is_distributed_env", _MORE_LAUNCHERS)
+def is_distributed_by_torchrun() -> bool:
+    return "RANK" in os.environ and is_distributed_env()
 
 
 def dev() -> Any:

@@ -7,7 +7,7 @@ import string
 
 from rankwise.migration.tracing import containers, distributed, job, terms
 from rankwise.migration.tracing.conditions import contains, is_true
-from rankwise.migration.tracing.paths import MESSAGE, Path, Raises, Unsure, Value
+from rankwise.migration.tracing.paths import MESSAGE, NO_OTHER_FIELDS, Path, Raises, Unsure, Value
 from rankwise.migration.tracing.terms import BLANK, EMPTY_DICT, EMPTY_LIST, FILLED, Term, has, head, is_bytes
 
 Arguments = list[Value]
@@ -154,7 +154,8 @@ def _builtin(path: Path, name: str, given: list[Term], named: dict[str, Term]) -
 
 def _has_attribute(path: Path, owner: Term, attribute: str) -> bool:
     place = ("attr", owner, attribute)
-    return place in path.changes or bool(path.choose(("has", place)))
+    answers = [False] if NO_OTHER_FIELDS in path.choices else [True, False]
+    return place in path.changes or bool(path.choose(("has", place), answers))
 
 
 def _tensor_function(path: Path, name: str, given: list[Term], named: dict[str, Term]) -> Term:

@@ -12,6 +12,7 @@ from rankwise.migration.tracing import terms
 from rankwise.migration.tracing.terms import Term
 
 WAIT = ("wait",)  # The effect of every collective.
+NO_OTHER_FIELDS = ("no other fields",)  # As a choice: an attribute that has not been asked for yet is absent.
 MESSAGE = ("message",)  # The effect of a plain `print` and of a warning.
 # With these limits, no file takes long or much memory.
 _MOST_STEPS_ON_A_PATH, _MOST_STEPS, _LONGEST_TERM = 5000, 300_000, 20_000
