@@ -58,11 +58,13 @@ def test_the_report(tmp_path, capfd):
     assert capfd.readouterr().out.partition("\ncomm.py: ")[2].splitlines() == [
         "rankwise.compat.comm replaces 8 of 9.",
         "  reduce_loss_dict: Ours gives the result on every rank, and not on rank 0 alone.",
+        "  reduce_loss_dict: Ours sorts the keys.",
         f"  comm.py:{line}: reduce_sum stays: line {line + 1} does something that ours does not.",
         r"      total = upload(tensor)  # \x1b[2J",
         "  Nothing uses these any more, so you can delete them: _as_bytes.",
         "",
-        "Read 1 Python file(s). Skipped 1: 1 syntax error.",
+        "Read 1 Python file(s).",
+        "Skipped 1 (syntax error): old.py",
         "Some definitions stay, for you to look at. The rest is safe to swap. Add --write to apply it.",
     ]
 

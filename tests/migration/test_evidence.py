@@ -74,6 +74,43 @@ EDITS = [
     ("detr", "rank=args.rank,", "rank=args.rank, timeout=args.timeout,", INIT),
     ("detr", "rank=args.rank,", "rank=args.rank, pg_options=options,", INIT),
     ("detr", '"nccl" if torch.cuda.is_available() else "gloo"', '"gloo"', INIT),
+    (
+        "detr",
+        "        self.deque.append",
+        "        if value > 9:\n            if get_rank():\n                sys.exit(1)\n        self.deque.append",
+        "SmoothedValue",
+    ),
+    ("detr", "yield batch", "yield batch\n            assert time.time() - began < 3600", "MetricLogger"),
+    (
+        "detr",
+        "yield batch",
+        "yield batch\n            if os.getenv('DEBUG'):\n                raise SystemExit",
+        "MetricLogger",
+    ),
+    ("detr", "yield batch", "with torch.no_grad():\n                yield batch", "MetricLogger"),
+    (
+        "detr",
+        "    torch.save(*args, **kwargs)",
+        "    global UP\n    UP.join()\n    torch.save(*args, **kwargs)",
+        "save_on_master",
+    ),
+    ("detr", "torch.tensor([x])", "torch.tensor([x]).to(td.DTYPE)", "all_reduce_mean"),
+    ("detr", MUTE, f"{MUTE}\n    args.device = torch.device('cuda:3')", INIT),
+    ("comm", "dist.barrier()", "dist.barrier(_LOCAL_PROCESS_GROUP)", "synchronize"),
+    ("comm", "dist.barrier()", "[each.wait() for each in np.pending]\n        dist.barrier()", "synchronize"),
+    (
+        "comm",
+        "    dist.all_reduce(total)",
+        "    if dist.is_initialized():\n        dist.all_reduce(total)",
+        "reduce_sum",
+    ),
+    ("mmcv", "    @functools.wraps(func)", "    @torch.no_grad()\n    @functools.wraps(func)", "master_only"),
+    ("timm", "continue", "break", "distribute_bn"),
+    ("detr", "    total = torch.tensor([x])", "    total = torch.tensor([x if x == x else 0.0])", "all_reduce_mean"),
+    ("detr", "print(header,", "print(header, file=sys.stderr) or print(", "MetricLogger"),
+    ("dino", 'os.environ.get("RANK", 0)', 'os.environ.get("RANK", os.environ.get("SGE_TASK_ID", 0))', INIT),
+    ("dino", '"29500"', "str(args.port)", INIT),
+    ("guided_diffusion", '"29511"', '"29511"\n        os.environ["CUDA_VISIBLE_DEVICES"] = "3"', "setup_dist"),
     ("base", "slots[get_rank()] = x", "slots[get_rank()] = x.detach()", "all_gather"),
     ("base", "torch.stack(slots)", "torch.cat(slots)", "all_gather"),
     ("base", "torch.stack(slots)", "torch.stack(slots, dim=1)", "all_gather"),
@@ -119,7 +156,7 @@ def test_a_file_in_a_familys_manner_is_swapped_whole(tmp_path, family):
 
 @pytest.mark.parametrize(("family", "old", "new", "name"), EDITS, ids=[f"{each[3]}: {each[2][-40:]}" for each in EDITS])
 def test_a_function_that_was_changed_stays(tmp_path, family, old, new, name):
-    found = migrate(write(tmp_path, {"utils.py": "import functools\n" + sample(family, old, new)}))
+    found = migrate(write(tmp_path, {"utils.py": "import functools, sys\n" + sample(family, old, new)}))
     assert name in found["staying"]
     assert found["code"] == 1
 
@@ -201,3 +238,9 @@ def test_what_a_user_has_mended_goes_on_the_next_run(tmp_path):
 def test_a_function_that_is_too_much_to_follow_stays(tmp_path, body):
     text = f"import torch.distributed as dist\ndef should_stop():\n    {body}    return dist.x\ndef print0(): pass"
     assert "should_stop" in migrate(write(tmp_path, {"utils.py": text}))["staying"]
+
+
+def test_what_was_swapped_by_hand_and_a_copy_of_rankwise_are_left_alone(tmp_path):
+    by_hand = f"from rankwise.compat import detr\ndef {INIT}(args):\n    detr.{INIT}(args)\n    args.seed += 1"
+    found = migrate(write(tmp_path, {"utils.py": by_hand, "third_party/rankwise/compat/detr.py": sample("detr")}))
+    assert (found["code"], found["diff"]) == (0, "")

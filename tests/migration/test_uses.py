@@ -19,6 +19,17 @@ PAIRED = """
         if utils.get_rank() == 0:
             WAIT()
 """
+EARLY = """
+    import torch, utils
+    def build():
+        if not utils.is_main_process():
+            return utils.synchronize()
+        WAIT()
+"""
+LONE = "p.add_argument('--world_size', default=1); p.add_argument('--dist_url', default="
+WITH_DEVICE = sample(
+    "detr", "set_device(args.gpu)", "set_device(args.gpu)\n        args.device = torch.device('cuda', args.gpu)"
+)
 # The pasted file, a caller that is harmless, one that is not, and the definition that must then stay.
 CALLERS = [
     (RENAMED, "utils.all_gather(a)", "utils.all_gather(own=a)", "all_gather"),
@@ -36,6 +47,21 @@ CALLERS = [
         PAIRED.replace("WAIT", "torch.distributed.barrier"),
         "synchronize",
     ),
+    (
+        sample("comm"),
+        EARLY.replace("WAIT", "utils.synchronize"),
+        EARLY.replace("WAIT", "torch.distributed.barrier"),
+        "synchronize",
+    ),
+    (sample("comm"), "utils.reduce_loss_dict(d)['a']", "a, b = utils.reduce_loss_dict(d).values()", "reduce_loss_dict"),
+    (sample("detr"), "p.add_argument('--world_size', default=1)", "p.add_argument('--world-size', default=8)", INIT),
+    (sample("detr"), "p.add_argument('--gpus')", "p.add_argument('--gpu', type=int)", INIT),
+    (sample("detr"), f"{LONE}'env://')", f"{LONE}'tcp://localhost:1')", INIT),
+    (sample("detr"), "hasattr(other, 'gpu')", "hasattr(args, 'gpu')", INIT),
+    (sample("detr"), "opt.device == 'cuda'", f"utils.{INIT}(opt); opt.device == 'cuda'", INIT),
+    (WITH_DEVICE, "args.device.type", "p.add_argument('--device')", INIT),
+    (sample("detr"), "meter.global_avg", "meter.global_avg.item()", "SmoothedValue"),
+    (sample("detr"), "d = args.device\nd == 'cpu'", "d = args.device\nd == 'cuda'", INIT),
     (EXPORTING, "os.environ['LOCAL_RANK']", "os.environ.get('LOCAL_SIZE', 1)", INIT),
     (sample("detr"), "args.device == 'cpu'", "args.device == 'cuda'", INIT),
     (sample("detr"), "'cuda' in args.device", "torch.autocast(device_type=args.device)", INIT),
@@ -60,7 +86,13 @@ def test_a_caller_that_would_notice_keeps_the_copy(tmp_path, pasted, harmless, h
         )
 
     assert with_caller(harmless)["staying"] == {}
-    assert "train.py:" in with_caller(harmful)["staying"][name]
+    assert "train.py" in with_caller(harmful)["staying"][name]
+
+
+def test_a_reader_that_goes_too_keeps_nothing_in_another_file(tmp_path):
+    reader = "import os, torch.distributed\ndef get_local_size():\n    return int(os.environ['LOCAL_SIZE'])"
+    assert migrate(write(tmp_path, {"a.py": EXPORTING, "b.py": reader}), "--write")["code"] == 0
+    assert migrate(tmp_path)["diff"] == ""
 
 
 def test_a_helper_is_called_unused_only_if_nothing_else_uses_it(tmp_path):

@@ -1,6 +1,7 @@
 """The public names and their signatures. Programs are written against them, so a line here may only grow."""
 
 import dataclasses
+import importlib
 import inspect
 import operator
 import sys
@@ -103,3 +104,56 @@ def test_importing_does_nothing(jobs):
     source = "import sys; before = set(sys.modules); import rankwise; print(*set(sys.modules) - before)"
     loaded = jobs.command([sys.executable, "-c", source]).wait().stdout.split()
     assert [name for name in loaded if name.partition(".")[0] not in sys.stdlib_module_names] == ["rankwise"]
+
+
+RELEASED = """
+    all_gather barrier get_dist_info get_local_rank get_local_size get_rank get_world_size init_distributed_mode
+    is_dist_avail_and_initialized is_main_process is_rank_zero load_state_dict nodename_to_ip parse_nodelist
+    setup_for_distributed setup_multi_processes setup_slurm sync_string_across_gpus sync_tensor_across_gpus
+"""
+OF_DETR = """
+    MetricLogger SmoothedValue all_gather all_reduce_mean barrier get_rank get_world_size init_distributed_mode
+    is_dist_avail_and_initialized is_main_process reduce_dict save_on_master setup_for_distributed
+"""
+# What `import *` gives. Unlike the lines above, these may not even grow: a new name would replace a program's own.
+DROP_INS = {
+    "": RELEASED,
+    ".detr": RELEASED + OF_DETR,
+    ".mae": OF_DETR,
+    ".dino": OF_DETR,
+    ".comm": """
+        all_gather barrier create_local_process_group gather gather_grad get_dist_info get_local_process_group
+        get_local_rank get_local_size get_rank get_world_size is_dist_avail_and_initialized is_main_process is_rank_zero
+        reduce_dict reduce_loss_dict reduce_sum setup_slurm shared_random_seed sync_string_across_gpus
+        sync_tensor_across_gpus synchronize wait_for_the_master
+    """,
+    ".mmcv": """
+        all_gather gather_grad get_dist_info get_rank get_world_size init_dist init_dist_pytorch init_dist_slurm
+        master_only merge_results_dist reduce_loss_dict reduce_sum setup_distributed
+    """,
+    ".open_clip": """
+        all_gather_object broadcast_object init_distributed_device is_distributed_env is_global_master is_local_master
+        is_master is_using_distributed world_info_from_env
+    """,
+    ".timm": """
+        distribute_bn init_distributed_device is_distributed_env is_global_primary is_local_primary is_primary
+        reduce_tensor world_info_from_env
+    """,
+    ".guided_diffusion": "dev load_state_dict setup_dist sync_params",
+    ".dinov2": "enable get_global_rank get_global_size get_local_rank get_local_size is_enabled is_main_process",
+    ".edm": "get_rank get_world_size init print0 should_stop update_progress",
+}
+BY_NAME_ONLY = {
+    ".detr": "all_gather_batch all_gather_batch_with_grad main_process reduce_across_processes scaled_all_reduce"
+}
+
+
+@pytest.mark.parametrize("family", DROP_INS)
+def test_the_drop_ins(family):
+    """tests/migration/test_references.py pins their parameters."""
+    module = importlib.import_module(f"rankwise.compat{family}")
+    assert sorted(module.__all__) == sorted(set(DROP_INS[family].split()))
+    page = (Path(__file__).parents[2] / "docs/drop-ins.md").read_text()
+    for name in (*module.__all__, *BY_NAME_ONLY.get(family, "").split()):
+        assert callable(getattr(module, name))
+        assert f"`{name}" in page

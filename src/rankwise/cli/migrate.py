@@ -18,7 +18,8 @@ from rankwise.migration.repo import Repo
 
 SAFE, NEEDS_THE_USER, NOT_FOUND = 0, 1, 2
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+_MOST_NAMED = 3
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x84\x86-\x9f]|\r(?!\n)")
 
 
 def migrate(path: str, *, writes: bool, as_json: bool) -> int:
@@ -44,7 +45,7 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
             "files": [_as_json(swap) for swap in swaps],
             "hints": [{**hint._asdict(), "advice": ADVICE[hint.rule]} for hint in hints],
             "read": len(repo),
-            "skipped": repo.skipped,
+            "skipped": {reason: len(paths) for reason, paths in repo.skipped.items()},
             "diff": diff,
         }
         print(json.dumps(facts))
@@ -52,7 +53,7 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
         report = [
             *(line for swap in swaps for line in _describe(swap)),
             *_describe_hints(hints),
-            _describe_reading(repo),
+            *_describe_reading(repo),
         ]
         report.append(_conclusion(status, changes=bool(diff), writes=writes))
         text = _CONTROL.sub(lambda found: printable(found[0]), diff and f"{diff}\n") + "\n".join(report) + "\n"
@@ -75,7 +76,7 @@ def _as_json(swap: Swap) -> dict[str, Any]:
             for name, evidence in swap.going.items()
         ],
         "kept": [{"name": name, "line": lines[name], "reason": reason} for name, reason in swap.staying.items()],
-        "unused": swap.unused,
+        "unused": list(swap.unused),
     }
 
 
@@ -99,9 +100,11 @@ def _describe_hints(hints: Sequence[Hint]) -> Iterator[str]:
             yield from ("", f"A swap does not cure this. {advice}", *places)
 
 
-def _describe_reading(repo: Repo) -> str:
-    skipped = ", ".join(f"{count} {reason}" for reason, count in sorted(repo.skipped.items()))
-    return f"\nRead {len(repo)} Python file(s)." + (f" Skipped {repo.skipped.total()}: {skipped}." if skipped else "")
+def _describe_reading(repo: Repo) -> Iterator[str]:
+    yield f"\nRead {len(repo)} Python file(s)."
+    for reason, paths in sorted(repo.skipped.items()):
+        names = ", ".join(paths[:_MOST_NAMED]) + (", ..." if paths[_MOST_NAMED:] else "")
+        yield f"Skipped {len(paths)} ({reason}): {printable(names)}"
 
 
 def _conclusion(status: int, *, changes: bool, writes: bool) -> str:

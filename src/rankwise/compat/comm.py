@@ -54,7 +54,7 @@ __all__ = [
 Value = TypeVar("Value")
 
 _LOCAL_PROCESS_GROUP: Group | None = None  # Under the copies' name, since YOLOX's launcher assigns it.
-_group_divided: Group | None = None  # The default group that `create_local_process_group` last divided.
+_made_for: tuple[Group | None, int | None] | None = None  # The default group, and the number of ranks on a node.
 
 synchronize = barrier
 
@@ -79,15 +79,15 @@ def shared_random_seed() -> int:
 
 def create_local_process_group(num_workers_per_machine: int | None = None) -> None:
     """Make each node's group, of that many ranks in a row, or of those that share a host. All ranks must call it."""
-    global _LOCAL_PROCESS_GROUP, _group_divided
-    if not is_dist_avail_and_initialized() or _group_divided is dist.group.WORLD:
+    global _LOCAL_PROCESS_GROUP, _made_for
+    if not is_dist_avail_and_initialized() or _made_for == (dist.group.WORLD, num_workers_per_machine):
         return
     if num_workers_per_machine is None:
         rw.init()  # It adopts a group that the program has made, and finds out who shares this host.
         _LOCAL_PROCESS_GROUP = rw.node_group()
     else:  # Not `rw.init`: detectron2 selects the device only after this call.
         _LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(num_workers_per_machine)
-    _group_divided = dist.group.WORLD
+    _made_for = (dist.group.WORLD, num_workers_per_machine)
 
 
 def get_local_process_group() -> Group:
@@ -117,6 +117,6 @@ def wait_for_the_master(local_rank: int | None = None) -> Iterator[None]:
     if get_world_size() == 1:
         yield
         return
-    queries.get_local_rank()  # In a group that the program has made, this finds out who shares the host.
+    queries.learn_about_the_node()
     with rw.main_first(per_node=True):
         yield

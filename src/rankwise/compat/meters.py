@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 import rankwise as rw
+from rankwise.compat.gathers import all_gather_objects
 from rankwise.compat.queries import get_world_size
 
 Item = TypeVar("Item")
@@ -93,9 +94,7 @@ class MetricLogger:
 
     def synchronize_between_processes(self) -> None:
         """Synchronise every meter. Those that only some ranks have appear on all."""
-        if get_world_size() == 1:
-            return
-        by_rank = rw.all_gather_object({name: _settings_of(meter) for name, meter in self.meters.items()})
+        by_rank = all_gather_objects({name: _settings_of(meter) for name, meter in self.meters.items()})
         settings: dict[str, Any] = {name: setting for own in by_rank for name, setting in own.items()}
         for name, setting in settings.items():
             self.meters.setdefault(name, self._meter_class(*setting)).synchronize_between_processes()

@@ -1,7 +1,6 @@
 """Drop-ins for the helpers that BasicSR, KAIR, OpenPCDet and Depth-Anything took from mmcv."""
 
 import os
-from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -89,10 +88,8 @@ def merge_results_dist(result_part: list[Result], size: int, tmpdir: object = No
     parts = gather(list(result_part))
     if not parts:
         return None
-    missing: Any = object()
-    return [result for turn in zip_longest(*parts, fillvalue=missing) for result in turn if result is not missing][
-        :size
-    ]
+    merged = [part[turn] for turn in range(max(map(len, parts))) for part in parts if turn < len(part)]
+    return merged[:size]
 
 
 def _gpus_per_node() -> int:

@@ -1,5 +1,6 @@
 """The copies' questions about the job. Unlike rankwise's own, they describe the default group, not the launcher."""
 
+import contextlib
 import functools
 import socket
 from collections.abc import Callable
@@ -86,11 +87,17 @@ def nodename_to_ip(nodename: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
-def _about_node(query: Callable[[], int]) -> int:
+def learn_about_the_node() -> None:
+    """In a group that the program has made without a launcher, it takes all ranks to find out who shares a host."""
     try:
-        return query()
+        rw.local_rank(), rw.local_size()
     except rw.RankwiseError:
-        if not is_dist_avail_and_initialized():
-            raise
-    rw.init()  # It adopts the group, and finds out who shares this host.
+        if is_dist_avail_and_initialized():
+            rw.init()  # It adopts the group.
+
+
+def _about_node(query: Callable[[], int]) -> int:
+    with contextlib.suppress(rw.RankwiseError):
+        return query()
+    learn_about_the_node()
     return query()

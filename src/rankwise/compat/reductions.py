@@ -14,12 +14,12 @@ from rankwise.compat.queries import dev, get_world_size, is_dist_avail_and_initi
 def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> dict[str, torch.Tensor]:
     """Each tensor's mean, or sum, over the ranks, without gradient, by sorted key. With one rank, `input_dict` itself.
 
-    Where the ranks' dtypes differ, as when one has `torch.tensor(0)` for a loss, they are promoted.
+    Floats get the widest dtype among them. Dtypes that differ between the ranks are promoted.
     """
     if get_world_size() == 1:
         return input_dict
     keys = sorted(input_dict, key=lambda key: (type(key).__name__, key))
-    return _reduce_promoting({key: input_dict[key] for key in keys}, average)
+    return _reduce_promoting(_in_one_float_dtype({key: input_dict[key] for key in keys}), average)
 
 
 def reduce_loss_dict(loss_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -57,18 +57,23 @@ def scaled_all_reduce(tensors: list[torch.Tensor], is_scale: bool = True) -> lis
 def gather_grad(params: Iterable[torch.Tensor]) -> None:
     """Replace each gradient by its mean over the ranks, in place."""
     gradients = [param.grad.detach() for param in params if param.grad is not None]
-    sum_in_place(gradients)
-    for gradient in gradients:
+    for gradient in _checked(gradients):
+        dist.all_reduce(gradient)
         gradient.div_(get_world_size())
 
 
 def sync_params(params: Iterable[torch.Tensor]) -> None:
     """Give each tensor rank 0's values, in place."""
-    tensors = [param.detach() for param in params]
-    if get_world_size() > 1:
-        rw.assert_same([(tuple(tensor.shape), str(tensor.dtype)) for tensor in tensors])
-        for tensor in tensors:  # torch's own broadcast needs no second copy of a model.
-            dist.broadcast(tensor, 0)
+    for tensor in _checked([param.detach() for param in params]):
+        dist.broadcast(tensor, 0)
+
+
+def _checked(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those to give to torch's own calls, which need no second copy of a model. With one rank, none."""
+    if get_world_size() == 1:
+        return []
+    rw.assert_same([(tuple(tensor.shape), str(tensor.dtype)) for tensor in tensors])
+    return tensors
 
 
 def sum_in_place(tensors: Sequence[torch.Tensor]) -> None:
@@ -76,6 +81,13 @@ def sum_in_place(tensors: Sequence[torch.Tensor]) -> None:
     if get_world_size() > 1:
         for tensor, total in zip(tensors, rw.all_reduce(tuple(each.detach() for each in tensors)), strict=True):
             tensor.data.copy_(total)
+
+
+def _in_one_float_dtype(values: dict[str, Any]) -> dict[str, Any]:
+    """As the copies do by stacking them, so that a sum of halves beside floats does not overflow."""
+    floats = {key: each for key, each in values.items() if isinstance(each, torch.Tensor) and each.is_floating_point()}
+    dtypes = [each.dtype for each in floats.values()]
+    return values | {key: each.to(functools.reduce(torch.promote_types, dtypes)) for key, each in floats.items()}
 
 
 def _reduce_promoting(values: dict[str, Any], average: bool) -> dict[str, torch.Tensor]:

@@ -65,7 +65,7 @@ COMMON_WORDS = frozenset(
 class Variant(NamedTuple):
     source: Source
     node: ast.FunctionDef
-    difference: str = ""
+    differences: tuple[str, ...] = ()
 
 
 @functools.cache
@@ -105,8 +105,8 @@ def variants(found: Defined, method: str | None = None) -> list[Variant]:
     listed = [Variant(found.source, ours)]
     for node in neighbours.values():
         if isinstance(node, ast.FunctionDef) and (call := mark(node, "variant_of")):
-            of, *difference = (_text(each, found.source) for each in call.args)
-            listed += [Variant(found.source, node, *difference)] if of == name else []
+            of, *differences = (_text(each, found.source) for each in call.args)
+            listed += [Variant(found.source, node, tuple(differences))] if name in of.split() else []
     return listed
 
 

@@ -36,6 +36,8 @@ class Evidence:
     """The variables and fields that it sets and ours does not."""
     extra_fields: set[str] = field(default_factory=set)
     """The fields of `args` that ours sets where it does not."""
+    makes_a_torch_device: bool = False
+    """Whether it sets `args.device` to one."""
 
 
 def compare(theirs: Defined, ours: Defined, repo: Repo) -> Evidence:
@@ -89,49 +91,47 @@ class _Comparison:
     def of_function(self, node: ast.FunctionDef, variants: Sequence[Variant], called_as: str) -> None:
         ours = variants[0].node
         renamed = _compare_parameters(node, ours)
-        self.evidence.renamed |= {(called_as, name) for name in renamed if not called_as.startswith("__")}
-        is_join = catalog.mark(ours, "joins") is not None
-        trace = functools.partial(self._trace, node, joins.preparation(ours) if is_join else None)
-        # Unless the copy asks, an argument is None only by default. Ours may take a None that would crash the copy.
-        required = (index for index, name in enumerate(positional(node)) if name not in defaults(node))
-        not_none: dict[Term, object] = {("is none", ("arg", index)): False for index in required}
-        all_of_ours = [path for variant in variants for path in _paths_of(variant, trace, not_none)] if is_join else []
-        paths, compared = [], 0
-        for path in trace(self.source, node, {}):
-            paths.append(path)
-            path.choices = not_none | path.choices
-            self.evidence.names |= path.names
-            self.evidence.private_state |= joins.private_state(path)
-            is_complete = not path.error and (not is_join or joins.is_complete(path))
-            if is_complete or is_a_users_check(path):
-                self._of_path(path, variants, trace, is_join=is_join and is_complete)
-            if is_complete:
-                compared += path.has_joined or not is_join
-            elif is_join and (difference := joins.anything_unknown(path, all_of_ours)):
-                raise Unsure(difference.reason(path))
-        if not compared:
-            raise Unsure("we see no case in which it " + ("joins a launcher's job" if is_join else "returns"))
+        if not called_as.startswith("__"):  # Python passes their arguments by position.
+            self.evidence.renamed |= {(called_as, name) for name in renamed}
+        paths = self._of_join(node, variants) if catalog.mark(ours, "joins") else self._of_other(node, variants)
         if unseen := _unseen_lines(node, paths):
             raise Unsure(f"line {min(unseen)} is for a case that we cannot follow")
+        for path in paths:
+            self.evidence.names |= path.names
+            self.evidence.private_state |= joins.private_state(path)
 
-    def _of_path(self, path: Path, variants: Sequence[Variant], trace: Trace, *, is_join: bool) -> None:
-        """Ours may have conditions that the copy has not asked. Then it must agree whichever way they go."""
-        differ = joins.first_difference if is_join else first_difference
-        found: list[Difference] = []
-        for variant in variants:
-            our_paths = _paths_of(variant, trace, path.choices | {NO_OTHER_FIELDS: True})
-            differences = [difference for each in our_paths if (difference := differ(path, each))]
-            if our_paths and not differences:
-                break
-            found += differences[:1]
-        else:
-            raise Unsure(max(found, key=lambda each: each.agreed).reason(path) if found else "its parameters differ")
-        if variant.difference:
-            self.evidence.differences.add(variant.difference)
-            self.evidence.differs_before_joining |= path.choices.get(job.HAS_GROUP) is False and not is_join
-        for each in our_paths if is_join else ():
-            self.evidence.differences.update(joins.remarks(path, each))
-            self.evidence.extra_fields |= joins.fields(each) - joins.fields(path)
+    def _of_other(self, node: ast.FunctionDef, variants: Sequence[Variant]) -> list[Path]:
+        trace, paths = functools.partial(self._trace, node, None), []
+        for path in trace(self.source, node, {}):
+            paths.append(path)
+            if not path.error or is_a_users_check(path, in_join=False):
+                variant, _ = _matching(path, variants, trace, first_difference)
+                self.evidence.differences.update(variant.differences)
+                if variant.differences and path.choices.get(job.HAS_GROUP) is False:
+                    self.evidence.differs_before_joining = True
+        if all(path.error for path in paths):
+            raise Unsure("we see no case in which it returns")
+        return paths
+
+    def _of_join(self, node: ast.FunctionDef, variants: Sequence[Variant]) -> list[Path]:
+        trace, paths = functools.partial(self._trace, node, joins.preparation(variants[0].node)), []
+        all_of_ours = [path for variant in variants for path in _paths_of(variant, trace, {})]
+        for path in trace(self.source, node, {}):
+            paths.append(path)
+            if is_a_users_check(path, in_join=True):
+                _matching(path, variants, trace, first_difference)
+            if joins.is_complete(path):
+                variant, our_paths = _matching(path, variants, trace, joins.first_difference)
+                self.evidence.differences.update(
+                    variant.differences, *(joins.remarks(path, each) for each in our_paths)
+                )
+                self.evidence.extra_fields.update(*(joins.fields(each) - joins.fields(path) for each in our_paths))
+                self.evidence.makes_a_torch_device |= joins.makes_a_torch_device(path)
+            elif difference := joins.anything_unknown(path, all_of_ours):
+                raise Unsure(difference.reason(path))
+        if not any(joins.is_complete(path) and path.has_joined for path in paths):
+            raise Unsure("we see no case in which it joins a launcher's job")
+        return paths
 
     def _trace(
         self,
@@ -147,12 +147,30 @@ class _Comparison:
         keywords: dict[str, Term] = {name: ("arg", name) for name in keyword_only(copy)}
         keywords |= {"**": KWARGS} if copy.args.kwarg else {}
 
+        if node is not copy:  # Unless the copy has asked, an argument is None only by default. It would crash the copy.
+            required = (index for index, name in enumerate(positional(copy)) if name not in defaults(copy))
+            given = {**{("is none", ("arg", index)): False for index in required}, **given}
+
         def follow(path: Path) -> None:
             if prepare:
                 prepare(path)
             Tracer(path, source, self.find).trace(node, arguments, keywords)
 
         return all_paths(follow, given)
+
+
+def _matching(
+    path: Path, variants: Sequence[Variant], trace: Trace, differ: Callable[[Path, Path], Difference | None]
+) -> tuple[Variant, list[Path]]:
+    """The first variant that does the same. If it has conditions that the copy has not, it must under each."""
+    found: list[Difference] = []
+    for variant in variants:
+        our_paths = _paths_of(variant, trace, path.choices | {NO_OTHER_FIELDS: True})
+        differences = [difference for each in our_paths if (difference := differ(path, each))]
+        if our_paths and not differences:
+            return variant, our_paths
+        found += differences[:1]
+    raise Unsure(max(found, key=lambda each: each.agreed).reason(path) if found else "its parameters differ")
 
 
 def _paths_of(variant: Variant, trace: Trace, given: Mapping[Term, object]) -> list[Path]:

@@ -8,7 +8,7 @@ from rankwise.migration.tracing.paths import MESSAGE, WAIT, Path, Step
 
 DOES_MORE = "does something that ours does not"
 OTHER_RESULT = "may not return what ours returns"
-_NO_VALUES = ("isinstance", "length", "backend", "members of", "size of")
+_OF_THE_JOB = ("isinstance", "backend", "members of", "size of", "local")
 
 
 class Difference(NamedTuple):
@@ -22,11 +22,29 @@ class Difference(NamedTuple):
         return (f"line {self.line} " if self.line else "") + self.text + (f" ({case})" if case else "")
 
 
-def is_a_users_check(path: Path) -> bool:
-    """Whether it raises because of its arguments' values. What just crashes, or checks a type, ours may do better."""
+def is_a_users_check(path: Path, *, in_join: bool) -> bool:
+    """Whether it raises because of the program's own data or state.
+
+    A copy that just crashes, or that checks a type or the job itself, may be replaced by one that does better.
+    """
     if not (path.error and path.error.on_purpose):
         return False
-    return terms.has(path.last_question, "arg", "args", "kwargs", "filled", skip=_NO_VALUES)
+    # In `if is_nan: if rank == 0: raise`, the outer test is the cause. With no test around it, any may be.
+    causes = [guard for guard in path.guards if guard and job.PLACE not in guard] or path.guards or [path.asked]
+    return any(
+        _is_the_programs(part, in_join) for question in causes[-1] for part in terms.walk(question, skip=_OF_THE_JOB)
+    )
+
+
+def _is_the_programs(term: terms.Term, in_join: bool) -> bool:
+    match term:
+        case ("global", name):
+            return not name.startswith("_LOCAL_")
+        case ("variable" | "is set", _):
+            return not in_join
+        case ("call", ("name", name), *_):
+            return "." in name  # Such as `time.time`. A builtin only passes on what it is given.
+    return terms.head(term) in ("arg", "args", "kwargs", "filled", "index", "from an earlier turn")
 
 
 def first_difference(theirs: Path, ours: Path) -> Difference | None:
@@ -41,8 +59,8 @@ def first_difference(theirs: Path, ours: Path) -> Difference | None:
     for place, step in their_changes.items():
         if place not in our_changes or not terms.matches(step.term, our_changes[place].term):
             return Difference(step.line, "changes a value in a way that ours does not", agreed=100)
-    if our_changes.keys() - their_changes.keys():
-        return Difference(None, "ours changes a value that it leaves alone", agreed=100)
+    if missing := [place for place in our_changes if place not in their_changes]:
+        return Difference(theirs.result.line, f"ends it before {_named(missing[0])} is changed as in ours", agreed=100)
     return in_result(theirs, ours)
 
 
@@ -52,14 +70,27 @@ def in_effects(theirs: Sequence[Step], ours: Sequence[Step]) -> Difference | Non
             is_ours_too = any(terms.matches(step.term, each.term) for each in ours)
             return Difference(step.line, "comes at another point than in ours" if is_ours_too else DOES_MORE, index)
     if len(ours) > len(theirs):
-        waits = ours[len(theirs)].term == WAIT
-        text = "ours waits for the other ranks where it does not" if waits else "ours does something that it does not"
-        return Difference(None, text, len(theirs))
+        effect = ours[len(theirs)].term
+        action = {"wait": "waits for the other ranks", "call": f"calls {_named(effect)}"}.get(effect[0], "does more")
+        return Difference(None, f"ours {action} where it does not", len(theirs))
     return None
 
 
+def _named(term: terms.Term) -> str:
+    match term:
+        case ("call", function, *_):
+            return _named(function)
+        case ("name" | "global", name) | ("attr", _, name):
+            return str(name)
+    return "its argument"
+
+
 def in_result(theirs: Path, ours: Path) -> Difference | None:
-    if terms.matches(theirs.result.term, ours.result.term):
+    """Ours may return a copy where the other returns its argument, but not the other way round."""
+    result, our_result = (terms.without(path.result.term, "copy") for path in (theirs, ours))
+    loses_a_copy = terms.head(theirs.result.term) == "copy" and terms.head(ours.result.term) != "copy"
+    loses_digits = theirs.uses_float64 and terms.head(result) == "tensor"
+    if terms.matches(result, our_result) and not (loses_a_copy or loses_digits):
         return None
     return Difference(theirs.result.line, OTHER_RESULT, agreed=200)
 
@@ -68,6 +99,6 @@ def _effects(path: Path, ignored: Sequence[terms.Term]) -> list[Step]:
     """Two waits in a row are one, whatever was printed between them."""
     kept: list[Step] = []
     for step in path.effects:
-        if step.term not in ignored and not (step.term == WAIT and kept and kept[-1].term == WAIT):
+        if step.term not in ignored and not (kept and terms.head(step.term) in WAIT and step.term == kept[-1].term):
             kept.append(Step(terms.without(step.term, "copy"), step.line))
     return kept

@@ -75,9 +75,10 @@ def _device_ids(source: Source) -> Iterator[int]:
 
 
 def _partial_gradients(source: Source) -> Iterator[int]:
+    for node in source.nodes_with("all_gather"):
+        if isinstance(node, ast.ImportFrom) and node.module == "rankwise.compat":
+            yield node.lineno
     for dotted, call in source.calls():
-        if dotted == "rankwise.compat.all_gather":
-            yield call.lineno
         if dotted != _GATHER or not call.args:
             continue
         function = source.scope_of(call)

@@ -15,6 +15,7 @@ from rankwise.timeouts import DEFAULT_TIMEOUT
 _ARGS = ("arg", 0)
 _DEVICE = ("attr", _ARGS, "device")
 _GIVEN_SIZE = ("attr", _ARGS, "world_size")  # Ours refuses one that is not the launcher's.
+_AS_GOOD = (("WORLD_SIZE", terms.text(_GIVEN_SIZE)), ("device", ("device", "cuda")))
 _UNREAD_BY_MOST = ("LOCAL_SIZE", "is_slurm_job")  # Ours does not set these, which matters only if the repo reads them.
 
 
@@ -24,17 +25,19 @@ def preparation(ours: ast.FunctionDef) -> Callable[[Path], None]:
 
     def prepare(path: Path) -> None:
         path.choices[job.HAS_GROUP] = False
-        if mark and mark.keywords:
+        if mark and "on_args_device=True" in ast.unparse(mark):
             path.write(_DEVICE, path.choose(_DEVICE, ["cuda", "cpu"]))
 
     return prepare
 
 
 def is_complete(path: Path) -> bool:
-    """False under a launcher that the copy does not know, and where its caller gives the rank. Ours does better."""
+    """Not if the copy fails, does not know the launcher, or gets its rank from the caller. Ours does better there."""
+    if path.error:
+        return False
     launcher = path.choices.get(job.LAUNCHER, "torchrun")
     if launcher is None:
-        return terms.is_constant(_options(path).get("rank"))
+        return bool(_options(path).get("rank") != ("attr", _ARGS, "rank"))
     return launcher == "torchrun" or path.has_read_the_rank
 
 
@@ -67,8 +70,16 @@ def first_difference(theirs: Path, ours: Path) -> Difference | None:
 def remarks(theirs: Path, ours: Path) -> Iterator[str]:
     if PRINT in ours.changes and PRINT not in theirs.changes and theirs.has_joined:
         yield "Ours mutes print on the ranks other than 0."
+    if theirs.choices.get(job.LAUNCHER) and any(place[-1] in job.ADDRESS for place in _public_changes(theirs)):
+        yield "Under Slurm and MPI, ours may meet at another address. To choose, set MASTER_ADDR and MASTER_PORT."
+    if "device" in fields(ours) - fields(theirs):
+        yield 'Ours also sets args.device, to this rank\'s own, such as "cuda:1".'
     if _asks_for_another_backend(theirs, ours):
         yield "Ours takes nccl if there is a GPU, and else gloo. To choose, set RANKWISE_BACKEND and RANKWISE_DEVICE."
+
+
+def makes_a_torch_device(path: Path) -> bool:
+    return _DEVICE in path.changes and head(path.changes[_DEVICE].term) == "device"
 
 
 def fields(path: Path) -> set[str]:
@@ -97,7 +108,7 @@ def _other_effects(path: Path) -> list[Step]:
         match effect:
             case ("call", ("name", name) | ("attr", _, name), arguments, keywords):
                 is_log = name.rpartition(".")[2] in ("info", "debug") and "log" in repr(effect[1]).lower()
-                is_print = name == "print" and all(key != "file" for key, _ in keywords[1:])
+                is_print = name == "print" and dict(keywords[1:]).get("file") in (None, ("name", "sys.stderr"))
                 return is_log or is_print or (name == "os.system" and arguments[1:] == ("nvidia-smi -L",))
         return effect in (WAIT, MESSAGE) or head(effect) in ("join", "select")
 
@@ -124,18 +135,18 @@ def _is_own_gpu(path: Path, device: Term) -> bool:
 
 def _problems_with_options(theirs: Path, ours: Path) -> Iterator[str]:
     options, our_options = _options(theirs), _options(ours)
-    if options.pop("rank") != job.of_the_job(theirs, RANK):
+    if options.pop("rank", None) != job.of_the_job(theirs, RANK):
         yield "may join with another rank than the launcher's"
-    if options.pop("world_size") not in (job.of_the_job(theirs, SIZE), _GIVEN_SIZE):
+    if options.pop("world_size", None) not in (job.of_the_job(theirs, SIZE), _GIVEN_SIZE):
         yield "may join with another size than the launcher's"
-    if options.pop("init_method") not in (None, "env://", ("attr", _ARGS, "dist_url")) and _is_told_where(theirs):
+    if options.pop("init_method", None) not in (None, "env://", ("attr", _ARGS, "dist_url")) and _is_told_where(theirs):
         yield "meets at another address than the launcher's"
     limit = our_options.pop("timeout", DEFAULT_TIMEOUT)
     if _seconds(options.pop("timeout", None)) > limit:
         yield f"may allow a longer wait than our {limit:.0f} s. Move its timeout to RANKWISE_TIMEOUT"
     selects_gpu = any(head(step.term) == "select" for step in theirs.effects)
     if _asks_for_another_backend(theirs, ours) and (
-        _our_backend(ours) or (selects_gpu and options["backend"] == "gloo")
+        _our_backend(ours) or (selects_gpu and options.get("backend") == "gloo")
     ):
         yield "may choose another backend than ours"
     if options | {"backend": None} != our_options | {"backend": None}:
@@ -145,6 +156,10 @@ def _problems_with_options(theirs: Path, ours: Path) -> Iterator[str]:
 def _is_told_where(path: Path) -> bool:
     """Under the other launchers, ours finds an address itself, and any is as good as the copy's."""
     return bool(path.choices.get(job.LAUNCHER) == "torchrun")
+
+
+def _is_from_args(term: Term) -> bool:
+    return any(head(part) == "attr" and part[1] == _ARGS for part in terms.walk(term))
 
 
 def _our_backend(ours: Path) -> Term:
@@ -174,11 +189,11 @@ def _seconds(timeout: Term) -> float:
 
 def _in_changes(theirs: Path, ours: Path) -> Iterator[Difference]:
     for place, (term, line) in _public_changes(theirs).items():
-        if place[-1] in job.ADDRESS and _is_told_where(theirs):
+        if place[-1] in job.ADDRESS and (_is_told_where(theirs) or _is_from_args(term)):
             yield Difference(line, "meets at another address than the launcher's")
         elif place not in ours.changes:
             yield Difference(line, DOES_MORE, agreed=100)
-        elif (place[-1], term) == ("WORLD_SIZE", terms.text(_GIVEN_SIZE)):
+        elif (place[-1], term) in _AS_GOOD:
             continue
         elif not terms.matches(term, ours.changes[place].term):
             text = "changes print in another way than ours" if place == PRINT else "may set another value than ours"

@@ -1,16 +1,16 @@
 """Finding a repo's pasted files, and deciding for each what goes and what stays."""
 
 import ast
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from rankwise.migration import catalog
+from rankwise.migration import catalog, objections
 from rankwise.migration.comparison import Evidence, compare
 from rankwise.migration.repo import Repo
 from rankwise.migration.source import Defined, Definition, Source
 from rankwise.migration.tracing.paths import Unsure
-from rankwise.migration.tracing.tracer import METER_CLASSES
 from rankwise.migration.uses import Uses
 
 Verdict = Evidence | str  # Or the reason to stay.
@@ -27,36 +27,58 @@ class Swap:
     going: Mapping[str, Evidence]
     staying: Mapping[str, str]
     """With the reason."""
-    unused: list[str]
+    unused: Sequence[str] = ()
     """The helpers that only what goes has used."""
+
+    def keeping(self, name: str, reason: str) -> "Swap":
+        reasons = {**self.staying, name: reason}
+        going = {each: evidence for each, evidence in self.going.items() if each != name}
+        return replace(self, going=going, staying={n: reasons[n] for n in self.source.definitions if n in reasons})
+
+    def definitions(self, names: Iterable[str]) -> list[Defined]:
+        return [Defined(self.source, self.source.definitions[name]) for name in names]
 
 
 def plan_swaps(repo: Repo, only: str | None = None) -> list[Swap]:
     patterns = (*_MAY_BE_PASTED, _IMPORTS_A_DROP_IN)
     sources = {source.path: source for pattern in patterns for source in repo.mentioning(pattern)}
-    swaps = (_plan(repo, source) for path, source in sorted(sources.items()) if only in (None, path))
-    return [swap for swap in swaps if swap]
+    chosen = [source for path, source in sorted(sources.items()) if only in (None, path) and not _is_rankwise(path)]
+    swaps = [swap for source in chosen if (swap := _by_evidence(repo, source))]
+    while True:  # What stays may use, or assign, something else that was to go.
+        swaps = [replace(swap, unused=_unused_helpers(repo, swap)) for swap in swaps]
+        gone = [each for swap in swaps for each in swap.definitions([*swap.going, *swap.unused])]
+        checked = [_after_objections(Uses(repo, swap.source, gone), swap) for swap in swaps]
+        if checked == swaps:
+            return swaps
+        swaps = checked
 
 
-def _plan(repo: Repo, source: Source) -> Swap | None:
-    names = [name for name in source.definitions if name in catalog.ALL_NAMES]
+def _is_rankwise(path: str) -> bool:
+    return any(f"/rankwise/{package}/" in f"/{path}" for package in ("compat", "migration"))
+
+
+def _by_evidence(repo: Repo, source: Source) -> Swap | None:
+    names = [
+        name
+        for name, node in source.definitions.items()
+        if name in catalog.ALL_NAMES and not _joins_by_us(source, node)
+    ]
     imported = [
-        module
-        for module in catalog.MODULES
-        if any(f"{module}.{name}" in source.imports.values() for name in (*catalog.MODULES[module], "*"))
+        module for module in catalog.MODULES if module in (each.rpartition(".")[0] for each in source.imports.values())
     ]
     if not imported and not (set(names) - catalog.COMMON_WORDS and b"dist" in source.content):
         return None
-    module, verdicts = _best_module(repo, source, names, imported[:1] or list(catalog.MODULES))
+    module, verdicts = _best_module(repo, source, names, imported[-1:] or list(catalog.MODULES))
     going = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Evidence)}
-    if not (going or imported or b"distributed" in source.content):
-        return None
     staying = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, str)}
-    while objection := next(_objections(repo, source, module, going, staying), None):
-        name, staying[name] = objection
-        del going[name]
-    in_order = {name: staying[name] for name in names if name in staying}
-    return Swap(source, module, going, in_order, _unused_helpers(repo, source, going))
+    return Swap(source, module, going, staying) if going or imported or b"distributed" in source.content else None
+
+
+def _joins_by_us(source: Source, node: Definition) -> bool:
+    """Then the user has swapped it by hand, and kept lines of their own around ours."""
+    called = [dotted for dotted, _ in source.calls(node) if dotted.startswith("rankwise.")]
+    references = filter(None, map(catalog.find, called))
+    return "rankwise.init" in called or any(catalog.mark(each.node, "joins") for each in references)
 
 
 def _best_module(repo: Repo, source: Source, names: list[str], modules: list[str]) -> tuple[str, dict[str, Verdict]]:
@@ -101,48 +123,23 @@ def _first_known(source: Source) -> int:
     return min(node.lineno for name, node in source.definitions.items() if name in catalog.ALL_NAMES)
 
 
-def _objections(
-    repo: Repo, source: Source, module: str, going: Mapping[str, Evidence], staying: Mapping[str, str]
-) -> Iterator[tuple[str, str]]:
-    """A function that does the same as ours must still stay, if the code around it would notice the swap."""
-    gone = [source.definitions[name] for name in (*going, *_unused_helpers(repo, source, going))]
-    uses = Uses(repo, source, gone)
-    for name, evidence in going.items():
-        for needed in evidence.names & {*METER_CLASSES} & {*source.bindings} - {*going}:
-            yield name, f"it uses this file's {needed}, which stays"
-        for kept in staying if evidence.differences else ():
-            if any(source.definitions[kept] in source.ancestors(node) for node in source.nodes_with(name)):
-                yield name, f"{kept} stays and uses it, and ours is not quite the same"
-        for reason in _objections_of_callers(uses, name, evidence, source, catalog.reference(module, name)):
-            yield name, reason
-
-
-def _objections_of_callers(uses: Uses, name: str, evidence: Evidence, source: Source, ours: Defined) -> Iterator[str]:
-    for needed in sorted(evidence.names & {*source.bindings}):
-        yield from (f"it uses {needed}, which {site} replaces" for site in uses.assigning(needed))
-    for state in sorted(evidence.private_state):
-        yield from (f"it sets {state}, which {site} uses, and ours does not" for site in uses.reading(state))
-    yield from (f"{site} calls it with arguments that ours does not take" for site in uses.misfits(name, ours))
-    for function, keyword in sorted(evidence.renamed):
-        yield from (
-            f"{site} may pass {keyword}=, which ours calls otherwise" for site in uses.passing(function, keyword)
+def _after_objections(uses: Uses, swap: Swap) -> Swap:
+    for name, evidence in swap.going.items():
+        reasons = itertools.chain(
+            objections.in_the_file(swap.source, name, evidence, swap.going, swap.staying),
+            objections.in_the_repo(uses, swap.source, name, evidence, catalog.reference(swap.module, name)),
         )
-    if evidence.differs_before_joining:
-        yield from (
-            f"{site} calls it before there is a group, where ours differs" for site in uses.before_joining(name)
-        )
-    if ours.node.name == "barrier":
-        yield from (f"{site} may pair it with torch's own barrier" for site in uses.paired_with_torchs_barrier(name))
-    for field in sorted(evidence.extra_fields):
-        yield from (f"ours also sets args.{field}, which {site} may notice" for site in uses.noticing_field(field))
+        if reason := next(reasons, None):
+            swap = swap.keeping(name, reason)
+    return swap
 
 
-def _unused_helpers(repo: Repo, source: Source, going: Mapping[str, Evidence]) -> list[str]:
-    unused = {name for each in going.values() for name in each.names if name in source.definitions}
-    unused -= catalog.ALL_NAMES
+def _unused_helpers(repo: Repo, swap: Swap) -> list[str]:
+    defined = swap.source.definitions
+    unused = {name for each in swap.going.values() for name in each.names if name in defined} - catalog.ALL_NAMES
     while True:
-        uses = Uses(repo, source, [source.definitions[name] for name in (*going, *unused)])
+        uses = Uses(repo, swap.source, swap.definitions([*swap.going, *unused]))
         used = {name for name in unused if any(uses.of(name))}
         if not used:
-            return [name for name in source.definitions if name in unused]
+            return [name for name in defined if name in unused]
         unused -= used

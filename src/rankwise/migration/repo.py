@@ -7,7 +7,7 @@ import re
 import stat
 import symtable
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -23,7 +23,8 @@ class Repo:
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self.skipped: Counter[str] = Counter()
+        self.skipped: dict[str, list[str]] = defaultdict(list)
+        """The paths, by reason."""
         self._contents = dict(self._read_all())
         self._sources: dict[str, Source | None] = {}
 
@@ -72,16 +73,21 @@ class Repo:
                     self._sources[path] = Source(path, self._contents[path])
                 except (RecursionError, MemoryError):
                     self._sources[path] = None
-                    self.skipped["syntax error"] += 1
+                    self.skipped["syntax error"].append(path)
             if source := self._sources[path]:
                 yield source
 
     def _read_all(self) -> Iterator[tuple[str, bytes]]:
-        for folder, folders, files in os.walk(self.root, onerror=lambda _: self.skipped.update(["unreadable"])):
+        for folder, folders, files in os.walk(
+            self.root, onerror=lambda error: self._skip(error.filename, "unreadable")
+        ):
             folders[:] = sorted(name for name in folders if self._is_entered(Path(folder, name)))
             for file in (Path(folder, name) for name in sorted(files) if name.endswith(".py")):
                 if not self._is_link(file) and (content := self._read(file)) is not None:
                     yield file.relative_to(self.root).as_posix(), content
+
+    def _skip(self, path: Path | str, reason: str) -> None:
+        self.skipped[reason].append(Path(path).relative_to(self.root).as_posix())
 
     def _is_entered(self, folder: Path) -> bool:
         if self._is_link(folder):
@@ -89,7 +95,7 @@ class Repo:
         if folder.name.endswith("-packages") or any(
             os.path.exists(folder / each) for each in ("pyvenv.cfg", "conda-meta")
         ):
-            self.skipped["virtual environment"] += 1
+            self._skip(folder, "virtual environment")
             return False
         return folder.name not in _NOT_ITS_CODE
 
@@ -98,7 +104,7 @@ class Repo:
         if not os.path.islink(path):
             return False
         if not Path(os.path.realpath(path)).is_relative_to(self.root):
-            self.skipped["link out of the repo"] += 1
+            self._skip(path, "link out of the repo")
         return True
 
     def _read(self, file: Path) -> bytes | None:
@@ -118,7 +124,7 @@ class Repo:
             problem = "not UTF-8"
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             problem = "syntax error"
-        self.skipped[problem] += 1
+        self._skip(file, problem)
         return None
 
 

@@ -2,17 +2,18 @@
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from rankwise.migration import catalog
 from rankwise.migration.repo import Repo
-from rankwise.migration.source import Defined, Definition, Source, first_line, last_name
+from rankwise.migration.source import Defined, Source, first_line, last_name
 from rankwise.migration.tracing.binding import keyword_only, positional
 
 _JOINS = ("init_distributed_mode", "init_process_group")
-_SERIALISERS = ("json.dump", "json.dumps", "yaml.dump", "yaml.safe_dump")
+_TORCHS_BARRIER = "torch.distributed.barrier"
+_VALUES_IN_ORDER = r"(, \w+\)? = |\b(list|tuple|zip|next|enumerate)\(|\*)[^\n]*\.values\(\)"
 
 
 class Site(NamedTuple):
@@ -24,24 +25,25 @@ class Site(NamedTuple):
 
 
 class Uses:
-    """`gone` are the pasted file's definitions that will not run any more: what they do is left out."""
+    """`gone` are the definitions that will not run any more, in any file: what they do is left out."""
 
-    def __init__(self, repo: Repo, pasted: Source, gone: Sequence[Definition] = ()) -> None:
-        self._repo, self._pasted = repo, pasted
-        self._gone = [range(first_line(node), (node.end_lineno or 0) + 1) for node in gone]
+    def __init__(self, repo: Repo, pasted: Source, gone: Iterable[Defined] = ()) -> None:
+        self.repo, self._pasted = repo, pasted
+        self._gone = [(source, range(first_line(node), (node.end_lineno or 0) + 1)) for source, node in gone]
         path = PurePosixPath(pasted.path)
         self._stem = path.stem
         self._module_names = {path.stem, *path.parent.parts}  # A package may pass the names on.
 
-    def _sites(self, word: str, *nearby: str) -> Iterator[Site]:
-        for source in self._repo.mentioning(*nearby, word=word):
-            for node in source.nodes_with(word):
-                if source is not self._pasted or not any(node.lineno in lines for lines in self._gone):
-                    yield Site(source, node)
+    def sites(self, word: str, *nearby: str) -> Iterator[Site]:
+        """Each name, attribute or string that is `word`, in the files in which the patterns `nearby` match."""
+        for source in self.repo.mentioning(*nearby, word=word):
+            gone = [lines for each, lines in self._gone if each is source]
+            nodes = source.nodes_with(word)
+            yield from (Site(source, node) for node in nodes if not any(node.lineno in lines for lines in gone))
 
     def of(self, name: str) -> Iterator[Site]:
         """Where the pasted file's `name` is read, assigned or imported."""
-        for site in self._sites(name):
+        for site in self.sites(name):
             source, node = site
             if isinstance(node, ast.ImportFrom):
                 if last_name(node.module or "") in (*self._module_names, "") and not _is_foreign(node.module or ""):
@@ -63,7 +65,7 @@ class Uses:
         for site in self.of(name):
             if isinstance(site.node, ast.Attribute) and not isinstance(site.node.ctx, ast.Load):
                 yield site
-        for site in self._sites(name):
+        for site in self.sites(name):
             source, node = site
             parent = next(source.ancestors(node))
             if isinstance(node, ast.Global) and source is self._pasted:
@@ -75,7 +77,7 @@ class Uses:
 
     def reading(self, name: str) -> Iterator[Site]:
         """Where a variable of the file, an environment variable or a field of that name may be read."""
-        for site in self._sites(name):
+        for site in self.sites(name):
             is_own = site.source is self._pasted
             if not isinstance(site.node, ast.Name) or (is_own and isinstance(site.node.ctx, ast.Load)):
                 yield site
@@ -93,8 +95,8 @@ class Uses:
     def passing(self, function: str, keyword: str) -> Iterator[Site]:
         """Where that function or method may be given that keyword, through `partial` or `getattr` too."""
         given = rf"{keyword} *="
-        by_name = self._repo.mentioning(given, word=function)
-        by_getattr = self._repo.mentioning(rf"getattr\([\w.]*{re.escape(self._stem)}\b", given)
+        by_name = self.repo.mentioning(given, word=function)
+        by_getattr = self.repo.mentioning(rf"getattr\([\w.]*{re.escape(self._stem)}\b", given)
         for source in (*by_name, *by_getattr):
             for dotted, call in source.calls():
                 names = {dotted, *map(source.dotted, call.args[:1])}
@@ -112,25 +114,21 @@ class Uses:
                 yield site
 
     def paired_with_torchs_barrier(self, name: str) -> Iterator[Site]:
-        """Where some ranks may wait in ours for others that wait in torch's. The two do not meet."""
-        for site, call in self.calls(name):
-            source, scope = site.source, site.source.scope_of(call)
-            torchs = [each for dotted, each in source.calls(scope) if dotted == "torch.distributed.barrier"]
-            if _depends_on_the_rank(source, call) and any(_depends_on_the_rank(source, each) for each in torchs):
-                yield site
+        """Where some ranks may wait in ours for others that wait in torch's. The two do not meet.
 
-    def noticing_field(self, field: str) -> Iterator[Site]:
-        """Where the program may go another way, now that `args.<field>` is set."""
-        for site in self._sites(field, rf"args\.{field}"):
-            source, node = site
-            is_read = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
-            if is_read and source.dotted(node).endswith(f"args.{field}") and _notices(source, node, field):
+        A function in which the rank decides between two calls of the same barrier is taken to pair those.
+        """
+        ours = [site for site, _ in self.calls(name)]
+        torchs = [site for site in self.sites("barrier") if site.source.dotted(site.node) == _TORCHS_BARRIER]
+        for sites in (ours, torchs) if ours and torchs else ():
+            by_rank = {site: site.source.scope_of(site.node) for site in sites if _depends_on_the_rank(*site)}
+            yield from (site for site, scope in by_rank.items() if [*by_rank.values()].count(scope) == 1)
+
+    def taking_values_in_order(self, name: str) -> Iterator[Site]:
+        """Where a function that calls it unpacks or lists some dict's values."""
+        for site, call in self.calls(name):
+            if re.search(_VALUES_IN_ORDER, ast.unparse(site.source.scope_of(call))):
                 yield site
-        if field == "device" and not any(self._repo.mentioning("--device")):  # A torch.device is no JSON.
-            for source in self._repo.mentioning("init_distributed_mode"):
-                for dotted, call in source.calls():
-                    if dotted in _SERIALISERS and {"vars(args)", "args.__dict__"} & {*map(ast.unparse, call.args)}:
-                        yield Site(source, call)
 
 
 def _is_foreign(module: str) -> bool:
@@ -140,24 +138,3 @@ def _is_foreign(module: str) -> bool:
 def _depends_on_the_rank(source: Source, node: ast.AST) -> bool:
     tests = (ast.unparse(each.test).lower() for each in source.ancestors(node) if isinstance(each, ast.If))
     return any(word in test for test in tests for word in ("rank", "is_main", "master", "primary"))
-
-
-def _notices(source: Source, node: ast.AST, field: str) -> bool:
-    """`device` gains an index. `gpu` and `local_rank` stop being None or -1. The counts replace the parser's."""
-    if field in ("n_gpu", "cpu_cont"):
-        return True
-    match next(source.ancestors(node)):
-        case ast.Compare() as comparison:
-            others = ast.unparse(comparison).replace(ast.unparse(node), "")
-            if field == "device":
-                return "cuda" in others and not (isinstance(comparison.ops[0], ast.In) and comparison.left is not node)
-            is_ordered = not isinstance(comparison.ops[0], ast.Eq | ast.NotEq) and field in ("gpu", "local_rank")
-            return field in ("gpu", "local_rank", "rank") and ("None" in others or "-1" in others or is_ordered)
-        case ast.keyword("device_type") | ast.BinOp() | ast.Subscript():
-            return field == "device"
-        case ast.FormattedValue() as shown:
-            return field == "device" and f"{ast.unparse(node)}}}:" in ast.unparse(next(source.ancestors(shown)))
-        case ast.Call(function, [first, *more]) if first is node and field == "device":
-            name = last_name(source.dotted(function))
-            return name in ("autocast", "GradScaler") or (name == "device" and bool(more))
-    return False

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from rankwise.migration.references.marks import ANY, any_messages, variant_of
-from rankwise.migration.references.queries import get_rank, get_world_size
+from rankwise.migration.references.queries import dev, get_rank, get_world_size
 
+_SORTS_THE_KEYS = "Ours sorts the keys."
 _ON_EVERY_RANK = "Ours gives the result on every rank, and not on rank 0 alone."
 
 
@@ -155,7 +156,7 @@ def _total(tensor: Any) -> Any:
 
 
 def reduce_sum(tensor: Any) -> Any:
-    return _total(tensor.clone())
+    return _total(tensor.clone()) if dist.is_initialized() else tensor
 
 
 def reduce_tensor(tensor: Any, n: Any = None) -> Any:
@@ -163,43 +164,50 @@ def reduce_tensor(tensor: Any, n: Any = None) -> Any:
 
 
 def all_reduce_mean(x: Any) -> Any:
-    return x if get_world_size() == 1 else (_total(torch.tensor(x)) / get_world_size()).item()
+    return x if get_world_size() == 1 else (_total(torch.tensor(x, device=dev())) / get_world_size()).item()
 
 
 def reduce_across_processes(val: Any) -> Any:
-    return _total(torch.tensor(val))
+    return _total(torch.tensor(val, device=dev())) if dist.is_initialized() else torch.tensor(val)
 
 
 def reduce_dict(input_dict: Any, average: bool = True) -> Any:
-    return input_dict if get_world_size() == 1 else reduce_dict_alone_too(input_dict, average)
+    return input_dict if get_world_size() == 1 else _reduced(input_dict, sorted(input_dict), average)
 
 
-@variant_of("reduce_dict")
-def reduce_dict_alone_too(input_dict: Any, average: bool = True) -> Any:
-    divisor = get_world_size() if average else 1
-    return {key: reduce_sum(value.detach()) / divisor for key, value in _sorted_items(input_dict)}
-
-
-def _sorted_items(mapping: Any) -> Any:
-    return [(key, mapping[key]) for key in sorted(mapping)]
-
-
-@variant_of("reduce_dict", _ON_EVERY_RANK)
-def reduce_dict_on_rank_0(input_dict: Any, average: bool = True) -> Any:
+def _reduced(tensors: Any, keys: Any, average: bool, *, on_rank_0: bool = False) -> Any:
     def reduced(own: Any) -> Any:
-        dist.reduce(own, 0)
-        return own / get_world_size() if average and get_rank() == 0 else own
+        if on_rank_0:
+            dist.reduce(own, 0)
+        else:
+            _total(own)
+        return own / get_world_size() if average and not (on_rank_0 and get_rank()) else own
 
-    return {key: reduced(value.detach().clone()) for key, value in input_dict.items()}
+    return {key: reduced(tensors[key].detach().clone()) for key in keys}
+
+
+@variant_of("reduce_dict reduce_loss_dict", "With one rank, ours returns the dict itself.")
+def reduce_dict_alone_too(input_dict: Any, average: bool = True) -> Any:
+    return _reduced(input_dict, sorted(input_dict), average)
+
+
+@variant_of("reduce_dict reduce_loss_dict", _SORTS_THE_KEYS)
+def reduce_dict_unsorted(input_dict: Any, average: bool = True) -> Any:
+    return _reduced(input_dict, input_dict, average)
+
+
+@variant_of("reduce_dict reduce_loss_dict", _ON_EVERY_RANK)
+def reduce_dict_on_rank_0(input_dict: Any, average: bool = True) -> Any:
+    return _reduced(input_dict, sorted(input_dict), average, on_rank_0=True)
+
+
+@variant_of("reduce_dict reduce_loss_dict", _ON_EVERY_RANK, _SORTS_THE_KEYS)
+def reduce_dict_unsorted_on_rank_0(input_dict: Any, average: bool = True) -> Any:
+    return _reduced(input_dict, input_dict, average, on_rank_0=True)
 
 
 def reduce_loss_dict(loss_dict: Any) -> Any:
     return reduce_dict(loss_dict)
-
-
-@variant_of("reduce_loss_dict", _ON_EVERY_RANK)
-def reduce_loss_dict_on_rank_0(loss_dict: Any) -> Any:
-    return reduce_dict_on_rank_0(loss_dict)
 
 
 def scaled_all_reduce(tensors: Any, is_scale: bool = True) -> Any:

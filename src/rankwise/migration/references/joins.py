@@ -18,7 +18,8 @@ def _describe(args: Any) -> None:
     args.distributed = distributed
     args.rank, args.world_size = (rw.rank(), rw.world_size()) if distributed else (0, 1)
     args.gpu = args.local_rank = rw.local_rank() if distributed else 0
-    args.device, args.n_gpu = torch.device(ANY), torch.cuda.device_count()
+    args.device = torch.device("cuda", args.gpu) if torch.cuda.is_available() else torch.device("cpu")
+    args.n_gpu = torch.cuda.device_count()
     args.cpu_cont = args.dist_url = args.dist_backend = ANY
 
 
@@ -125,7 +126,7 @@ def setup_dist() -> None:
 @variant_of("setup_dist", "Ours selects this rank's GPU, and does not hide the others.")
 def setup_dist_hiding_gpus() -> None:
     rw.init()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ANY
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(rw.rank() % ANY)
 
 
 @joins()

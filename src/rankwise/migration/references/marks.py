@@ -13,8 +13,8 @@ def any_messages() -> None:
     """A copy may print and warn as it likes on this path."""
 
 
-def variant_of(name: str, difference: str = "") -> Callable[[Function], Function]:
-    """A copy may also do this, on any of its paths. The user is told the `difference`, if it can be noticed."""
+def variant_of(names: str, *differences: str) -> Callable[[Function], Function]:
+    """A copy may also do this, on any of its paths. The user is told the `differences` that can be noticed."""
     return lambda function: function
 
 

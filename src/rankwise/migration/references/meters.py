@@ -22,6 +22,10 @@ class SmoothedValue:
         self.deque, self.count, self.total = deque(maxlen=window_size), 0, 0.0
         self.fmt = fmt or "{median:.4f} ({global_avg:.4f})"
 
+    @variant_of("__init__")
+    def init_without_a_format(self, window_size: int = 20) -> None:
+        self.deque, self.count, self.total = deque(maxlen=window_size), 0, 0.0
+
     def update(self, value: Any, n: int = 1) -> None:
         self.deque.append(value)
         self.count += n

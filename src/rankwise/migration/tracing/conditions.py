@@ -25,6 +25,8 @@ def is_true(path: Path, term: Term) -> bool:
     match term:
         case ("list" | "tuple" | "dict" | "text", *items):
             return bool(items)
+        case ("for", ("range", ("size" | "size of", *_)), _):
+            return True
         case (kind, *_) if kind in LEAST:
             return not is_equal(path, term, 0)
     return bool(term if is_constant(term) else path.choose(("true", term)))
@@ -78,6 +80,8 @@ def contains(path: Path, container: Term, member: Term) -> bool:
 
 
 def compare(path: Path, operator: ast.cmpop, left: Term, right: Term) -> bool:
+    if left == right and has(left, "arg", "args", "kwargs"):  # `x != x` asks whether it is NaN.
+        return bool(path.choose(("is nan", left))) == isinstance(operator, ast.NotEq | ast.IsNot)
     match operator:
         case ast.Eq() | ast.Is():
             return is_equal(path, left, right)

@@ -102,13 +102,9 @@ def set_item(path: Path, target: Value, key: Term, item: Term) -> None:
     if source is None and head(target.term) == "dict" and is_constant(key):
         path.change(target, ("dict", *(dict(target.term[1:]) | {key: item}).items()))
     elif source is not None and target.term == EMPTY_DICT:
-        path.change(target, dict_for(source, key, item))
+        path.change(target, ("dict for", source, key, item))
     else:
         path.change(target, ("with", target.term, key, item))
-
-
-def dict_for(source: Term, key: Term, item: Term) -> Term:
-    return ("dict for", terms.without(source, "sorted"), key, item)  # Dicts are equal in any order.
 
 
 def _loops_since(path: Path, value: Value) -> Term:

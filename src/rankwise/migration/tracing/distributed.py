@@ -15,10 +15,10 @@ _EXPORTS = {"RANK": RANK, "WORLD_SIZE": SIZE, "LOCAL_RANK": LOCAL_RANK, "LOCAL_W
 
 def _communicate(path: Path, group: Value) -> tuple[Term, Term]:
     """The group and its size."""
-    size = job.size_of(path, group.term)
+    members, size = job.named_group(path, group.term), job.size_of(path, group.term)
     if size != 1:
-        path.cause(WAIT)
-    return job.named_group(path, group.term), size
+        path.cause(WAIT if members is None else (*WAIT, members))
+    return members, size
 
 
 def _barrier(path: Path, group: Value = _NONE, device_ids: Value = _NONE) -> None:

@@ -31,7 +31,6 @@ _KEEP_BYTES = re.compile(
 _BLANKS = re.compile(r"torch\.(empty|zeros|ones)(_like)?")
 _FLOATS = (None, *(("name", f"torch.{name}") for name in ("float", "float32", "float64", "double")))
 _SHARE_ELEMENTS = ("zip", "enumerate", "sorted")
-_CONSOLES = (("name", "sys.stdout"), ("name", "sys.stderr"))
 _signature = functools.cache(inspect.signature)
 
 
@@ -68,7 +67,7 @@ def _refuse_change(new: Term) -> None:
 
 
 def unknown_call(path: Path, called: Term, arguments: Arguments) -> Value:
-    path.cause(called)
+    path.cause(called if path.tracks_gradients else ("without gradients", called))
     for argument in arguments:
         if argument.term == EMPTY_LIST:
             argument.term = FILLED
@@ -83,7 +82,7 @@ def _asks_for_hosts(called: Term) -> bool:
 def _is_message(name: str, given: list[Term], named: dict[str, Term]) -> bool:
     """A `print` that passes on the caller's arguments is the function's purpose, and no mere message."""
     if name == "print":
-        is_plain = named.keys() <= {"flush", "file", "sep"} and named.get("file", _CONSOLES[0]) in _CONSOLES
+        is_plain = named.keys() <= {"flush", "sep"}
         return is_plain and ("star", terms.ARGS) not in given
     return name in ("warnings.warn", "logging.warning", "loguru.logger.warning")
 
@@ -136,7 +135,7 @@ def _builtin(path: Path, name: str, given: list[Term], named: dict[str, Term]) -
         case "list" | "tuple", [operand]:
             return ("for", *containers.any_element(operand)) if items is None else (name, *items)
         case "dict", [("zip", _, _) as pairs] if head(element := containers.any_element(pairs)[1]) == "tuple":
-            return containers.dict_for(containers.any_element(pairs)[0], *element[1:])
+            return ("dict for", containers.any_element(pairs)[0], *element[1:])
         case ("range" | "sorted" | "enumerate", [_]) | ("zip", [_, *_]):
             return (name, *given)
         case "isinstance", [operand, kinds]:
@@ -172,6 +171,7 @@ def _tensor_function(path: Path, name: str, given: list[Term], named: dict[str, 
         case "pickle.loads" | "torch.load", [operand] if is_bytes(operand):
             return _unpickled(operand)
         case "torch.tensor" | "torch.as_tensor" | "torch.IntTensor" | "torch.LongTensor", [numbers]:
+            path.uses_float64 |= named.get("dtype") in _FLOATS[-2:]
             return _tensor_of(numbers, named.get("dtype", name if name.endswith("Tensor") else None))
         case "torch.stack", [tensors, *_] if axis == 0:
             stacked = terms.copied(("stack", tensors))
@@ -213,7 +213,7 @@ def call_method(path: Path, owner: Value, name: str, arguments: Arguments, keywo
     given, named = [each.term for each in arguments], {key: each.term for key, each in keywords.items()}
     if name == "detach":
         return view_of(path, owner)
-    if _keeps_the_value(owner.term, name, [*given, *named.values()], named):
+    if _keeps_the_value(owner.term, name, [*given, *named.values()]):
         return owner
     if _changes_in_place(path, owner, name, given):
         for argument in arguments:
@@ -230,7 +230,7 @@ def call_method(path: Path, owner: Value, name: str, arguments: Arguments, keywo
     if name == "named_buffers" and named.get("recurse", True) and not given:
         return path.value(("buffers", _unwrapped(owner.term)))
     called = terms.call(("attr", owner.term, name), given, named)
-    if _is_local(owner.term) or (name in _PURE_METHODS):
+    if _root(owner.term) == "local" or (name in _PURE_METHODS and _root(owner.term) != "global"):
         return Value(called)
     if name == "warning" and "log" in repr(owner.term).lower():
         path.cause(MESSAGE)
@@ -248,18 +248,19 @@ def take_keyword(keywords: Value, name: Term, default: Term) -> Term:
     return ("keyword", name, default)
 
 
-def _keeps_the_value(term: Term, name: str, given: list[Term], named: dict[str, Term]) -> bool:
+def _keeps_the_value(term: Term, name: str, given: list[Term]) -> bool:
     """A move between devices matters only for a tensor that came from the caller."""
-    if name in ("contiguous", "wait"):
+    if name == "contiguous" or (name, term) == ("wait", ("work",)):
         return True
     if is_bytes(term) and name in ("clone", "numpy", "tobytes", "tolist", "getbuffer", "getvalue"):
         return True
-    is_move = name in ("cpu", "cuda") or (name == "to" and all(map(_is_device, given)) and "dtype" not in named)
+    is_move = name in ("cpu", "cuda") or (name == "to" and (is_bytes(term) or all(map(_is_device, given))))
     return is_move and (is_bytes(term) or head(term) in ("tensor", "blank"))
 
 
 def _is_device(term: Term) -> bool:
-    return bool(head(term) != "name")  # Such as torch.half.
+    """A constant is such as "cuda" or `non_blocking`'s True: a dtype never is one."""
+    return terms.is_constant(term) or head(term) in ("device", "text", "local rank") or "device" in repr(term[:3])
 
 
 def _changes_in_place(path: Path, owner: Value, name: str, given: list[Term]) -> bool:
@@ -323,8 +324,8 @@ def _unwrapped(model: Term) -> Term:
     return model
 
 
-def _is_local(term: Term) -> bool:
-    """Whether it comes from an object that only this function has, such as a socket or a meter for timing."""
+def _root(term: Term) -> Term:
+    """The kind of object that it comes from. A "local" one, such as a socket, is this function's alone."""
     while head(term) in ("attr", "item", "each", "call"):
         term = term[1]
-    return bool(head(term) == "local")
+    return head(term)

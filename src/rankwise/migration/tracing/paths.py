@@ -53,7 +53,9 @@ class Path:
     choices: dict[Term, Any]
     """The answer to each open question. Those that it did not start with are added as they come up."""
     untried: list[dict[Term, Any]] = field(default_factory=list)
-    last_question: Term = None
+    asked: list[Term] = field(default_factory=list)
+    guards: list[list[Term]] = field(default_factory=list)
+    """The questions in the test of each `if` that is open. After an exception: those that led to it."""
     effects: list[Step] = field(default_factory=list)
     changes: dict[Term, Step] = field(default_factory=dict)
     result: Step = field(default=Step(None, 0))
@@ -64,8 +66,8 @@ class Path:
     statements: set[ast.stmt] = field(default_factory=set)
     loops: list[Term] = field(default_factory=list)
     steps: int = 0
-    writes: int = 0
     tracks_gradients: bool = True
+    uses_float64: bool = False
     has_joined: bool = False
     has_read_the_rank: bool = False
 
@@ -74,7 +76,7 @@ class Path:
         if question not in self.choices:
             self.untried += [{**self.choices, question: other} for other in answers[1:]]
             self.choices[question] = answers[0]
-        self.last_question = question
+        self.asked.append(question)
         return self.choices[question]
 
     def count_step(self, term: Term) -> None:
@@ -85,8 +87,7 @@ class Path:
             raise Unsure("has a value that is too large to follow")
 
     def cause(self, effect: Term) -> None:
-        self.writes += 1
-        if not (effect in (WAIT, MESSAGE) and self.effects and self.effects[-1].term == effect):
+        if not (terms.head(effect) in (*WAIT, *MESSAGE) and self.effects and self.effects[-1].term == effect):
             self.effects.append(Step(effect, self.line))
 
     def value(self, term: Term, on_change: Callable[[Term], None] | None = None) -> Value:
@@ -95,14 +96,12 @@ class Path:
         return Value(self.changes[term].term if term in self.changes else term, term, on_change, len(self.loops))
 
     def write(self, place: Term, term: Term) -> None:
-        self.writes += 1
         self.changes[place] = Step(terms.without(term, "detached", "copy"), self.line)
 
     def change(self, value: Value, term: Term) -> None:
         if value.is_stored:
             raise Unsure("changes a value that is also in a list or a dict")
         self.count_step(term)
-        self.writes += 1
         value.term = term
         if value.place is not None:
             self.write(value.place, term)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rankwise.migration.source import imported_names, walk_scope
@@ -16,6 +16,7 @@ from rankwise.migration.tracing.terms import Term, head
 if TYPE_CHECKING:
     from rankwise.migration.tracing.tracer import Tracer
 
+_MAY_ACT = (ast.Call, ast.Yield, ast.AugAssign, ast.Attribute, ast.Subscript, ast.Raise, ast.Assert, ast.Return)
 NO_GRAD = ("torch.no_grad", "torch.inference_mode")
 
 
@@ -60,7 +61,8 @@ def _execute(tracer: Tracer, node: ast.stmt, scope: Scope) -> None:
         case ast.Return(value):
             raise Return(tracer.evaluate(value, scope) if value else Value(None))
         case ast.If(test, body, otherwise):
-            run(tracer, body if tracer.holds(test, scope) else otherwise, scope)
+            with _guarded(tracer, test, scope) as holds:
+                run(tracer, body if holds else otherwise, scope)
         case ast.For(target, iterable, body, []):
             loop(tracer, target, iterable, scope, lambda: run(tracer, body, scope), body)
         case ast.With(items, body):
@@ -73,8 +75,9 @@ def _execute(tracer: Tracer, node: ast.stmt, scope: Scope) -> None:
                 raise
             run(tracer, final, scope)
         case ast.Assert(test):
-            if not tracer.holds(test, scope):
-                raise Raises(on_purpose=True)
+            with _guarded(tracer, test, scope) as holds:
+                if not holds:
+                    raise Raises(on_purpose=True)
         case ast.Raise():
             raise Raises(on_purpose=True)
         case ast.Break():
@@ -93,6 +96,19 @@ def _execute(tracer: Tracer, node: ast.stmt, scope: Scope) -> None:
             pass
         case _:
             raise Unsure("has a kind of statement that we do not follow")
+
+
+@contextlib.contextmanager
+def _guarded(tracer: Tracer, test: ast.expr, scope: Scope) -> Iterator[bool]:
+    path, start = tracer.path, len(tracer.path.asked)
+    holds = tracer.holds(test, scope)
+    path.guards.append(path.asked[start:])
+    try:
+        yield holds
+    except (Return, _Break, _Continue):
+        path.guards.pop()
+        raise
+    path.guards.pop()
 
 
 def _with(tracer: Tracer, items: Sequence[ast.withitem], body: Sequence[ast.stmt], scope: Scope) -> None:
@@ -134,11 +150,10 @@ def loop(
     _forget_assigned(body, scope)
     path.loops.append(source)
     _assign(tracer, target, containers.element_value(path, whole, element), scope)
-    writes = path.writes
     try:
         turn()
     except (_Break, Return) as early:
-        if path.writes > writes or isinstance(early, Return):
+        if isinstance(early, Return) or not _only_searches(body):
             path.cause(("leaves the loop over", source))
         if isinstance(early, Return):
             raise
@@ -146,6 +161,11 @@ def loop(
         pass
     path.loops.pop()
     _forget_assigned(body, scope)
+
+
+def _only_searches(body: Sequence[ast.stmt]) -> bool:
+    """Then all that a `break` changes is the variables, which are unknown after the loop in any case."""
+    return not any(isinstance(node, _MAY_ACT) for node in walk_scope(body))
 
 
 def _forget_assigned(body: Sequence[ast.stmt], scope: Scope) -> None:

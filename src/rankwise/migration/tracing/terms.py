@@ -152,7 +152,7 @@ def operate(operator: str, left: Term, right: Term) -> Term:
             return ("for", ("range", right), element)
         case ("Add", str() | ("text", *_), _) | ("Add", _, str() | ("text", *_)):
             return text(left, right)
-        case ("Mod", 0, _):
+        case ("Mod", 0, _) | ("Mod", _, 1):
             return 0
         case ("Mod", ("rank",) | ("local rank",) | ("arg", _), ("gpus",)):  # How the copies guess the local rank.
             return LOCAL_RANK

@@ -38,10 +38,10 @@ class Tracer:
             Closure(node, Scope(self.source)), given, {k: path.value(v) for k, v in keywords.items()}
         ).term
         if head(result) == "function":
-            if path.last_question == job.HAS_GROUP or path.last_question == job.PLACE:
+            if job.HAS_GROUP in path.asked:
                 raise Unsure("reads the rank when it decorates, and ours at each call")
             result = self._later_call(result)
-        path.result = Step(terms.without(result, "copy"), self._result_line)
+        path.result = Step(result, self._result_line)
         if (replaced := path.changes.get(PRINT)) and head(replaced.term) == "function":
             path.changes[PRINT] = Step(self._later_call(replaced.term), replaced.line)
 
@@ -129,6 +129,9 @@ class Tracer:
             case ast.Compare(first, operators, others):
                 operands = itertools.pairwise(self.term(each, scope) for each in (first, *others))
                 return Value(all(self._compare(each, *pair) for each, pair in zip(operators, operands, strict=True)))
+            case ast.NamedExpr(ast.Name(name), named):
+                scope.variables[name] = self.evaluate(named, scope)
+                return scope.variables[name]
             case ast.IfExp(test, body, otherwise):
                 return self.evaluate(body if self.holds(test, scope) else otherwise, scope)
             case ast.List(items) | ast.Tuple(items):
@@ -147,7 +150,7 @@ class Tracer:
                 term, kind = self.term(shown, scope), None if conversion < 0 else chr(conversion)
                 return Value(("styled", term, self.term(style, scope) or "", kind) if style or kind else term)
             case ast.Yield(item):
-                path.cause(("yield", self.term(item, scope)))
+                path.cause(("yield", self.term(item, scope), path.tracks_gradients))
                 return Value(None)
         raise Unsure("has a kind of expression that we do not follow")
 
