@@ -59,15 +59,30 @@ class InMemoryBackend:
 
 
 class Twins(InMemoryBackend):
-    """What rank 0 sends is what it receives, but a combined value says which ranks it covers."""
+    """What a rank sends is what it receives. Combined values come for the ranges of ranks that the peer would have."""
+
+    def __init__(self, rank, size, mailbox):
+        super().__init__(rank, mailbox)
+        self.size = size
 
     def take(self, peer, tag):
         rounds, data = super().take(peer, tag)
         if data[0] & 0x7F == ord(")"):  # How marshal begins a short tuple.
             heading, partials = marshal.loads(data)
-            moved = marshal.dumps((heading, [(first + peer, stop + peer, value) for first, stop, value in partials]))
-            data = moved.ljust(len(data))
+            ranges = self._ranges(peer, (peer - self.rank) % self.size)
+            values = [marshal.loads(marshal.dumps(partials[-1][2])) for _ in ranges]  # So that they share no parts.
+            data = marshal.dumps((heading, [(*each, value) for each, value in zip(ranges, values, strict=True)]))
+            data += bytes(-len(data) % 64)  # As a real one is sent.
         return rounds, data
+
+    def _ranges(self, first, count):
+        """The nodes of the binary tree over the ranks that cover `count` of them."""
+        ranges = []
+        while count:
+            width = min(first & -first or self.size, 1 << count.bit_length() - 1)
+            ranges.append((first, first + width))
+            first, count = (first + width) % self.size, count - width
+        return sorted(ranges)
 
 
 def run_ranks(size, body):
@@ -83,13 +98,13 @@ def run_ranks(size, body):
 
 
 def run_among_twins(size, body):
-    """Run `body(0, group)` as one of `size` ranks that all pass the same. Gives the result and the Traffic.
+    """Run `body(1, group)` as one of `size` ranks that all pass the same. Gives the result and the Traffic.
 
-    For a small call and a power of two that is exact, at sizes that are too large for threads.
+    It is for a small call and a power of two that is too large for threads. Rank 1 is the one that receives most.
     """
     mailboxes = collections.defaultdict(queue.SimpleQueue)
-    backend = Twins(0, lambda sender, receiver, tag: mailboxes[tag])
-    return body(0, _communicator(backend, size)), backend.traffic
+    backend = Twins(1, size, lambda sender, receiver, tag: mailboxes[tag])
+    return body(1, _communicator(backend, size)), backend.traffic
 
 
 def _communicator(backend, size):

@@ -1,5 +1,6 @@
 """What a call costs in rounds, messages, peers and bytes."""
 
+import functools
 import math
 from unittest import mock
 
@@ -21,14 +22,14 @@ SMALL_CALLS = {
     "barrier": (lambda rank, group: rw.barrier("epoch", group=group), 12),
     "any_rank": (lambda rank, group: rw.any_rank(True, group=group), 12),
     "assert_same": (lambda rank, group: rw.assert_same(METRICS, group=group), 12),
-    "broadcast": (lambda rank, group: rw.broadcast("name", group=group), 50),
+    "broadcast": (lambda rank, group: rw.broadcast("name", 1, group=group), 50),
     "all_reduce": (lambda rank, group: rw.all_reduce({"loss": ROW, "count": 3}, group=group), 35),
     "all_gather": (lambda rank, group: rw.all_gather(ROW, group=group), 45),
     "all_gather of 8 fields": (lambda rank, group: rw.all_gather(FIELDS, group=group), 160),
     "all_gather of strings": (lambda rank, group: rw.all_gather((ROW, ["name"]), group=group), 100),
     "all_gather_object": (lambda rank, group: rw.all_gather_object({"rank": 1}, group=group), 50),
     "gather_object": (lambda rank, group: rw.gather_object({"rank": 1}, group=group), 50),
-    "average_metrics of 20": (lambda rank, group: rw.average_metrics(METRICS, group=group), 4),
+    "average_metrics of 20": (lambda rank, group: rw.average_metrics(METRICS, group=group), 6),
     "until_shortest": (lambda rank, group: next(rw.until_shortest([1], group=group)), 12),
     "until_longest": (lambda rank, group: next(rw.until_longest([1], group=group)), 12),
 }
@@ -143,3 +144,62 @@ def test_a_mismatch_stays_short_at_256_ranks():
     (text,) = set(run_ranks(256, body)[0])
     assert len(text.splitlines()) == 4
     assert "ranks 0-76, 78-255" in text
+
+
+@pytest.mark.ranks(1, timeout=300)
+def test_what_is_combined_on_the_way_stays_small_at_16384_ranks():
+    calls = [SMALL_CALLS[name][0] for name in ("barrier", "any_rank", "broadcast", "all_reduce", "until_shortest")]
+    calls += [SMALL_CALLS["average_metrics of 20"][0], lambda rank, group: rw.all_reduce(METRICS, group=group)]
+    assert max(run_among_twins(16384, call)[1].bytes_received for call in calls) < 32_000
+
+
+@pytest.mark.ranks(1, timeout=300)
+def test_a_sum_has_the_same_bits_whether_or_not_the_headers_are_equal():
+    def body(is_shuffled, rank, group):
+        items = [("a", torch.tensor([0.1, 1e8 * (-1) ** rank]) * (rank + 1)), ("b", 0.1 * rank), ("c", None)]
+        totals = rw.all_reduce(dict(items[:: -1 if is_shuffled and rank % 3 else 1]), group=group)
+        return *totals["a"].tolist(), totals["b"], totals["c"]
+
+    for size in (3, 17, 37):
+        plain, shuffled = (run_ranks(size, functools.partial(body, each))[0] for each in (False, True))
+        assert len({*plain, *shuffled}) == 1
+
+
+@pytest.mark.ranks(3)
+def test_an_overflow_on_the_way_is_raised_by_all_and_leaves_the_job_usable():
+    with pytest.raises(OverflowError):
+        rw.all_reduce(10**400 if rw.rank() else 0.5)
+    assert rw.all_reduce(torch.tensor(3e38)).isinf()
+
+
+@pytest.mark.ranks(2, 3)
+def test_many_small_leaves_share_their_messages():
+    send, size = count_sends(), rw.world_size()
+    value = {number: torch.full((rw.rank(), 9), number) for number in range(2000)}
+    assert_equal(rw.all_gather(value), {number: torch.full((sum(range(size)), 9), number) for number in range(2000)})
+    assert send.call_count <= 4 * math.ceil(math.log2(size))
+
+
+MANY_RANKS = """
+    import sys, torch, rankwise as rw
+
+    rank, size = rw.init().rank, rw.world_size()
+    assert rw.all_reduce({"count": 1, "sum": torch.tensor([rank])}) == {"count": size, "sum": sum(range(size))}
+    assert rw.average_metrics({"loss": rank}) == {"loss": (size - 1) / 2}
+    assert (rw.broadcast(rank, size - 2), rw.any_rank(rank == 5), rw.all_ranks(rank != 5)) == (size - 2, True, False)
+    try:
+        rw.all_reduce(torch.ones(1, dtype=torch.long if rank == 23 else torch.float))
+    except rw.MismatchError as error:
+        print(repr(str(error)))
+    rw.assert_same(rw.all_reduce(torch.tensor(0.1) * rank))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [37, 64])
+def test_a_real_job_of_many_ranks_with_one_mismatch(jobs, size):
+    ranks = jobs.run_ranks(MANY_RANKS, size, timeout=280)
+    assert [rank.returncode for rank in ranks] == [0] * size, [rank for rank in ranks if rank.returncode][:1]
+    (message,) = {rank.stdout for rank in ranks}
+    assert f"ranks 0-22, 24-{size - 1}" in message
+    assert "rank 23 (" in message

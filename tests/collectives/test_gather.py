@@ -203,3 +203,25 @@ def test_ranks_need_no_folder_in_common(tmp_path, monkeypatch):
 def test_a_blank_rank_adopts_one_of_torchs_named_tuples():
     result = rw.all_gather(torch.eye(2).max(1) if rw.rank() else None)
     assert (type(result), result.indices.tolist()) == (torch.return_types.max, [0, 1])
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_a_large_gather_along_another_axis():
+    """It arrives in slices, whose number the first axes decide."""
+    rank, size = rw.rank(), rw.world_size()
+
+    def part(rank, shape):
+        shape = [(700, 0, 900)[rank] if length is None else length for length in shape]
+        return (torch.arange(float(np.prod(shape)), device=rw.device()) + rank).view(shape)
+
+    for shape in ([1, None, 2000], [3, None, 601], [21, 5, None, 20], [2001, None]):
+        dim = shape.index(None)
+        whole, own = torch.cat([part(each, shape) for each in range(size)], dim), part(rank, shape).requires_grad_()
+        strided = own.detach().mT.contiguous().mT
+        gathered, from_strided, array = rw.all_gather((own, strided, own.detach().cpu().numpy()), dim=dim)
+        assert (gathered.is_contiguous(), array.flags.c_contiguous) == (True, True)
+        assert all(torch.equal(each.cpu(), whole.cpu()) for each in (gathered, from_strided, torch.from_numpy(array)))
+        gathered.mul_(whole).sum().backward()
+        assert torch.equal(own.grad, own.detach() * size)
+    padded = rw.all_gather(torch.ones(2000 + rank, 600, device=rw.device()), dim=1, pad=0)
+    assert padded.sum(0).tolist() == [2000 + each for each in range(size) for _ in range(600)]

@@ -1,6 +1,7 @@
 """The collectives with tensors on the GPU."""
 
 import contextlib
+import importlib
 import math
 import random
 
@@ -215,3 +216,24 @@ def test_a_mismatch_in_backward_names_the_line_of_backward():
     with pytest.raises(rw.MismatchError) as caught:
         gathered.sum().backward() if rw.is_main() else rw.barrier()
     assert str(caught.value).count(f"at test_collectives.py:{caught.tb.tb_lineno}") == 2, caught.value
+
+
+@on_gpus(1, 3)
+def test_a_large_gather_along_another_axis():
+    importlib.import_module("collectives.test_gather").test_a_large_gather_along_another_axis()
+
+
+@on_gpus(2, only_simulated=True)
+def test_small_tensors_share_a_broadcast():
+    def weights():
+        small = [
+            torch.full((n % 5, 3), n, dtype=(torch.half, torch.long)[n % 2], device=rw.device()) for n in range(200)
+        ]
+        return [*small, torch.ones(100_000, device=rw.device())]
+
+    own = weights() if rw.is_main() else None
+    nccl_calls()
+    arrived = rw.broadcast(own)
+    assert len(nccl_calls()) == 2
+    assert all(torch.equal(got, want) and got.dtype == want.dtype for got, want in zip(arrived, weights(), strict=True))
+    assert len({each.untyped_storage().data_ptr() for each in arrived if each.numel()}) == 161

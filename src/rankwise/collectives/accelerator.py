@@ -16,6 +16,7 @@ from rankwise.comm.headers import DisagreementError
 
 # Up to here an uneven gather is padded, to be one call. Beyond, it is one broadcast per rank, and needs no room.
 _MOST_PADDED_BYTES = 16 << 20
+_LARGEST_PACKED = 256 << 10
 
 
 def travels_as(call: Call, kind: str) -> str:
@@ -27,9 +28,11 @@ def travels_as(call: Call, kind: str) -> str:
 
 def stage(call: Call, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as a block, on the device on which it travels."""
-    if not tensor.is_cpu:
-        tensor = tensor.detach().to(own_device(travels_as(call, tensor.device.type)))
-    return dense(tensor)
+    return dense(tensor if tensor.is_cpu else move(call, tensor))
+
+
+def move(call: Call, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(own_device(travels_as(call, tensor.device.type)))
 
 
 def require_same_order(call: Call) -> None:
@@ -71,9 +74,35 @@ def spread(call: Call, blocks: Sequence[Sequence[torch.Tensor]]) -> None:
     """Fill every rank's blocks on every rank."""
     require_same_order(call)
     for source, owned in zip(call.communicator.members, blocks, strict=True):
-        for block in owned:
-            if block.numel() and call.size > 1:
-                dist.broadcast(as_bytes(block), source, group=call.group)
+        for pack in _packs([as_bytes(block) for block in owned if block.numel() and call.size > 1]):
+            _broadcast(call, pack, source)
+
+
+def _packs(blocks: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Small blocks share a broadcast, as each call costs more than their copy. A large one has its own."""
+    small: list[list[torch.Tensor]] = []
+    room = 0
+    for block in blocks:
+        if block.nbytes < _LARGEST_PACKED:
+            if block.nbytes > room:
+                small.append([])
+                room = _MOST_PADDED_BYTES
+            small[-1].append(block)
+            room -= block.nbytes
+    return [*small, *([block] for block in blocks if block.nbytes >= _LARGEST_PACKED)]
+
+
+def _broadcast(call: Call, pack: Sequence[torch.Tensor], source: int) -> None:
+    if len(pack) == 1:
+        dist.broadcast(pack[0], source, group=call.group)
+    elif source == call.communicator.members[call.rank]:
+        dist.broadcast(torch.cat(list(pack)), source, group=call.group)
+    else:
+        sizes = [block.nbytes for block in pack]
+        arrived = pack[0].new_empty(sum(sizes))
+        dist.broadcast(arrived, source, group=call.group)
+        for block, part in zip(pack, arrived.split(sizes), strict=True):
+            block.copy_(part)
 
 
 def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: int, kind: str) -> None:

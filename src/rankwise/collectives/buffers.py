@@ -24,6 +24,7 @@ CPU = torch.device("cpu")
 DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
+SMALLEST_MESSAGE = 32 << 10  # Below this, a message of its own costs more than a copy.
 _HUGE_PAGE = 2 << 20
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
@@ -94,6 +95,14 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous()
 
 
+def contiguous(block: Block) -> Block:
+    return np.ascontiguousarray(block) if isinstance(block, np.ndarray) else dense(block)
+
+
+def item_size(dtype: str) -> int:
+    return DTYPES[dtype].itemsize if dtype in DTYPES else np.dtype(dtype).itemsize
+
+
 def allocate(kind: str, dtype: str, shape: Sequence[int]) -> Block:
     return np.empty(shape, dtype) if kind == "numpy" else allocate_tensor(kind, dtype, shape)
 
@@ -110,7 +119,16 @@ def allocate_tensor(kind: str, dtype: str, shape: Sequence[int]) -> torch.Tensor
 
 def read(block: Block) -> bytes:
     """The bytes of a small block on the host."""
-    return ctypes.string_at(_address(block), block.nbytes)
+    return block.tobytes() if isinstance(block, np.ndarray) else ctypes.string_at(block.data_ptr(), block.nbytes)
+
+
+def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """A small tensor on the host, with memory of its own."""
+    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+    if len(data) != tensor.nbytes:
+        raise ValueError(f"{len(data)} bytes do not fill {tensor.nbytes}.")
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
 
 
 def write(block: Block, offset: int, data: bytes | Block) -> None:

@@ -3,21 +3,19 @@
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rankwise.collectives import accelerator, advice, buffers, gradients, padding, payloads, rows, structure
+from rankwise.collectives import accelerator, advice, buffers, gradients, padding, payloads, receiving, rows, structure
 from rankwise.collectives.buffers import Block
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.payloads import Payload
+from rankwise.collectives.receiving import Output
 from rankwise.collectives.reduce import reduce
 from rankwise.collectives.rows import Joined
 from rankwise.collectives.structure import Branch
-from rankwise.comm import algorithms
 from rankwise.comm.call import Call
 from rankwise.comm.headers import Replies
 
@@ -33,27 +31,14 @@ class _Contribution(NamedTuple):
     """Those other leaves, pickled."""
 
 
-@dataclass(slots=True)
-class _Output:
-    """One leaf of the result."""
-
-    joined: Joined
-    sources: list[int | None]
-    """By rank: which of its leaves gives the rows, if any does."""
-    sizes: list[int]
-    """By rank: how many."""
-    own: Block | None
-    value: Any = None
-
-
 class _Gathered(NamedTuple):
     """All that has arrived. The rest is local work, in which a failure cannot put the ranks out of step."""
 
     call: Call
     contribution: _Contribution
-    variant: int
+    variants: Sequence[int]
     tree: Branch | int
-    outputs: list[_Output]
+    outputs: list[Output]
     payloads: Sequence[Payload | None]
 
 
@@ -72,49 +57,40 @@ def all_gather(
     >>> all_gather(ids, return_sizes=True)
     (tensor([4, 5, 9]), [2, 1])
     """
-    gathered = run("all_gather", group, lambda call: _exchange(call, value, operator.index(dim), pad, return_sizes))
-    if not isinstance(gathered, _Gathered):
-        return gathered
+    gathered = run("all_gather", group, lambda call: _exchange(call, value, operator.index(dim), pad))
     outputs = gathered.outputs
-    _join_objects(gathered)
+    if gathered.payloads:
+        _join_objects(gathered)
     _move_to_devices(outputs)
     _attach_gradients(gathered)
-    leaves = [rows.turn_back(each.joined, each.value) if each.joined.is_block else each.value for each in outputs]
+    leaves = [rows.turn_back(o.joined, o.value) if o.joined.axis and o.joined.is_block else o.value for o in outputs]
     result = structure.rebuild(gathered.tree, leaves, value)
     if return_sizes:
-        return result, structure.rebuild(gathered.tree, [output.sizes for output in outputs], value)
+        return result, structure.rebuild(gathered.tree, [list(output.sizes) for output in outputs], value)
     return result
 
 
-def _exchange(call: Call, value: Any, dim: int, pad: Any, needs_sizes: bool) -> _Gathered | torch.Tensor:
-    """All the communication. For the commonest call, one small tensor, it gives the result at once."""
-    is_small_tensor = dim == 0 and pad is None and _is_small_tensor(call, value)
-    own = _contribute_tensor(value) if is_small_tensor else _contribute(call, value, dim, pad)
-    counts = [len(leaf) for leaf in own.leaves]
-    replies = call.agree(own.spec, (counts, _inline(call, own.blocks), own.payload and own.payload.label))
-    if is_small_tensor and not needs_sizes and (result := _join_small_tensors(value, replies)) is not None:
-        return result
+def _exchange(call: Call, value: Any, dim: int, pad: Any) -> _Gathered:
+    """All the communication."""
+    own = _contribute(call, value, dim, pad)
+    counts = [len(own.leaves[index]) if block is None else block.shape[0] for index, block in enumerate(own.blocks)]
+    replies = call.agree(own.spec, (counts, _inline(call, own.blocks, counts), own.payload and own.payload.label))
 
     counts_by_rank, inlined_by_rank, labels = zip(*replies.details, strict=True)
     tree, plan = rows.plan(replies.forms)
-    _pad_own_rows(call, own, plan, replies.variants[call.rank])
-    outputs = [_plan_output(call, joined, replies.variants, counts_by_rank, own) for joined in plan]
-    _receive_blocks(call, [output for output in outputs if output.joined.is_block], inlined_by_rank)
+    sizes = _by_output(plan, replies, counts_by_rank, absent=0)
+    inlined = _by_output(plan, replies, inlined_by_rank, absent=b"")
+    variant = replies.variants[call.rank]
+    outputs = [
+        Output(joined, by_rank, _own_rows(call, own, joined, variant) if by_rank[call.rank] else None)
+        for joined, by_rank in zip(plan, sizes, strict=True)
+    ]
+    receiving.receive(call, outputs, inlined)
     arrived = payloads.deliver(call, own.payload, labels) if any(labels) else ()
-    return _Gathered(call, own, replies.variants[call.rank], tree, outputs, arrived)
+    return _Gathered(call, own, replies.variants, tree, outputs, arrived)
 
 
 # Before the headers
-
-
-def _is_small_tensor(call: Call, value: Any) -> bool:
-    is_plain = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad and not buffers.obstacle(value)
-    return is_plain and value.ndim > 0 and 0 < value.nbytes <= call.communicator.inline_limit
-
-
-def _contribute_tensor(tensor: torch.Tensor) -> _Contribution:
-    """What `_contribute` gives, for a third of the work."""
-    return _Contribution(rows.spec_of_tensor(tensor.dtype, tensor.shape[1:]), [tensor], [buffers.dense(tensor)])
 
 
 def _contribute(call: Call, value: Any, dim: int, pad: Any) -> _Contribution:
@@ -122,103 +98,50 @@ def _contribute(call: Call, value: Any, dim: int, pad: Any) -> _Contribution:
         spec, leaves = rows.flatten(value, dim, pad)
     except rows.AmbiguousListError as error:
         raise advice.for_ambiguous_list(error) from error.__context__
-    blocks = [_as_block(call, leaf) for leaf in leaves]
-    objects = {index: leaf for index, leaf in enumerate(leaves) if blocks[index] is None}
+    blocks = [_as_block(call, leaf, is_turned=dim != 0 and dim != -getattr(leaf, "ndim", 0)) for leaf in leaves]
+    objects = {index: leaves[index] for index, block in enumerate(blocks) if block is None}
     payload = payloads.pack(call, objects, shown_as=value) if objects else None
     if payload and payload.cuts_graph and torch.is_grad_enabled():
         raise advice.for_lost_gradient(objects.values())
     return _Contribution(spec, leaves, blocks, payload)
 
 
-def _as_block(call: Call, leaf: Any) -> Block | None:
+def _as_block(call: Call, leaf: Any, *, is_turned: bool = False) -> Block | None:
+    """A large leaf that was turned to put its rows first stays a view, as it may be sent the way it lies."""
+    if not rows.is_block(leaf):
+        return None
+    stays = is_turned and leaf.nbytes > call.communicator.inline_limit
     if isinstance(leaf, torch.Tensor):
-        return accelerator.stage(call, leaf)
-    return np.ascontiguousarray(leaf) if rows.is_block(leaf) else None
+        return accelerator.move(call, leaf.detach()) if stays else accelerator.stage(call, leaf)
+    return leaf if stays else np.ascontiguousarray(leaf)
 
 
-def _inline(call: Call, blocks: Sequence[Block | None]) -> list[bytes | None] | None:
-    """The bytes of the blocks on the host, if together they fit in the header."""
-    room = call.communicator.inline_limit
-    on_host: list[Block | None] = []
-    for block in blocks:
-        if block is not None and buffers.is_on_host(block):
-            room -= block.nbytes
-            on_host.append(block)
-        else:
-            on_host.append(None)
-    return None if room < 0 else [None if block is None else buffers.read(block) for block in on_host]
+def _inline(call: Call, blocks: Sequence[Block | None], counts: Sequence[int]) -> list[bytes | None]:
+    """The bytes of the blocks on the host, if together they fit in the header. None for rows that follow later."""
+    on_host = [block if block is not None and buffers.is_on_host(block) else None for block in blocks]
+    if sum([block.nbytes for block in on_host if block is not None]) > call.communicator.inline_limit:
+        return [None if count else b"" for count in counts]
+    return [None if block is None else buffers.read(block) for block in on_host]
 
 
 # After the headers
 
 
-def _join_small_tensors(own: torch.Tensor, replies: Replies) -> torch.Tensor | None:
-    """The result, if every rank has passed such a tensor, and it came with the header."""
-    if len(replies.forms) > 1:
-        return None
-    total, parts = 0, []
-    for counts, inlined, _ in replies.details:
-        if inlined is None:
-            return None
-        total += counts[0]
-        parts += inlined
-    output = own.new_empty(total, *own.shape[1:])
-    buffers.write(output, 0, b"".join(parts))
-    return output
+def _by_output(
+    plan: Sequence[Joined], replies: Replies, by_rank: Sequence[Sequence[Any]], absent: Any
+) -> Sequence[Any]:
+    """From each rank's value for each of its leaves, to each output's value from each rank."""
+    if len(replies.forms) == 1:
+        return list(zip(*by_rank, strict=True))
+    ranks = list(zip(replies.variants, by_rank, strict=True))
+    return [[own[each.sources[v]] if v in each.sources else absent for v, own in ranks] for each in plan]
 
 
-def _pad_own_rows(call: Call, own: _Contribution, plan: Sequence[Joined], variant: int) -> None:
-    for joined in plan:
-        if joined.pad is not None and (index := joined.sources.get(variant)) is not None:
-            own.leaves[index] = padding.fill(own.leaves[index], joined.row_shape, joined.pad)
-            own.blocks[index] = _as_block(call, own.leaves[index])
-
-
-def _plan_output(
-    call: Call, joined: Joined, variants: Sequence[int], counts_by_rank: Sequence[Sequence[int]], own: _Contribution
-) -> _Output:
-    sources = [joined.sources.get(variant) for variant in variants]
-    sizes = [0 if index is None else counts_by_rank[rank][index] for rank, index in enumerate(sources)]
-    index = sources[call.rank]
-    return _Output(joined, sources, sizes, None if index is None or not sizes[call.rank] else own.blocks[index])
-
-
-def _receive_blocks(call: Call, outputs: Sequence[_Output], inlined_by_rank: Sequence[Any]) -> None:
-    """Fill each output: over the accelerator, from the headers, or else by a transfer on the host."""
-    to_transfer = []
-    for output in outputs:
-        joined, sizes = output.joined, output.sizes
-        kind = accelerator.travels_as(call, joined.kind)
-        block = output.value = buffers.allocate(kind, joined.dtype, (sum(sizes), *joined.row_shape))
-        if not block.nbytes:
-            continue
-        senders = [rank for rank, size in enumerate(sizes) if size]
-        if not buffers.is_on_host(block):
-            accelerator.gather(call, output.value, output.own, sizes)  # type: ignore[arg-type]
-        elif joined.pad is None and all(inlined_by_rank[rank] for rank in senders):  # A header's rows are not padded.
-            buffers.write(block, 0, b"".join([inlined_by_rank[rank][output.sources[rank]] for rank in senders]))
-        else:
-            to_transfer.append(output)
-    if to_transfer:
-        _transfer(call, to_transfer)
-
-
-def _transfer(call: Call, outputs: Sequence[_Output]) -> None:
-    """Receive straight into the outputs, and copy this rank's own rows while the others' arrive."""
-    with_starts = [(output, [0, *accumulate(output.sizes)]) for output in outputs]
-
-    def pieces(first: int, stop: int) -> list[torch.Tensor]:
-        spans = [(output.value, starts[first], starts[stop]) for output, starts in with_starts]
-        return [buffers.as_tensor(block[start:end]) for block, start, end in spans if end > start]
-
-    def copy_own_rows() -> None:
-        for output, starts in with_starts:
-            if output.own is not None:
-                row_bytes = output.value.nbytes // starts[-1]
-                buffers.write(output.value, row_bytes * starts[call.rank], output.own)
-
-    own = [buffers.as_tensor(output.own) for output in outputs if output.own is not None]
-    algorithms.spread(call.peers, pieces, own, copy_own_rows)
+def _own_rows(call: Call, own: _Contribution, joined: Joined, variant: int) -> Block | None:
+    index = joined.sources[variant]
+    if joined.pad is None:
+        return own.blocks[index]
+    return _as_block(call, padding.fill(own.leaves[index], joined.row_shape, joined.pad))
 
 
 # After the call
@@ -229,11 +152,12 @@ def _join_objects(gathered: _Gathered) -> None:
     by_rank: list[Any] = [each and payloads.unpack(each, is_own=each is own) for each in gathered.payloads]
     for output in gathered.outputs:
         if not output.joined.is_block:
-            parts = [by_rank[rank][index] for rank, index in enumerate(output.sources) if index is not None]
+            sources = output.joined.sources
+            parts = [leaves[sources[v]] for v, leaves in zip(gathered.variants, by_rank, strict=True) if v in sources]
             output.value = rows.concatenate(output.joined, parts)
 
 
-def _move_to_devices(outputs: Sequence[_Output]) -> None:
+def _move_to_devices(outputs: Sequence[Output]) -> None:
     """With gloo, an accelerator's tensors have come over the host."""
     for output in outputs:
         if output.joined.kind != "cpu" and isinstance(output.value, torch.Tensor):
@@ -252,20 +176,22 @@ def _attach_gradients(gathered: _Gathered) -> None:
         output.value = value
 
 
-def _differentiable_input(gathered: _Gathered, output: _Output) -> torch.Tensor:
+def _differentiable_input(gathered: _Gathered, output: Output) -> torch.Tensor:
     """This rank's rows of an output, as autograd knows them."""
-    joined, variant = output.joined, gathered.variant
+    joined, variant = output.joined, gathered.variants[gathered.call.rank]
     leaf = gathered.contribution.leaves[joined.indices[variant]] if variant in joined.indices else None
     if not isinstance(leaf, torch.Tensor):
         leaf = output.value[:0]
     elif variant not in joined.sources:  # It has no rows, but DDP still waits for its gradient.
         leaf = leaf.reshape(0, *joined.row_shape)
+    elif joined.pad is not None:
+        leaf = padding.fill(leaf, joined.row_shape, joined.pad)
     own: torch.Tensor = leaf.to(output.value)
     return own
 
 
 def _backward(
-    group: Group | None, rank: int, sizes: Sequence[list[int]], name: str, outputs: gradients.Gradients
+    group: Group | None, rank: int, sizes: Sequence[Sequence[int]], name: str, outputs: gradients.Gradients
 ) -> gradients.Gradients:
     """Sum the gradients over the ranks, and keep this rank's rows."""
     totals, uses = reduce(name, outputs, "sum", group, rows_needed=sizes)

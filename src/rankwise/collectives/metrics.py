@@ -4,8 +4,9 @@ import functools
 import marshal
 import math
 import operator
+import sys
 from collections.abc import Mapping
-from itertools import compress
+from itertools import compress, cycle
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -15,8 +16,8 @@ from rankwise.collectives import buffers
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.structure import decode_key, encode_key, name_path
 
-Totals = tuple[bytes, list[float], list[float]]
-"""The encoded keys; and for each key, the sum of the weights and that of the weighted values."""
+Totals = tuple[str, list[float], list[float]]
+"""The encoded keys; the sum of the weights, for each key or once for all; and each key's sum of weighted values."""
 
 
 @uncompiled
@@ -35,7 +36,7 @@ def average_metrics(
     {'loss': 1.5}
     """
     keys, weights, sums = run("average_metrics", group, lambda call: call.combine(_totals(metrics, weight), _add))
-    return dict(zip(_decode(keys), map(operator.truediv, sums, weights), strict=True))
+    return dict(zip(_decode(keys), map(operator.truediv, sums, cycle(weights)), strict=True))
 
 
 def _totals(metrics: Mapping[str, SupportsFloat], weight: Any) -> Totals:
@@ -51,16 +52,16 @@ def _totals(metrics: Mapping[str, SupportsFloat], weight: Any) -> Totals:
     keys = tuple(metrics)
     if not all(weights):
         keys, values, weights = tuple(compress(keys, weights)), [*compress(values, weights)], [*filter(None, weights)]
-    return _encode(keys), weights, [*map(operator.mul, weights, values)]
+    return _encode(keys), weights[:1] if len(set(weights)) == 1 else weights, [*map(operator.mul, weights, values)]
 
 
 def _add(earlier: Totals, later: Totals) -> Totals:
-    if earlier[0] == later[0]:
+    if earlier[0] == later[0] and len(earlier[1]) == len(later[1]):
         return earlier[0], [*map(operator.add, earlier[1], later[1])], [*map(operator.add, earlier[2], later[2])]
     weights: dict[str, float] = {}
     sums: dict[str, float] = {}
     for keys, own_weights, own_sums in earlier, later:
-        for key, weight, total in zip(_decode(keys), own_weights, own_sums, strict=True):
+        for key, weight, total in zip(_decode(keys), cycle(own_weights), own_sums):
             weights[key], sums[key] = weights.get(key, 0.0) + weight, sums.get(key, 0.0) + total
     return _encode(tuple(weights)), [*weights.values()], [*sums.values()]
 
@@ -73,13 +74,14 @@ def _weight(value: Any, name: str) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def _encode(keys: tuple[str, ...]) -> bytes:
-    return marshal.dumps([*map(encode_key, keys)], 2)
+def _encode(keys: tuple[str, ...]) -> str:
+    """Interned text stays one object on its way, so a message with many totals holds it once."""
+    return sys.intern(marshal.dumps([*map(encode_key, keys)], 2).decode("latin-1"))
 
 
 @functools.lru_cache(maxsize=64)
-def _decode(form: bytes) -> list[str]:
-    return [*map(decode_key, marshal.loads(form))]
+def _decode(form: str) -> list[str]:
+    return [*map(decode_key, marshal.loads(form.encode("latin-1")))]
 
 
 def _number(value: Any, name: str) -> float:

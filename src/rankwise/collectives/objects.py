@@ -74,8 +74,8 @@ def send_from(call: Call, source: int, value: Any, *, subject: str | None = None
     Unpack it after the call has ended, where a failure cannot put the ranks out of step.
     """
     own = payloads.pack(call, value) if call.rank == source else None
-    labels = call.agree(detail=own and own.label, subject=subject).details
-    arrived = payloads.deliver(call, own, labels)[source]
+    label: Any = call.combine(own and own.label, lambda earlier, later: earlier or later, subject=subject)
+    arrived = payloads.deliver_from(call, source, own, label)
     return None if arrived is own else arrived
 
 

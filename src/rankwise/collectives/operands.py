@@ -39,7 +39,7 @@ def plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Column]]:
 
 
 def widen(flat: torch.Tensor, op: str) -> torch.Tensor:
-    if flat.is_floating_point() or flat.is_complex():
+    if flat.dtype.is_floating_point or flat.dtype.is_complex:
         return flat if flat.dtype in _NATIVE else flat.to(torch.complex64 if flat.is_complex() else torch.float32)
     if op == "mean":
         return flat.to(torch.float32 if flat.is_mps else torch.float64)
@@ -59,26 +59,24 @@ def narrow(total: torch.Tensor, like: torch.Tensor, kind: str, op: str, size: in
         dtype = torch.int64
     elif dtype is torch.uint64 and op != "sum":
         total = total ^ _SIGN_BIT
-    result = total.view(like.shape).to(dtype)
+    result = total if total.shape == like.shape else total.view(like.shape)
+    result = result if result.dtype is dtype else result.to(dtype)
     return result if kind == "cpu" else result.numpy() if kind == "numpy" else result.to(buffers.own_device(kind))
 
 
 def _describe(op: str, value: Any, path: Path) -> tuple[OperandForm, Any] | None:
+    if isinstance(value, torch.Tensor):
+        return _describe_tensor(op, value, value, path)
     if isinstance(value, Mapping | list | tuple):
         return None
     if value is None:
         return ("None", "", (), False), None
     if isinstance(value, np.number | np.bool_) and not isinstance(value, np.timedelta64):
         value = value.item()
-    is_array = type(value) is np.ndarray and value.dtype.char in _TYPECODES
-    leaf = torch.from_numpy(value.astype("=" + value.dtype.str[1:], order="C")) if is_array else value
-    if op in ("min", "max") and (leaf.is_complex() if isinstance(leaf, torch.Tensor) else isinstance(leaf, complex)):
+    if type(value) is np.ndarray and value.dtype.char in _TYPECODES:
+        return _describe_tensor(op, value, torch.from_numpy(value.astype("=" + value.dtype.str[1:], order="C")), path)
+    if op in ("min", "max") and isinstance(value, complex):
         raise TypeError(f"{name_path(path)} is complex, so it has no {op}.")
-    if isinstance(leaf, torch.Tensor):
-        if obstacle := buffers.obstacle(leaf):
-            raise TypeError(f"{name_path(path)} is {obstacle}{buffers.or_as_object(leaf)}.")
-        needs_grad = leaf.requires_grad and op in ("sum", "mean") and torch.is_grad_enabled()
-        return (buffers.kind_of(value), buffers.dtype_of(value), tuple(leaf.shape), needs_grad), leaf
     for number in _NUMBERS:
         if isinstance(value, number):
             return ("number", "", (), False), number(value)
@@ -86,3 +84,13 @@ def _describe(op: str, value: Any, path: Path) -> tuple[OperandForm, Any] | None
         return None
     what = f"an array of {value.dtype}" if type(value) is np.ndarray else f"of type {type(value).__name__}"
     raise TypeError(f"{name_path(path)} is {what}, which all_reduce cannot combine. Use all_gather_object.")
+
+
+def _describe_tensor(op: str, value: Any, tensor: torch.Tensor, path: Path) -> tuple[OperandForm, Any]:
+    """`value` is the tensor, or the array that it was made from."""
+    if op in ("min", "max") and tensor.is_complex():
+        raise TypeError(f"{name_path(path)} is complex, so it has no {op}.")
+    if obstacle := buffers.obstacle(tensor):
+        raise TypeError(f"{name_path(path)} is {obstacle}{buffers.or_as_object(tensor)}.")
+    needs_grad = tensor.requires_grad and op in ("sum", "mean") and torch.is_grad_enabled()
+    return (buffers.kind_of(value), buffers.dtype_of(value), tuple(tensor.shape), needs_grad), tensor

@@ -19,8 +19,6 @@ from rankwise.messages import summarize
 Label = tuple[bytes | int, list[tuple[str, str, tuple[int, ...]]]]
 """For the header: the pickle if it is small, else its length; and each block's kind, dtype and shape."""
 
-_SMALLEST_BLOCK = 32 << 10  # Below this, a message of its own costs more than a copy.
-
 
 class Payload(NamedTuple):
     stream: bytes | buffers.Array
@@ -57,7 +55,7 @@ def deliver(
         own if sender == rank else _make_room(label) if label and destination in (None, rank) else None
         for sender, label in enumerate(labels)
     ]
-    if all(label is None or (isinstance(label[0], bytes) and not label[1]) for label in labels):
+    if all(label is None or _is_whole(label) for label in labels):
         return payloads
     blocks = [[part for part in (p.stream, *p.blocks) if not isinstance(part, bytes)] if p else [] for p in payloads]
     on_host = [[buffers.as_tensor(block) for block in owned if buffers.is_on_host(block)] for owned in blocks]
@@ -77,6 +75,17 @@ def deliver(
             accelerator.collect(call, on_device, destination, device_kind)
         algorithms.collect(call.peers, pieces, destination)
     return payloads
+
+
+def deliver_from(call: Call, source: int, own: Payload | None, label: Label) -> Payload | None:
+    """One rank's payload, on every rank. For a small one, the work does not grow with their number."""
+    if _is_whole(label):
+        return own or _make_room(label)
+    return deliver(call, own, [label if rank == source else None for rank in range(call.size)])[source]
+
+
+def _is_whole(label: Label) -> bool:
+    return isinstance(label[0], bytes) and not label[1]
 
 
 def unpack(payload: Payload, *, is_own: bool = False) -> Any:
@@ -130,7 +139,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """pickle does not ask about builtin types, so they keep its full speed."""
         kind: Any = type(value)
-        if kind is np.ndarray and value.nbytes >= _SMALLEST_BLOCK and buffers.is_plain(value):
+        if kind is np.ndarray and value.nbytes >= buffers.SMALLEST_MESSAGE and buffers.is_plain(value):
             self.blocks.append(np.ascontiguousarray(value))
             return _from_block, (len(self.blocks) - 1, "numpy", False)
         if kind is np.ndarray and not value.flags.writeable:  # Or only a small one would arrive read-only.
@@ -142,7 +151,7 @@ class _Pickler(pickle.Pickler):
             return _dress, (value.as_subclass(torch.Tensor), kind, value.__dict__)
         self.cuts_graph |= value.requires_grad
         block, landing = accelerator.stage(self.call, value), (buffers.kind_of(value), value.requires_grad)
-        if block.is_cpu and block.nbytes < _SMALLEST_BLOCK:
+        if block.is_cpu and block.nbytes < buffers.SMALLEST_MESSAGE:
             return _from_bytes, (buffers.read(block), buffers.dtype_of(block), tuple(block.shape), *landing)
         self.blocks.append(block)
         return _from_block, (len(self.blocks) - 1, *landing)
@@ -163,9 +172,7 @@ def _from_block(blocks: Sequence[Any], index: int, kind: str, requires_grad: boo
 
 
 def _from_bytes(data: bytes, dtype: str, shape: tuple[int, ...], kind: str, requires_grad: bool) -> Any:
-    tensor = buffers.allocate("cpu", dtype, shape)
-    buffers.write(tensor, 0, data)
-    return _land(tensor, kind, requires_grad)
+    return _land(buffers.from_bytes(data, buffers.DTYPES[dtype], shape), kind, requires_grad)
 
 
 def _land(block: Any, kind: str, requires_grad: bool) -> Any:

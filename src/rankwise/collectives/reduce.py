@@ -1,14 +1,13 @@
 """Sums, means and extremes over the ranks, bit-identical on all of them."""
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from rankwise.collectives import accelerator, buffers, gradients, operands, structure
+from rankwise.collectives import accelerator, buffers, gradients, operands, structure, totals
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.structure import Branch, Column
 from rankwise.comm import algorithms
@@ -19,15 +18,14 @@ _COMBINE: Mapping[str, Any] = {"sum": torch.add, "mean": torch.add, "min": torch
 
 
 class _Combined(NamedTuple):
-    """What the communication leaves. The last two are by column."""
+    """What the communication leaves. The last three are by column."""
 
     call: Call
-    replies: Replies
+    variant: int
     tree: Branch | int
     columns: Sequence[Column]
     leaves: Sequence[Any]
-    totals: Mapping[int, torch.Tensor]
-    """Of the columns that are tensors. Numbers are still in the replies."""
+    totals: Sequence[Any]
 
 
 @uncompiled
@@ -56,28 +54,51 @@ def _exchange(call: Call, value: Any, op: str, rows_needed: Sequence[Sequence[in
     if not isinstance(op, str) or op not in _COMBINE:
         raise ValueError(f"op must be one of {', '.join(map(repr, _COMBINE))}, not {op!r}.")
     spec, leaves = operands.flatten(value, op)
-    flats = {
-        index: _operand(accelerator.stage(call, leaf).view(-1), op, is_gradient=rows_needed is not None)
+    blocks = {
+        index: _operand(accelerator.stage(call, leaf), op, is_gradient=rows_needed is not None)
         for index, leaf in enumerate(leaves)
         if isinstance(leaf, torch.Tensor)
     }
-    fits = sum([flat.nbytes for flat in flats.values() if flat.is_cpu]) <= call.communicator.inline_limit
-    inlined = {index: buffers.read(flat) for index, flat in flats.items() if fits and flat.is_cpu}
-    detail = [inlined.get(index) if index in flats else leaf for index, leaf in enumerate(leaves)]
-    replies = call.agree(spec, detail, subject=call.name if op == "sum" else f"{call.name}(op={op!r})")
+    forms, variant, small = _combine_in_headers(call, spec, leaves, blocks, op)
 
-    tree, columns = operands.plan(replies.forms)
-    indices = [column.indices[replies.variants[call.rank]] for column in columns]
-    totals: dict[int, torch.Tensor] = {}
-    for bundle in _bundles(indices, flats, one_each=rows_needed is not None):
-        own = [flats[indices[column]] for column in bundle]
-        if fits and own[0].is_cpu:
-            total = _fold_headers([_by_rank(replies, columns[column]) for column in bundle], own, op)
-        else:
-            total = _fold_blocks(call, own, op, rows_needed[bundle[0]] if rows_needed else None)
+    tree, columns = operands.plan(forms)
+    indices = [column.indices[variant] for column in columns]
+    found, large = [small[index] for index in indices], {}
+    for column, index in enumerate(indices):
+        if type(small[index]) is bytes:
+            found[column] = buffers.from_bytes(small[index], blocks[index].dtype, blocks[index].shape)
+        elif index in blocks:
+            large[column] = blocks[index].view(-1)
+    for bundle in _bundles(large, one_each=rows_needed is not None):
+        own = [large[column] for column in bundle]
+        total = _fold_blocks(call, own, op, rows_needed[bundle[0]] if rows_needed else None)
         parts = [part.clone() for part in total.split([*map(len, own)])] if own[1:] else [total]
-        totals.update(zip(bundle, parts, strict=True))
-    return _Combined(call, replies, tree, columns, [leaves[index] for index in indices], totals)
+        for column, part in zip(bundle, parts, strict=True):
+            found[column] = part
+    return _Combined(call, variant, tree, columns, [leaves[index] for index in indices], found)
+
+
+def _combine_in_headers(
+    call: Call, spec: bytes, leaves: Sequence[Any], blocks: Mapping[int, torch.Tensor], op: str
+) -> tuple[tuple[bytes, ...], int, Sequence[Any]]:
+    """The ranks' distinct specs; which is this rank's; and for each leaf its total, or None if it is too large."""
+    own, dtypes = list(leaves), list[torch.dtype | None]([None]) * len(leaves)
+    fits = sum([block.nbytes for block in blocks.values() if block.is_cpu]) <= call.communicator.inline_limit
+    for index, block in blocks.items():
+        own[index], dtypes[index] = buffers.read(block) if fits and block.is_cpu else None, block.dtype
+    combine = totals.combiner(op, dtypes)
+    outcome = call.agree_or_combine(spec, own, combine, subject=None if op == "sum" else f"{call.name}(op={op!r})")
+    if not isinstance(outcome, Replies):
+        return (spec,), 0, outcome[0]
+
+    # The ranks may still fit together, as when their dicts differ in order.
+    variant = outcome.variants[call.rank]
+    columns = sorted(operands.plan(outcome.forms)[1], key=lambda column: column.indices[variant])
+    by_rank = [
+        [detail[column.indices[theirs]] for column in columns]
+        for theirs, detail in zip(outcome.variants, outcome.details, strict=True)
+    ]
+    return outcome.forms, variant, algorithms.combine_here(by_rank, combine)
 
 
 def _operand(flat: torch.Tensor, op: str, *, is_gradient: bool) -> torch.Tensor:
@@ -88,19 +109,16 @@ def _operand(flat: torch.Tensor, op: str, *, is_gradient: bool) -> torch.Tensor:
 
 
 def _result(combined: _Combined, number: int, op: str) -> Any:
-    column, call = combined.columns[number], combined.call
-    if number not in combined.totals:
-        return _fold_numbers(_by_rank(combined.replies, column), op)
-    kind, _, _, _ = column.forms[combined.replies.variants[call.rank]]
-    return operands.narrow(combined.totals[number], combined.leaves[number], kind, op, call.size)
+    total, size = combined.totals[number], combined.call.size
+    if not isinstance(total, torch.Tensor):
+        return totals.finish_number(total, op, size)
+    kind, _, _, _ = combined.columns[number].forms[combined.variant]
+    return operands.narrow(total, combined.leaves[number], kind, op, size)
 
 
 def _attach_gradients(combined: _Combined, results: list[Any], op: str) -> None:
-    numbers = [
-        number
-        for number, column in enumerate(combined.columns)
-        if any(needs_grad for _, _, _, needs_grad in column.forms.values())
-    ]
+    columns = enumerate(combined.columns)
+    numbers = [number for number, column in columns if True in [form[3] for form in column.forms.values()]]
     if not numbers or not torch.is_grad_enabled():
         return
     group = combined.call.group
@@ -111,39 +129,12 @@ def _attach_gradients(combined: _Combined, results: list[Any], op: str) -> None:
         results[number] = output
 
 
-def _bundles(indices: Sequence[int], flats: Mapping[int, torch.Tensor], *, one_each: bool) -> list[list[int]]:
+def _bundles(flats: Mapping[int, torch.Tensor], *, one_each: bool) -> list[list[int]]:
     """The columns that can be combined as one tensor."""
     bundles: dict[object, list[int]] = {}
-    for column, index in enumerate(indices):
-        if index in flats:
-            bundles.setdefault(column if one_each else (flats[index].dtype, flats[index].device), []).append(column)
+    for column, flat in flats.items():
+        bundles.setdefault(column if one_each else (flat.dtype, flat.device), []).append(column)
     return list(bundles.values())
-
-
-def _by_rank(replies: Replies, column: Column) -> list[Any]:
-    return [detail[column.indices[v]] for v, detail in zip(replies.variants, replies.details, strict=True)]
-
-
-def _fold_numbers(numbers: Sequence[Any], op: str) -> Any:
-    if numbers[0] is None:
-        return None
-    if op in ("sum", "mean"):
-        total = functools.reduce(operator.add, numbers[1:], +numbers[0])  # Not sum(), which rounds by version.
-        return total if op == "sum" else total / len(numbers)
-    extreme = next((number for number in numbers if number != number), (min if op == "min" else max)(numbers))
-    return float(extreme) if float in map(type, numbers) else extreme
-
-
-def _fold_headers(columns: Sequence[Sequence[bytes]], own: Sequence[torch.Tensor], op: str) -> torch.Tensor:
-    """Every rank has all the values, and combines them pairwise: `Tensor.sum` picks its order by processor."""
-    count = len(columns[0])
-    stack = torch.empty(count, sum(map(len, own)), dtype=own[0].dtype, device=buffers.CPU)
-    buffers.write(stack, 0, b"".join([data for parts in zip(*columns, strict=True) for data in parts]))
-    while count > 2:
-        half = count // 2
-        _COMBINE[op](stack[:half], stack[count - half : count], out=stack[:half])
-        count -= half
-    return _COMBINE[op](stack[0], stack[1]) if count == 2 else stack[0]
 
 
 def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequence[int] | None) -> torch.Tensor:
@@ -164,8 +155,8 @@ def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequenc
     def part(flat: torch.Tensor, first: int, stop: int) -> list[torch.Tensor]:
         return [flat[bounds[first] : bounds[stop]]] if bounds[stop] > bounds[first] else []
 
-    totals = functools.partial(part, total)
-    algorithms.fold(call.peers, functools.partial(part, values), totals, _COMBINE[op])
+    sums = functools.partial(part, total)
+    algorithms.fold(call.peers, functools.partial(part, values), sums, _COMBINE[op])
     if not rows:
-        algorithms.spread(call.peers, totals, totals(call.rank, call.rank + 1))
+        algorithms.spread(call.peers, sums, sums(call.rank, call.rank + 1))
     return total

@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +18,7 @@ ROWS = -1
 _BLANKS = ("None", "{}", "strings", "list")  # If all are blank, the later one is returned.
 
 
-@dataclass(frozen=True)
-class Joined:
+class Joined(NamedTuple):
     """One leaf of the result."""
 
     kind: str
@@ -51,16 +49,15 @@ def flatten(value: Any, dim: int, pad: Any = None, *, lists_are_fields: bool = F
 
 
 @functools.lru_cache(maxsize=64)
-def spec_of_tensor(dtype: torch.dtype, row_shape: tuple[int, ...]) -> bytes:
-    """The spec of any plain CPU tensor with such rows."""
-    return flatten(torch.empty(1, *row_shape, dtype=dtype, device=buffers.CPU), 0)[0]
-
-
-@functools.lru_cache(maxsize=64)
 def plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Joined]]:
     """How values with these specs join. Raises DisagreementError if they do not."""
     tree, columns = structure.match(specs, lambda form: bool(form[3]))
-    return tree, [*map(_join, columns)]
+    if len(specs) > 1:
+        return tree, [*map(_join, columns)]
+    # Nothing can differ then, so leaves of one form are joined in one way.
+    by_form = {column.forms[0]: column for column in columns}
+    ways = {form: _join(column) for form, column in by_form.items()}
+    return tree, [ways[each.forms[0]]._replace(sources=each.indices, indices=each.indices) for each in columns]
 
 
 def is_block(leaf: Any) -> bool:
@@ -123,9 +120,9 @@ def _form(kind: str, *, is_blank: bool) -> RowsForm:
 
 
 def _describe_rows(block: Any, dtype: str, dim: int, pad: Any, path: Path, needs_grad: bool) -> tuple[RowsForm, Any]:
-    if not block.ndim:
-        block = block.reshape(1)
-    shape = list(block.shape)
+    shape = [*block.shape]
+    if not shape:
+        block, shape = block.reshape(1), [1]
     is_blank = 0 in shape
     if not -len(shape) <= dim < len(shape):
         if not is_blank:
@@ -149,12 +146,8 @@ def _are_fields(items: Sequence[Any]) -> bool:
 def _join(column: Column) -> Joined:
     path, forms = column.path, column.forms
     full = {variant: form for variant, form in forms.items() if not form[3]}
-    kinds = {variant: name_kind(form[0]) for variant, form in full.items()}
-    require_same(path, "types", kinds, "Convert it to one type, on one kind of device, before gathering.")
-    dtypes = {variant: name_dtype(form[1]) for variant, form in full.items()}
-    require_same(path, "dtypes", dtypes, "Convert it to one dtype before gathering.")
-    pads = {variant: f"pad={form[5]}" for variant, form in full.items()}
-    require_same(path, "pads", pads, "Pass the same pad on every rank.")
+    if len(full) > 1:
+        _require_alike(path, full)
     kind, dtype, shape, _, _, pad = max((full or forms).values(), key=_information)
     is_uneven = len({form[2] for form in full.values()}) > 1
     if is_uneven:
@@ -172,6 +165,15 @@ def _join(column: Column) -> Joined:
         indices=column.indices,
         pad=pad if is_uneven else None,
     )
+
+
+def _require_alike(path: Path, forms: Mapping[int, RowsForm]) -> None:
+    kinds = {variant: name_kind(form[0]) for variant, form in forms.items()}
+    require_same(path, "types", kinds, "Convert it to one type, on one kind of device, before gathering.")
+    dtypes = {variant: name_dtype(form[1]) for variant, form in forms.items()}
+    require_same(path, "dtypes", dtypes, "Convert it to one dtype before gathering.")
+    pads = {variant: f"pad={form[5]}" for variant, form in forms.items()}
+    require_same(path, "pads", pads, "Pass the same pad on every rank.")
 
 
 def _padded_shape(path: Path, forms: Mapping[int, RowsForm]) -> tuple[int, ...]:

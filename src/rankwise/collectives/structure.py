@@ -15,7 +15,7 @@ import pickle
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwise.comm.headers import DisagreementError
 
@@ -33,8 +33,7 @@ class Field(str):
     """A step in a path that is written .name, not ["name"]."""
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     """The leaves that several specs have at one path. A spec with nothing there is left out."""
 
     path: Path
@@ -190,9 +189,12 @@ def _spec(
 
 
 def _match(specs: dict[int, Spec], path: Path, is_blank: Callable[[Any], bool], columns: list[Column]) -> Branch | int:
-    if all(tag == LEAF for tag, _, _ in specs.values()):
-        indices = {variant: index for variant, (_, index, _) in specs.items()}
-        columns.append(Column(path, indices, {variant: form for variant, (_, _, form) in specs.items()}))
+    indices, forms = {}, {}
+    for variant, (tag, index, form) in specs.items():
+        if tag == LEAF:
+            indices[variant], forms[variant] = index, form
+    if len(forms) == len(specs):
+        columns.append(Column(path, indices, forms))
         return len(columns) - 1
     specs = {variant: spec for variant, spec in specs.items() if spec[0] != LEAF or not is_blank(spec[2])}
     outlines = {variant: _outline(spec) for variant, spec in specs.items()}

@@ -51,6 +51,11 @@ def combine(peers: Peers, own: Entry, function: Callable[[Any, Any], Any]) -> tu
     return (partials[0][2],) if partials else None
 
 
+def combine_here(values: Sequence[Any], function: Callable[[Any, Any], Any]) -> Any:
+    """What `combine` gives, bit for bit, from every rank's value."""
+    return merge([(rank, rank + 1, value) for rank, value in enumerate(values)], len(values), function)[0][2]
+
+
 def merge(partials: Sequence[Partial], size: int, function: Callable[[Any, Any], Any]) -> list[Partial]:
     """Combine as far as one fixed binary tree over the ranks allows.
 

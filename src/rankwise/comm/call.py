@@ -6,6 +6,7 @@ before they can send, find out together and stay in step.
 
 from __future__ import annotations
 
+import hashlib
 import socket
 import sys
 import threading
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from rankwise.comm.communicator import Communicator
 
 Value = TypeVar("Value")
+
+_LONGEST_FORM = 64  # Where only its equality matters, a longer one travels as a digest.
 
 
 class Call:
@@ -56,19 +59,26 @@ class Call:
         self.communicator.begin(self)
         return self._check(algorithms.share(self.peers, ((subject or self.name, form, self.notes), detail)))
 
+    def agree_or_combine(
+        self, form: bytes, value: Value, function: Callable[[Value, Value], Value], *, subject: str | None = None
+    ) -> tuple[Value] | Replies:
+        """If all headings are equal: the ranks' values, combined on the way. Only otherwise, `agree`'s full table."""
+        self.communicator.begin(self)
+        subject = subject or self.name
+        digest = form if len(form) <= _LONGEST_FORM else hashlib.blake2b(form, digest_size=16).digest()
+        combined = algorithms.combine(self.peers, ((subject, digest, self.notes), value), function)
+        return combined or self._check(algorithms.share(self.peers, ((subject, form, self.notes), value)))
+
     def meet(self) -> None:
         """In place of `agree`, for a call that has nothing to tell."""
         self.combine(None, lambda earlier, later: None)
 
-    def combine(self, value: Value, function: Callable[[Value, Value], Value]) -> Value:
+    def combine(self, value: Value, function: Callable[[Value, Value], Value], *, subject: str | None = None) -> Value:
         """In place of `agree`: the ranks' values, combined on the way by an associative `function`."""
-        self.communicator.begin(self)
-        own = (self.name, b"", self.notes), value
-        if combined := algorithms.combine(self.peers, own, function):
-            return cast(Value, combined[0])
-        details = self._check(algorithms.share(self.peers, own)).details  # Only notes may differ.
-        by_rank = [(rank, rank + 1, detail) for rank, detail in enumerate(details)]
-        return cast(Value, algorithms.merge(by_rank, self.size, function)[0][2])
+        outcome = self.agree_or_combine(b"", value, function, subject=subject)
+        if isinstance(outcome, Replies):  # Only notes differ.
+            return cast(Value, algorithms.combine_here(outcome.details, function))
+        return outcome[0]
 
     def report(self, error: BaseException) -> None:
         """In place of `agree`: the other ranks raise a PeerError from this call."""
