@@ -3,23 +3,26 @@
 import argparse
 import math
 import os
+import statistics
 import tempfile
 from unittest import mock
 
 import rankwise as rw
-from benchmarks import checks, collectives, memory, monitor, resuming, scale, startup, status
+from benchmarks import checks, collectives, delay, memory, monitor, resuming, scale, startup, status
 from rankwise.monitor.timing.tracker import steps_to_time
 
 PARTS = (
-    *("collectives", "scheduling", "memory", "startup", "monitor"),
+    *("collectives", "scheduling", "delay", "memory", "startup", "monitor"),
     *("status", "slow_ranks", "checks", "resuming", "scale"),
 )
+SMALL = "float|small|Diff|0.5 MB"
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--only", default="", help="the workloads whose names contain this")
+    parser.add_argument("--only", default="", help="the workloads whose names match this regular expression")
+    parser.add_argument("--runs", type=int, default=3, help="jobs for each table of collectives or memory")
     parser.add_argument("--chart", help="write the chart to this SVG file")
     options = parser.parse_args()
     for part in options.parts:
@@ -28,36 +31,43 @@ def main():
 
 
 def report_collectives(options):
-    rows = on_ranks(2, collectives.measure, True, options.only)
-    print_table(
-        ["Workload", "rankwise, ms", "Best peer, ms", "Raw, ms", "Ratio", "Target"],
-        [
-            [
-                row.name,
-                ms(row.seconds["rankwise"]),
-                f"{ms(row.seconds[row.best_peer])} ({row.best_peer})",
-                ms(row.raw),
-                times(row.ratio),
-                f"{row.target:g}x" + ("" if row.ratio >= row.target else ", short"),
-            ]
-            for row in rows
-        ],
-    )
+    runs = [on_ranks(2, collectives.measure, True, options.only) for _ in range(options.runs)]
+    print_runs(runs)
     if options.chart:
         from benchmarks.chart import draw
 
-        draw(rows, options.chart)
+        draw(list(zip(*runs, strict=True)), options.chart)
 
 
 def report_scheduling(options):
-    by_size = [on_ranks(size, collectives.measure, False, options.only) for size in (2, 4)]
-    lines = [[two.name, times(two.ratio), times(four.ratio)] for two, four in zip(*by_size, strict=True)]
-    print_table(["Workload", "Ratio at 2 ranks", "Ratio at 4 ranks"], lines)
+    print_runs([on_ranks(4, collectives.measure, False, options.only or SMALL) for _ in range(options.runs)])
+
+
+def report_delay(options):
+    print_runs([delay.measure(options.only or SMALL) for _ in range(options.runs)])
+
+
+def print_runs(runs):
+    lines = [
+        [
+            rows[0].name,
+            ms(statistics.median(row.ours for row in rows)),
+            spread([row.library / row.ours for row in rows], times),
+            spread([row.expert / row.ours for row in rows], times),
+        ]
+        for rows in zip(*runs, strict=True)
+    ]
+    print_table(["Workload", "rankwise, ms", "Against the best library", "Against the expert"], lines)
 
 
 def report_memory(options):
-    lines = [[f"{size} MB", f"{peak:.3f}", ms(seconds)] for size, peak, seconds in on_ranks(2, memory.measure)]
+    runs = [on_ranks(2, memory.measure) for _ in range(options.runs)]
+    lines = []
+    for name in runs[0]:
+        peaks, seconds = zip(*(run[name] for run in runs), strict=True)
+        lines.append([name, spread(peaks, "{:.2f}".format), spread(seconds, ms)])
     print_table(["Gather", "Peak extra memory / output", "ms"], lines)
+    print(f"100,000 leaves take {spread([on_ranks(2, memory.measure_leaves) for _ in range(options.runs)], ms)} ms.")
 
 
 def report_startup(options):
@@ -138,6 +148,11 @@ def on_ranks(size, measure, *arguments):
 
 def ms(seconds):
     return f"{seconds * 1000:.3g}" if seconds < 1 else f"{seconds * 1000:.0f}"
+
+
+def spread(values, show):
+    """The median, and the range."""
+    return f"{show(statistics.median(values))} ({show(min(values))} to {show(max(values))})"
 
 
 def times(ratio):

@@ -1,11 +1,14 @@
 """Timing the workloads. This runs on every rank."""
 
+import copy
 import os
 import random
+import re
 import statistics
 import time
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,25 +16,18 @@ import torch
 import rankwise as rw
 
 ROUNDS = 41
-FEWEST_ROUNDS, SECONDS_PER_WORKLOAD = 7, 8
+FEWEST_ROUNDS, SECONDS_PER_WORKLOAD = 7, 4
 SECONDS_PER_SAMPLE = 0.02
 
 
 @dataclass(frozen=True)
 class Row:
+    """Seconds for each call. Of the libraries and of the expert's versions, the fastest counts."""
+
     name: str
-    target: float
-    seconds: dict[str, float]
-    """Per call, by contender."""
-    raw: float
-
-    @property
-    def best_peer(self) -> str:
-        return min((name for name in self.seconds if name != "rankwise"), key=self.seconds.__getitem__)
-
-    @property
-    def ratio(self) -> float:
-        return self.seconds[self.best_peer] / self.seconds["rankwise"]
+    ours: float
+    library: float
+    expert: float
 
 
 def measure(same_scheduling: bool, only: str) -> list[Row]:
@@ -42,15 +38,17 @@ def measure(same_scheduling: bool, only: str) -> list[Row]:
     peers.prepare()
     if same_scheduling:
         give_every_gloo_thread_our_policy()
-    rows = []
-    for workload in workloads.workloads():
-        if only.lower() in workload.name.lower():
-            for name, call in workload.contenders.items():
-                assert _equal(call(), workload.expected), f"{name} gives a wrong result in {workload.name}"
-            seconds = interleaved({**workload.contenders, "raw": workload.raw})
-            raw = seconds.pop("raw")
-            rows.append(Row(workload.name, workload.target, seconds, raw))
-    return rows
+    return [_measure(each) for each in workloads.workloads() if re.search(only, each.name, re.IGNORECASE)]
+
+
+def _measure(workload) -> Row:
+    experts = {f"expert {number}": call for number, call in enumerate(workload.experts)}
+    contenders = {"rankwise": workload.ours, **workload.libraries, **experts}
+    for name, call in contenders.items():  # On a copy, as some write into their argument.
+        assert _equal(call(copy.deepcopy(workload.value)), workload.expected), f"{name} is wrong in {workload.name}"
+    seconds = interleaved({name: partial(call, workload.value) for name, call in contenders.items()})
+    fastest = (min(seconds[name] for name in names) for names in (workload.libraries, experts))
+    return Row(workload.name, seconds["rankwise"], *fastest)
 
 
 def interleaved(calls: dict) -> dict[str, float]:

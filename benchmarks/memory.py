@@ -1,4 +1,4 @@
-"""Peak memory and time of a large gather, and of one ten times as large. This runs on every rank."""
+"""Peak memory and time of large gathers. This runs on every rank."""
 
 import re
 import statistics
@@ -10,20 +10,32 @@ import torch
 import rankwise as rw
 
 
-def measure() -> list[tuple[int, float, float]]:
-    """For each size: its MB, the peak extra memory as a multiple of the output, and the seconds."""
+def measure() -> dict[str, list[float]]:
+    """For each gather: the peak extra memory as a multiple of the output, and the seconds."""
     rw.all_gather(torch.ones(100_000))
-    return [(megabytes, *_gather(megabytes)) for megabytes in (64, 640)]
+    return {
+        f"{megabytes} MB along `dim={dim}`": _gather(megabytes, dim) for megabytes, dim in ((64, 0), (640, 0), (64, 1))
+    }
 
 
-def _gather(megabytes):
-    x = torch.ones(int((megabytes << 18) * (0.4, 0.6)[rw.rank()]))
+def measure_leaves() -> float:
+    """The first call, which has no plan yet."""
+    value = {f"leaf {number}": torch.ones(1 + rw.rank()) for number in range(100_000)}
+    start = time.perf_counter()
+    rw.all_gather(value)
+    return rw.all_reduce(time.perf_counter() - start, "max")
+
+
+def _gather(megabytes, dim):
+    shape = [512, 512]
+    shape[dim] = int(megabytes * 512 * (0.4, 0.6)[rw.rank()])
+    x = torch.ones(shape)
     peaks, times = [], []
     for _ in range(5):
         before = _reset_peak()
         rw.barrier()
         start = time.perf_counter()
-        output = rw.all_gather(x)
+        output = rw.all_gather(x, dim=dim)
         times.append(time.perf_counter() - start)
         peaks.append((_status("VmHWM") - before) / output.nbytes)
         del output

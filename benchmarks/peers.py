@@ -23,12 +23,6 @@ def _trimmed(parts, sizes):
     return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
 
-def _stacked(x):
-    output = x.new_empty(dist.get_world_size() * len(x), *x.shape[1:])
-    dist.all_gather_single(output, x)
-    return output
-
-
 def _gather_accelerate(x):
     sizes = accelerate.gather(torch.tensor([len(x)])).tolist()
     return _trimmed(accelerate.gather(_padded(x, max(sizes))).chunk(len(sizes)), sizes)
@@ -44,31 +38,18 @@ def _gather_mmengine(x):
     return _trimmed(mmengine.all_gather(_padded(x, max(sizes))), sizes)
 
 
-def _gather_torch(x):
-    sizes = _stacked(torch.tensor([len(x)])).tolist()
-    return _trimmed(_stacked(_padded(x, max(sizes))).chunk(len(sizes)), sizes)
-
-
 GATHER = {
     "accelerate": _gather_accelerate,
     "torchmetrics": lambda x: torch.cat(gather_all_tensors(x)),
     "ignite": _gather_ignite,
     "mmengine": _gather_mmengine,
-    "torch": _gather_torch,
 }
-
-
-def _objects_torch(value):
-    output = [None] * dist.get_world_size()
-    dist.all_gather_object(output, value)
-    return output
 
 
 GATHER_OBJECT = {
     "accelerate": lambda value: accelerate.gather_object([value]),
     "ignite": lambda value: ignite.all_gather(value),
     "mmengine": mmengine.all_gather_object,
-    "torch": _objects_torch,
 }
 
 
@@ -83,12 +64,17 @@ def _average_mmengine(metrics):
     return {name: mean.item() for name, mean in tensors.items()}
 
 
-def average_by_hand(metrics):
-    stack = torch.tensor(list(metrics.values()), dtype=torch.float64)
-    dist.all_reduce(stack)
-    return dict(zip(metrics, (stack / dist.get_world_size()).tolist(), strict=True))
+def _reduce_mmengine(x):
+    total = x.clone()
+    mmengine.all_reduce(total)
+    return total
 
 
+REDUCE = {
+    "accelerate": lambda x: accelerate.reduce(x, "sum"),
+    "ignite": lambda x: ignite.all_reduce(x.clone()),
+    "mmengine": _reduce_mmengine,
+}
 AVERAGE = {
     "accelerate": _average_accelerate,
     "ignite": lambda metrics: {k: ignite.all_reduce(v) / dist.get_world_size() for k, v in metrics.items()},
@@ -96,23 +82,8 @@ AVERAGE = {
 }
 
 
-class _PastedGather(torch.autograd.Function):
-    """The layer that contrastive-learning repos carry. It takes even sizes only."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return _stacked(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        total = gradient.contiguous()
-        dist.all_reduce(total)
-        return total.chunk(dist.get_world_size())[dist.get_rank()]
-
-
 # The other libraries' gathers drop the other ranks' part of the gradient.
 DIFFERENTIABLE_GATHER = {"torch": lambda x: torch.cat(differentiable.all_gather(x))}
-PASTED_GATHER = {"torch by hand": _PastedGather.apply}
 
 
 def _broadcast_each(broadcast):

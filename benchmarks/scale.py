@@ -27,6 +27,8 @@ def measure() -> dict[str, list[str]]:
     calls = {
         "`barrier`": lambda _, group: rw.barrier(group=group),
         "`all_gather` of one float": lambda _, group: rw.all_gather(torch.ones(1), group=group),
+        "`all_reduce` of one float": lambda _, group: rw.all_reduce(torch.ones(1), group=group),
+        "`broadcast` of a name": lambda _, group: rw.broadcast("name", 1, group=group),
         "`average_metrics` of 20 floats": lambda _, group: rw.average_metrics(metrics, group=group),
     }
     columns = []
