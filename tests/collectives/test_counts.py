@@ -170,6 +170,7 @@ def test_an_overflow_on_the_way_is_raised_by_all_and_leaves_the_job_usable():
     with pytest.raises(OverflowError):
         rw.all_reduce(10**400 if rw.rank() else 0.5)
     assert rw.all_reduce(torch.tensor(3e38)).isinf()
+    assert rw.all_reduce([10**400, math.inf, 1.0][rw.rank()], "min") == 1
 
 
 @pytest.mark.ranks(2, 3)

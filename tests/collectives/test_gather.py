@@ -221,6 +221,7 @@ def test_a_large_gather_along_another_axis():
         gathered, from_strided, array = rw.all_gather((own, strided, own.detach().cpu().numpy()), dim=dim)
         assert (gathered.is_contiguous(), array.flags.c_contiguous) == (True, True)
         assert all(torch.equal(each.cpu(), whole.cpu()) for each in (gathered, from_strided, torch.from_numpy(array)))
+        from_strided.detach_()  # It raises for a view.
         gathered.mul_(whole).sum().backward()
         assert torch.equal(own.grad, own.detach() * size)
     padded = rw.all_gather(torch.ones(2000 + rank, 600, device=rw.device()), dim=1, pad=0)

@@ -1,9 +1,9 @@
 """Filling the tensors and arrays that `all_gather` returns, once the headers have told their sizes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from rankwise.comm.call import Call
 
 # Along another axis than 0, a larger output arrives in slices. That needs room for one, not for a second output.
 _MOST_BYTES_TURNED_WHOLE, _SLICES = 4 << 20, 8
-_FEWEST_SHARING_A_MESSAGE = 4
+_FEWEST_SHARING_A_MESSAGE, _SHARED_MESSAGE_BYTES = 4, 1 << 20
 
 
 @dataclass(slots=True)
@@ -65,12 +65,20 @@ def receive(call: Call, outputs: Sequence[Output], inlined: Sequence[Sequence[An
 def _receive_on_host(call: Call, outputs: Sequence[Output]) -> None:
     small = [output for output in outputs if output.value.nbytes < buffers.SMALLEST_MESSAGE]
     if len(small) >= _FEWEST_SHARING_A_MESSAGE:
-        own = [b"" if output.own is None else buffers.read(output.own) for output in small]
-        by_rank = [parts for _, parts in algorithms.share(call.peers, (None, own))]
-        for output, parts in zip(small, zip(*by_rank, strict=True), strict=True):
-            buffers.write(output.value, 0, b"".join(parts))
+        for batch in _batches(small):
+            own = [b"" if output.own is None else buffers.read(output.own) for output in batch]
+            by_rank = [parts for _, parts in algorithms.share(call.peers, (None, own))]
+            for output, parts in zip(batch, zip(*by_rank, strict=True), strict=True):
+                buffers.write(output.value, 0, b"".join(parts))
         outputs = [output for output in outputs if output.value.nbytes >= buffers.SMALLEST_MESSAGE]
     _transfer(call, outputs)
+
+
+def _batches(outputs: Sequence[Output]) -> Iterator[list[Output]]:
+    """A shared message is copied several times on its way, so it stays small."""
+    ends = accumulate(output.value.nbytes for output in outputs)
+    for _, batch in groupby(zip(ends, outputs, strict=True), lambda pair: pair[0] // _SHARED_MESSAGE_BYTES):
+        yield [output for _, output in batch]
 
 
 def _transfer(call: Call, outputs: Sequence[Output]) -> None:

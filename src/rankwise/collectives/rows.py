@@ -80,7 +80,8 @@ def turn_back(joined: Joined, rows: Any) -> Any:
         return rows
     if joined.kind == "numpy":
         return np.ascontiguousarray(np.moveaxis(rows, 0, joined.axis))
-    return rows.movedim(0, joined.axis).contiguous()
+    turned = rows.movedim(0, joined.axis).contiguous()
+    return turned if turned.requires_grad else turned.detach()  # Autograd refuses some changes to a view.
 
 
 def _describe(dim: int, pad: Any, lists_are_fields: bool, value: Any, path: Path) -> tuple[RowsForm, Any] | None:

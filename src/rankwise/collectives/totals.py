@@ -1,6 +1,7 @@
 """Combining two ranks' small operands of `all_reduce`, as they travel in headers: numbers, and tensors as bytes."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,10 +49,11 @@ def _of_numbers(op: str, first: Any, second: Any) -> Any:
         return None
     if type(first) is str or type(second) is str:
         return _OVERFLOW
-    try:
-        if op in ("sum", "mean"):
-            return first + second
+    if op in ("min", "max"):
         extreme = second if second != second and first == first else (min if op == "min" else max)(first, second)
-        return float(extreme) if float in (type(first), type(second)) else extreme
+        is_float = float in (type(first), type(second)) and abs(extreme) <= sys.float_info.max
+        return float(extreme) if is_float else extreme
+    try:
+        return first + second
     except OverflowError:
         return _OVERFLOW
