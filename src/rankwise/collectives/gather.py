@@ -76,7 +76,7 @@ def _exchange(call: Call, value: Any, dim: int, pad: Any) -> _Gathered:
     counts = [len(own.leaves[index]) if block is None else block.shape[0] for index, block in enumerate(own.blocks)]
     replies = call.agree(own.spec, (counts, _inline(call, own.blocks, counts), own.payload and own.payload.label))
 
-    counts_by_rank, inlined_by_rank, labels = zip(*replies.details, strict=True)
+    counts_by_rank, inlined_by_rank, labels = ([detail[part] for detail in replies.details] for part in range(3))
     tree, plan = rows.plan(replies.forms)
     sizes = _by_output(plan, replies, counts_by_rank, absent=0)
     inlined = _by_output(plan, replies, inlined_by_rank, absent=b"")
@@ -132,7 +132,7 @@ def _by_output(
 ) -> Sequence[Any]:
     """From each rank's value for each of its leaves, to each output's value from each rank."""
     if len(replies.forms) == 1:
-        return list(zip(*by_rank, strict=True))
+        return [[own[index] for own in by_rank] for index in range(len(plan))]
     ranks = list(zip(replies.variants, by_rank, strict=True))
     return [[own[each.sources[v]] if v in each.sources else absent for v, own in ranks] for each in plan]
 
