@@ -72,7 +72,9 @@ def test_a_stall(job, name):
     [("dist.all_reduce(one)", "ranks 0, 2 have waited"), ("model(torch.ones(2)).sum().backward()", "may have waited")],
 )
 def test_without_the_flight_recorder_a_report_says_when_it_is_unsure(jobs, call, words):
-    ranks = jobs.start_ranks(script(SET_UP, f"late_on(1); {call}"), 3, env={"TORCH_FR_BUFFER_SIZE": 0}, cold=True)
+    # DDP imports the compiler. In a cold process that can outlast stall_warning, and the slowest rank is then reported.
+    source = script("import torch._dynamo\n", SET_UP, f"late_on(1); {call}")
+    ranks = jobs.start_ranks(source, 3, env={"TORCH_FR_BUFFER_SIZE": 0}, cold=True)
     assert blamed(ranks[0].wait_for(words).stderr) == {1}
 
 
