@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Callable
 
-from rankwise.migration.tracing.library import Arguments, Keywords, take_keyword
+from rankwise.migration.tracing.library import Arguments, Keywords
+from rankwise.migration.tracing.methods import take_keyword
 from rankwise.migration.tracing.paths import Unsure, Value
 from rankwise.migration.tracing.terms import head
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 from rankwise.migration.source import Source, walk_scope
-from rankwise.migration.tracing import conditions, containers, job, library, statements, terms
+from rankwise.migration.tracing import conditions, containers, job, library, methods, statements, terms
 from rankwise.migration.tracing.binding import bind
 from rankwise.migration.tracing.library import Arguments, Keywords
 from rankwise.migration.tracing.names import Closure, Find, Names, Scope
@@ -191,7 +191,7 @@ class Tracer:
             case ("device", str(device)) if name == "type":
                 return Value(device.partition(":")[0])
         if name == "data":
-            return library.view_of(self.path, owner)
+            return methods.view_of(self.path, owner)
         place = ("attr", owner.term, name)
         if (
             head(owner.term) == "arg"
@@ -262,7 +262,7 @@ class Tracer:
                 forward = self._enter(self.names.method(class_name, "forward"), [context, *arguments], keywords)
                 backward = self._enter(self.names.method(class_name, "backward"), [context, Value(("star", ARGS))], {})
                 return Value(("with backward", forward.term, backward.term))
-        return library.call_method(self.path, owner, name, arguments, keywords)
+        return methods.call_method(self.path, owner, name, arguments, keywords)
 
 
 @functools.cache
