@@ -9,10 +9,10 @@ from rankwise.checkpoints.capture import Capture, as_own_buffer
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.trees import Leaf
 from rankwise.collectives.checksums import checksums
-from rankwise.collectives.fingerprints import fingerprints, short_hash
+from rankwise.collectives.fingerprints import fingerprints
 from rankwise.collectives.structure import name_path
 from rankwise.comm.call import Call
-from rankwise.comm.headers import DisagreementError
+from rankwise.comm.headers import DisagreementError, short_hash
 
 
 class Digests(NamedTuple):

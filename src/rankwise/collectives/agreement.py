@@ -1,6 +1,5 @@
 """Collectives that carry no data: meeting, deciding, and proving that the ranks hold the same."""
 
-import hashlib
 import marshal
 import operator
 from datetime import timedelta
@@ -10,7 +9,7 @@ from rankwise.collectives import buffers, differences
 from rankwise.collectives.fingerprints import differ_only_in_values, fingerprints
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.comm.call import Call
-from rankwise.comm.headers import DisagreementError
+from rankwise.comm.headers import DisagreementError, short_hash
 from rankwise.timeouts import to_seconds
 
 
@@ -73,8 +72,7 @@ def _truth(flag: Any, *combinations: str) -> bool:
 def _compare(call: Call, value: object) -> None:
     blocks: dict[str, buffers.Block] = {}
     own = fingerprints(value, blocks)
-    digest = hashlib.sha256(marshal.dumps(sorted(own.items()), 2)).digest()
-    if len(call.agree(digest).forms) == 1:
+    if len(call.agree(short_hash(sorted(own.items()))).forms) == 1:
         return
     replies = call.agree(marshal.dumps(own, 2))
     versions = [*map(marshal.loads, replies.forms)]

@@ -122,9 +122,11 @@ def read(block: Block) -> bytes:
     return block.tobytes() if isinstance(block, np.ndarray) else ctypes.string_at(block.data_ptr(), block.nbytes)
 
 
-def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    """A small tensor on the host, with memory of its own."""
-    tensor = torch.empty(shape, dtype=dtype, device=CPU)
+def from_bytes(data: bytes, dtype: str, shape: Sequence[int]) -> Block:
+    """A small block on the host, with memory of its own."""
+    if dtype not in DTYPES:
+        return np.frombuffer(data, dtype).reshape(shape).copy()
+    tensor = torch.empty(shape, dtype=DTYPES[dtype], device=CPU)
     if len(data) != tensor.nbytes:
         raise ValueError(f"{len(data)} bytes do not fill {tensor.nbytes}.")
     ctypes.memmove(tensor.data_ptr(), data, len(data))

@@ -7,7 +7,6 @@ import collections
 import copyreg
 import enum
 import hashlib
-import marshal
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -39,11 +38,6 @@ def fingerprints(value: object, blocks: dict[str, buffers.Block] | None = None) 
         if blocks is not None and isinstance(part, torch.Tensor | np.ndarray | np.generic):
             blocks[name] = part if isinstance(part, torch.Tensor) else np.asarray(part)
     return found
-
-
-def short_hash(value: Any) -> bytes:
-    """Of plain data, for a header."""
-    return hashlib.sha256(marshal.dumps(value, 2)).digest()[:16]  # Version 2 has one spelling per value.
 
 
 def differ_only_in_values(texts: Iterable[str]) -> bool:

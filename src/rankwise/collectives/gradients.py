@@ -1,7 +1,7 @@
 """Putting a collective's results into autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,8 +9,14 @@ from rankwise.collectives.groups import uncompiled
 from rankwise.comm.call import Call
 
 Tensors = Sequence[torch.Tensor]
-Gradients = tuple[Tensors, Sequence[float]]
-"""One for each tensor, and whether anyone has used that tensor."""
+
+
+class Gradients(NamedTuple):
+    tensors: Tensors
+    uses: Sequence[float]
+    """For each, whether anyone has used the tensor that it belongs to."""
+
+
 Adjoint = Callable[[str, Gradients], Gradients]
 """From a call's name and the outputs' gradients to the inputs'. It is a differentiable collective itself."""
 
@@ -40,5 +46,6 @@ class _Collective(torch.autograd.Function):
             torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient.to_dense()
             for gradient, (shape, dtype, device) in zip(gradients, ctx.forms, strict=True)
         )
-        totals, uses = ctx.adjoint(ctx.call_name, (dense, tuple(gradient is not None for gradient in gradients)))
+        own = Gradients(dense, tuple(gradient is not None for gradient in gradients))
+        totals, uses = ctx.adjoint(ctx.call_name, own)
         return None, None, None, None, *(total if used else None for total, used in zip(totals, uses, strict=True))

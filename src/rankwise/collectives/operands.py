@@ -2,17 +2,14 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rankwise.collectives import buffers, structure
 from rankwise.collectives.rows import name_dtype
-from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
-
-OperandForm = tuple[str, str, tuple[int, ...], bool]
-"""Kind, dtype, shape, and whether it needs grad."""
+from rankwise.collectives.structure import Path, Plan, name_kind, name_path, require_same
 
 # Backends and kernels lack some dtypes, and short floats would round at every step.
 _NATIVE = (torch.float32, torch.float64, torch.int32, torch.int64, torch.complex64, torch.complex128)
@@ -21,21 +18,31 @@ _TYPECODES = "?bBhHiIlLqQefdFD"  # The NumPy dtypes that torch has.
 _SIGN_BIT = -(2**63)
 
 
+class Operand(NamedTuple):
+    """What the other ranks learn about a leaf. It travels as a plain tuple."""
+
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    needs_grad: bool
+
+    @property
+    def is_blank(self) -> bool:
+        return False
+
+
+_Described = tuple[tuple[Any, ...], Any]
+
+
 def flatten(value: Any, op: str) -> tuple[bytes, list[Any]]:
     """A value's spec, and its leaves as tensors, Python numbers or None."""
     return structure.flatten(value, functools.partial(_describe, op))
 
 
 @functools.lru_cache(maxsize=64)
-def plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Column]]:
+def plan(specs: tuple[bytes, ...]) -> Plan[Operand]:
     """What values with these specs have in common. Raises DisagreementError if that is not everything."""
-    tree, columns = structure.match(specs, lambda form: False)
-    for column in columns:
-        words = {v: (name_kind(form[0]), name_dtype(form[1]), str(list(form[2]))) for v, form in column.forms.items()}
-        for position, what in enumerate(("type", "dtype", "shape")):
-            passed = {variant: own[position] for variant, own in words.items()}
-            require_same(column.path, f"{what}s", passed, f"Give it one {what} on every rank before reducing.")
-    return tree, columns
+    return structure.match(specs, Operand._make, _join)
 
 
 def widen(flat: torch.Tensor, op: str) -> torch.Tensor:
@@ -64,7 +71,18 @@ def narrow(total: torch.Tensor, like: torch.Tensor, kind: str, op: str, size: in
     return result if kind == "cpu" else result.numpy() if kind == "numpy" else result.to(buffers.own_device(kind))
 
 
-def _describe(op: str, value: Any, path: Path) -> tuple[OperandForm, Any] | None:
+def _join(path: Path, forms: Mapping[int, Operand]) -> Operand:
+    words = {
+        "type": {variant: name_kind(form.kind) for variant, form in forms.items()},
+        "dtype": {variant: name_dtype(form.dtype) for variant, form in forms.items()},
+        "shape": {variant: str(list(form.shape)) for variant, form in forms.items()},
+    }
+    for what, passed in words.items():
+        require_same(path, f"{what}s", passed, f"Give it one {what} on every rank before reducing.")
+    return max(forms.values(), key=lambda form: form.needs_grad)
+
+
+def _describe(op: str, value: Any, path: Path) -> _Described | None:
     if isinstance(value, torch.Tensor):
         return _describe_tensor(op, value, value, path)
     if isinstance(value, Mapping | list | tuple):
@@ -86,7 +104,7 @@ def _describe(op: str, value: Any, path: Path) -> tuple[OperandForm, Any] | None
     raise TypeError(f"{name_path(path)} is {what}, which all_reduce cannot combine. Use all_gather_object.")
 
 
-def _describe_tensor(op: str, value: Any, tensor: torch.Tensor, path: Path) -> tuple[OperandForm, Any]:
+def _describe_tensor(op: str, value: Any, tensor: torch.Tensor, path: Path) -> _Described:
     """`value` is the tensor, or the array that it was made from."""
     if op in ("min", "max") and tensor.is_complex():
         raise TypeError(f"{name_path(path)} is complex, so it has no {op}.")

@@ -172,7 +172,7 @@ def _from_block(blocks: Sequence[Any], index: int, kind: str, requires_grad: boo
 
 
 def _from_bytes(data: bytes, dtype: str, shape: tuple[int, ...], kind: str, requires_grad: bool) -> Any:
-    return _land(buffers.from_bytes(data, buffers.DTYPES[dtype], shape), kind, requires_grad)
+    return _land(buffers.from_bytes(data, dtype, shape), kind, requires_grad)
 
 
 def _land(block: Any, kind: str, requires_grad: bool) -> Any:

@@ -30,6 +30,10 @@ class Output:
     own: Block | None
     value: Any = None
 
+    @property
+    def is_turned(self) -> bool:
+        return bool(self.joined.axis) and self.joined.is_block
+
 
 def receive(call: Call, outputs: Sequence[Output], inlined: Sequence[Sequence[Any]]) -> None:
     """`inlined` has, for each output and rank, the bytes that came in the header, or None."""
@@ -39,18 +43,15 @@ def receive(call: Call, outputs: Sequence[Output], inlined: Sequence[Sequence[An
         if not joined.is_block:
             continue
         shape = (sum(output.sizes), *joined.row_shape)
-        if joined.kind == "cpu" and joined.pad is None and None not in parts:  # A header's rows are not padded.
-            output.value = buffers.from_bytes(b"".join(parts), buffers.DTYPES[joined.dtype], shape)
-            continue
         kind = accelerator.travels_as(call, joined.kind)
+        if kind in ("cpu", "numpy") and joined.pad is None and None not in parts:  # A header's rows are not padded.
+            output.value = buffers.from_bytes(b"".join(parts), joined.dtype, shape)
+            continue
         if joined.axis and math.prod(shape) * buffers.item_size(joined.dtype) > _MOST_BYTES_TURNED_WHOLE:
             _receive_in_slices(call, output, kind)
             continue
         block = output.value = buffers.allocate(kind, joined.dtype, shape)
         if not block.nbytes:
-            continue
-        if joined.pad is None and None not in parts and buffers.is_on_host(block):
-            buffers.write(block, 0, b"".join(parts))
             continue
         if joined.axis and output.own is not None:
             output.own = buffers.contiguous(output.own)

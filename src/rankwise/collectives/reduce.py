@@ -1,29 +1,26 @@
 """Sums, means and extremes over the ranks, bit-identical on all of them."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from rankwise.collectives import accelerator, buffers, gradients, operands, structure, totals
+from rankwise.collectives import accelerator, gradients, operands, structure, totals
 from rankwise.collectives.groups import Group, run, uncompiled
-from rankwise.collectives.structure import Branch, Column
+from rankwise.collectives.operands import Operand
+from rankwise.collectives.structure import Plan
 from rankwise.comm import algorithms
 from rankwise.comm.call import Call
 from rankwise.comm.headers import Replies
 
-_COMBINE: Mapping[str, Any] = {"sum": torch.add, "mean": torch.add, "min": torch.minimum, "max": torch.maximum}
+_OPS = ("sum", "mean", "min", "max")
 
 
 class _Combined(NamedTuple):
-    """What the communication leaves. The last three are by column."""
+    """What the communication leaves. The last two have an item for each output."""
 
     call: Call
-    variant: int
-    tree: Branch | int
-    columns: Sequence[Column]
+    plan: Plan[Operand]
     leaves: Sequence[Any]
     totals: Sequence[Any]
 
@@ -40,123 +37,68 @@ def all_reduce(value: Any, op: Literal["sum", "mean", "min", "max"] = "sum", *, 
     return reduce("all_reduce", value, op, group)
 
 
-def reduce(
-    name: str, value: Any, op: str, group: Group | None, *, rows_needed: Sequence[Sequence[int]] | None = None
-) -> Any:
-    """`rows_needed` splits each leaf's rows among the ranks: then only a rank's own part of it is right."""
-    combined = run(name, group, lambda call: _exchange(call, value, op, rows_needed))
-    results = [_result(combined, number, op) for number in range(len(combined.columns))]
-    _attach_gradients(combined, results, op)
-    return structure.rebuild(combined.tree, results, value)
-
-
-def _exchange(call: Call, value: Any, op: str, rows_needed: Sequence[Sequence[int]] | None) -> _Combined:
-    if not isinstance(op, str) or op not in _COMBINE:
-        raise ValueError(f"op must be one of {', '.join(map(repr, _COMBINE))}, not {op!r}.")
-    spec, leaves = operands.flatten(value, op)
-    blocks = {
-        index: _operand(accelerator.stage(call, leaf), op, is_gradient=rows_needed is not None)
-        for index, leaf in enumerate(leaves)
-        if isinstance(leaf, torch.Tensor)
-    }
-    forms, variant, small = _combine_in_headers(call, spec, leaves, blocks, op)
-
-    tree, columns = operands.plan(forms)
-    indices = [column.indices[variant] for column in columns]
-    found, large = [small[index] for index in indices], {}
-    for column, index in enumerate(indices):
-        if type(small[index]) is bytes:
-            found[column] = buffers.from_bytes(small[index], blocks[index].dtype, blocks[index].shape)
-        elif index in blocks:
-            large[column] = blocks[index].view(-1)
-    for bundle in _bundles(large, one_each=rows_needed is not None):
-        own = [large[column] for column in bundle]
-        total = _fold_blocks(call, own, op, rows_needed[bundle[0]] if rows_needed else None)
-        parts = [part.clone() for part in total.split([*map(len, own)])] if own[1:] else [total]
-        for column, part in zip(bundle, parts, strict=True):
-            found[column] = part
-    return _Combined(call, variant, tree, columns, [leaves[index] for index in indices], found)
-
-
-def _combine_in_headers(
-    call: Call, spec: bytes, leaves: Sequence[Any], blocks: Mapping[int, torch.Tensor], op: str
-) -> tuple[tuple[bytes, ...], int, Sequence[Any]]:
-    """The ranks' distinct specs; which is this rank's; and for each leaf its total, or None if it is too large."""
-    own, dtypes = list(leaves), list[torch.dtype | None]([None]) * len(leaves)
-    fits = sum([block.nbytes for block in blocks.values() if block.is_cpu]) <= call.communicator.inline_limit
-    for index, block in blocks.items():
-        own[index], dtypes[index] = buffers.read(block) if fits and block.is_cpu else None, block.dtype
-    combine = totals.combiner(op, dtypes)
-    outcome = call.agree_or_combine(spec, own, combine, subject=None if op == "sum" else f"{call.name}(op={op!r})")
-    if not isinstance(outcome, Replies):
-        return (spec,), 0, outcome[0]
-
-    # The ranks may still fit together, as when their dicts differ in order.
-    variant = outcome.variants[call.rank]
-    columns = sorted(operands.plan(outcome.forms)[1], key=lambda column: column.indices[variant])
-    by_rank = [
-        [detail[column.indices[theirs]] for column in columns]
-        for theirs, detail in zip(outcome.variants, outcome.details, strict=True)
+def reduce(name: str, value: Any, op: str, group: Group | None) -> Any:
+    combined = run(name, group, lambda call: _exchange(call, value, op))
+    call, plan = combined.call, combined.plan
+    results = [
+        operands.narrow(total, leaf, output.kind, op, call.size)
+        if output.dtype
+        else totals.finish_number(total, op, call.size)
+        for output, leaf, total in zip(plan.outputs, combined.leaves, combined.totals, strict=True)
     ]
-    return outcome.forms, variant, algorithms.combine_here(by_rank, combine)
+    differentiable = [number for number, output in enumerate(plan.outputs) if output.needs_grad]
+    if differentiable and torch.is_grad_enabled():
+        outputs = [results[number] for number in differentiable]
+        inputs = [combined.leaves[number].to(results[number].device) for number in differentiable]
+        attached = gradients.attach(call, outputs, inputs, lambda name, grads: reduce(name, grads, op, group))
+        for number, output in zip(differentiable, attached, strict=True):
+            results[number] = output
+    return structure.rebuild(plan.tree, results, value)
 
 
-def _operand(flat: torch.Tensor, op: str, *, is_gradient: bool) -> torch.Tensor:
-    """On an accelerator a gather's gradient is summed in its own dtype, as DDP's are. float32 doubles the bytes."""
-    if is_gradient and not flat.is_cpu and flat.dtype in (torch.float16, torch.bfloat16):
-        return flat
-    return operands.widen(flat, op)
+def _exchange(call: Call, value: Any, op: str) -> _Combined:
+    if not isinstance(op, str) or op not in _OPS:
+        raise ValueError(f"op must be one of {', '.join(map(repr, _OPS))}, not {op!r}.")
+    spec, leaves = operands.flatten(value, op)
+    own = [
+        operands.widen(accelerator.stage(call, leaf), op) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves
+    ]
+
+    sent, combine = totals.for_header(call, own, op)
+    outcome = call.agree_or_combine(spec, sent, combine, subject=None if op == "sum" else f"{call.name}(op={op!r})")
+    if isinstance(outcome, Replies):  # The ranks may still fit together, as when their dicts differ in order.
+        plan = operands.plan(outcome.forms)
+        indices = plan.indices[outcome.variants[call.rank]]
+        leaves, own = [leaves[index] for index in indices], [own[index] for index in indices]
+        small = _combine_here(call, plan, outcome, own, op)
+    else:
+        plan, (small,) = operands.plan((spec,)), outcome
+
+    found = [*map(totals.from_header, small, own)]
+    if None in small:
+        _add_large_totals(call, own, found, op)
+    return _Combined(call, plan, leaves, found)
 
 
-def _result(combined: _Combined, number: int, op: str) -> Any:
-    total, size = combined.totals[number], combined.call.size
-    if not isinstance(total, torch.Tensor):
-        return totals.finish_number(total, op, size)
-    kind, _, _, _ = combined.columns[number].forms[combined.variant]
-    return operands.narrow(total, combined.leaves[number], kind, op, size)
+def _combine_here(call: Call, plan: Plan[Operand], replies: Replies, own: Sequence[Any], op: str) -> Any:
+    """From every rank's small operands, each in its own order."""
+    by_rank = [
+        [sent[index] for index in plan.indices[variant]]
+        for variant, sent in zip(replies.variants, replies.details, strict=True)
+    ]
+    _, combine = totals.for_header(call, own, op)
+    return algorithms.combine_here(by_rank, combine)
 
 
-def _attach_gradients(combined: _Combined, results: list[Any], op: str) -> None:
-    columns = enumerate(combined.columns)
-    numbers = [number for number, column in columns if True in [form[3] for form in column.forms.values()]]
-    if not numbers or not torch.is_grad_enabled():
-        return
-    group = combined.call.group
-    outputs = [results[number] for number in numbers]
-    inputs = [combined.leaves[number].to(results[number].device) for number in numbers]
-    attached = gradients.attach(combined.call, outputs, inputs, lambda name, grads: reduce(name, grads, op, group))
-    for number, output in zip(numbers, attached, strict=True):
-        results[number] = output
-
-
-def _bundles(flats: Mapping[int, torch.Tensor], *, one_each: bool) -> list[list[int]]:
-    """The columns that can be combined as one tensor."""
+def _add_large_totals(call: Call, own: Sequence[Any], found: list[Any], op: str) -> None:
+    """Fill the gaps in `found`. The blocks of one dtype and device travel as one."""
     bundles: dict[object, list[int]] = {}
-    for column, flat in flats.items():
-        bundles.setdefault(column if one_each else (flat.dtype, flat.device), []).append(column)
-    return list(bundles.values())
-
-
-def _fold_blocks(call: Call, own: Sequence[torch.Tensor], op: str, rows: Sequence[int] | None) -> torch.Tensor:
-    """Each part of the result is computed by one rank, which then passes it to the others."""
-    in_place = not own[0].is_cpu or call.size == 1
-    values = torch.cat(list(own)).as_subclass(torch.Tensor) if own[1:] or in_place else own[0]
-    length = values.numel()
-    if not length or call.size == 1:
-        return values
-    if in_place:
-        accelerator.reduce(call, values, op, rows)
-        return values
-    total = buffers.allocate_tensor("cpu", buffers.dtype_of(values), values.shape)
-    shares = rows or [1] * call.size
-    count = sum(shares)
-    bounds = [length * start // count for start in accumulate(shares, initial=0)]
-
-    def part(flat: torch.Tensor, first: int, stop: int) -> list[torch.Tensor]:
-        return [flat[bounds[first] : bounds[stop]]] if bounds[stop] > bounds[first] else []
-
-    sums = functools.partial(part, total)
-    algorithms.fold(call.peers, functools.partial(part, values), sums, _COMBINE[op])
-    if not rows:
-        algorithms.spread(call.peers, sums, sums(call.rank, call.rank + 1))
-    return total
+    for number, operand in enumerate(own):
+        if found[number] is None and operand is not None:
+            bundles.setdefault((operand.dtype, operand.device), []).append(number)
+    for bundle in bundles.values():
+        blocks = [own[number].view(-1) for number in bundle]
+        total = totals.of_blocks(call, blocks, op)
+        parts = [part.clone() for part in total.split([*map(len, blocks)])] if blocks[1:] else [total]
+        for number, part in zip(bundle, parts, strict=True):
+            found[number] = part

@@ -9,13 +9,26 @@ import numpy as np
 import torch
 
 from rankwise.collectives import buffers, padding, structure
-from rankwise.collectives.structure import Branch, Column, Path, name_kind, name_path, require_same
-
-RowsForm = tuple[str, str, tuple[int, ...], bool, bool, str | None]
-"""Kind; dtype; shape, with ROWS for the axis to join along; whether it has no rows; whether it needs grad; its pad."""
+from rankwise.collectives.structure import Path, Plan, name_kind, name_path, require_same
 
 ROWS = -1
 _BLANKS = ("None", "{}", "strings", "list")  # If all are blank, the later one is returned.
+
+
+class _Form(NamedTuple):
+    """What the other ranks learn about a leaf. It travels as a plain tuple."""
+
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    """With ROWS for the axis to join along."""
+    is_blank: bool
+    """Whether it has no rows."""
+    needs_grad: bool
+    pad: str | None
+
+
+_Described = tuple[tuple[Any, ...], Any]
 
 
 class Joined(NamedTuple):
@@ -28,10 +41,8 @@ class Joined(NamedTuple):
     is_block: bool
     """Whether its rows are plain memory. If not, they are Python objects."""
     needs_grad: bool
-    sources: Mapping[int, int]
-    """The index of the leaf that gives rows, by spec."""
-    indices: Mapping[int, int]
-    """The same, with the blank leaves."""
+    givers: frozenset[int]
+    """The variants whose leaves are a part of it. The others' are blank, and may have any type and shape."""
     pad: str | None
     """If some leaves' rows are smaller than `row_shape`."""
 
@@ -49,30 +60,38 @@ def flatten(value: Any, dim: int, pad: Any = None, *, lists_are_fields: bool = F
 
 
 @functools.lru_cache(maxsize=64)
-def plan(specs: tuple[bytes, ...]) -> tuple[Branch | int, list[Joined]]:
+def plan(specs: tuple[bytes, ...]) -> Plan[Joined]:
     """How values with these specs join. Raises DisagreementError if they do not."""
-    tree, columns = structure.match(specs, lambda form: bool(form[3]))
-    if len(specs) > 1:
-        return tree, [*map(_join, columns)]
-    # Nothing can differ then, so leaves of one form are joined in one way.
-    by_form = {column.forms[0]: column for column in columns}
-    ways = {form: _join(column) for form, column in by_form.items()}
-    return tree, [ways[each.forms[0]]._replace(sources=each.indices, indices=each.indices) for each in columns]
+    return structure.match(specs, _Form._make, _join)
+
+
+def by_output(plan: Plan[Joined], variants: Sequence[int], by_leaf: Sequence[Any], absent: Any) -> list[Sequence[Any]]:
+    """Transpose a table that is by rank and leaf into one that is by output and rank."""
+    if len(plan.indices) == 1:
+        return list(zip(*by_leaf, strict=True))
+    return [
+        [
+            items[plan.indices[variant][number]] if variant in joined.givers else absent
+            for variant, items in zip(variants, by_leaf, strict=True)
+        ]
+        for number, joined in enumerate(plan.outputs)
+    ]
 
 
 def is_block(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) or (isinstance(leaf, np.ndarray) and buffers.is_plain(leaf))
 
 
-def concatenate(joined: Joined, parts: Sequence[Any]) -> Any:
-    """Join leaves that are all in this process."""
+def concatenate(joined: Joined, leaves: Sequence[Any]) -> Any:
+    """Join leaves that are all in this process. None stands for one that is no part of the result."""
+    parts = [leaf for leaf in leaves if leaf is not None]
     if joined.kind in ("None", "{}"):
         return None if joined.kind == "None" else {}
     if joined.kind in ("list", "strings"):
         return (list if joined.kind == "list" else tuple)(chain.from_iterable(parts))
     if joined.pad is not None:
         parts = [padding.fill(part, joined.row_shape, joined.pad) for part in parts]
-    return turn_back(joined, np.concatenate(parts) if joined.kind == "numpy" else torch.cat(list(parts)))
+    return turn_back(joined, np.concatenate(parts) if joined.kind == "numpy" else torch.cat(parts))
 
 
 def turn_back(joined: Joined, rows: Any) -> Any:
@@ -84,7 +103,7 @@ def turn_back(joined: Joined, rows: Any) -> Any:
     return turned if turned.requires_grad else turned.detach()  # Autograd refuses some changes to a view.
 
 
-def _describe(dim: int, pad: Any, lists_are_fields: bool, value: Any, path: Path) -> tuple[RowsForm, Any] | None:
+def _describe(dim: int, pad: Any, lists_are_fields: bool, value: Any, path: Path) -> _Described | None:
     if isinstance(value, torch.Tensor):
         if obstacle := buffers.obstacle(value):
             raise TypeError(f"{name_path(path)} is {obstacle}{buffers.or_as_object(value)}.")
@@ -116,11 +135,11 @@ def _describe(dim: int, pad: Any, lists_are_fields: bool, value: Any, path: Path
     raise TypeError(f"{name_path(path)} is {what}, which has no rows. Put it in a list, or use all_gather_object.")
 
 
-def _form(kind: str, *, is_blank: bool) -> RowsForm:
+def _form(kind: str, *, is_blank: bool) -> tuple[Any, ...]:
     return kind, "", (), is_blank, False, None
 
 
-def _describe_rows(block: Any, dtype: str, dim: int, pad: Any, path: Path, needs_grad: bool) -> tuple[RowsForm, Any]:
+def _describe_rows(block: Any, dtype: str, dim: int, pad: Any, path: Path, needs_grad: bool) -> _Described:
     shape = [*block.shape]
     if not shape:
         block, shape = block.reshape(1), [1]
@@ -144,50 +163,49 @@ def _are_fields(items: Sequence[Any]) -> bool:
     return len(lengths) == 1 and () not in lengths
 
 
-def _join(column: Column) -> Joined:
-    path, forms = column.path, column.forms
-    full = {variant: form for variant, form in forms.items() if not form[3]}
+def _join(path: Path, forms: Mapping[int, _Form]) -> Joined:
+    full = {variant: form for variant, form in forms.items() if not form.is_blank}
     if len(full) > 1:
         _require_alike(path, full)
-    kind, dtype, shape, _, _, pad = max((full or forms).values(), key=_information)
-    is_uneven = len({form[2] for form in full.values()}) > 1
-    if is_uneven:
-        shape = _padded_shape(path, full)
-    is_differentiable = dtype.startswith(("torch.float", "torch.bfloat", "torch.complex"))
+    model = max((full or forms).values(), key=_information)
+    is_uneven = len({form.shape for form in full.values()}) > 1
+    shape = _padded_shape(path, full) if is_uneven else model.shape
     axis = shape.index(ROWS) if shape else 0
+    is_differentiable = model.dtype.startswith(("torch.float", "torch.bfloat", "torch.complex"))
+    wanted = model.kind, model.dtype, shape
+    fitting = (variant for variant, form in forms.items() if (form.kind, form.dtype, form.shape) == wanted)
     return Joined(
-        kind=kind,
-        dtype=dtype,
+        kind=model.kind,
+        dtype=model.dtype,
         axis=axis,
         row_shape=shape[:axis] + shape[axis + 1 :],
-        is_block=_is_plain(dtype),
-        needs_grad=is_differentiable and any(form[4] for form in forms.values()),
-        sources={v: column.indices[v] for v, form in forms.items() if v in full or form[:3] == (kind, dtype, shape)},
-        indices=column.indices,
-        pad=pad if is_uneven else None,
+        is_block=_is_plain(model.dtype),
+        needs_grad=is_differentiable and any(form.needs_grad for form in forms.values()),
+        givers=frozenset([*full, *fitting]),
+        pad=model.pad if is_uneven else None,
     )
 
 
-def _require_alike(path: Path, forms: Mapping[int, RowsForm]) -> None:
-    kinds = {variant: name_kind(form[0]) for variant, form in forms.items()}
+def _require_alike(path: Path, forms: Mapping[int, _Form]) -> None:
+    kinds = {variant: name_kind(form.kind) for variant, form in forms.items()}
     require_same(path, "types", kinds, "Convert it to one type, on one kind of device, before gathering.")
-    dtypes = {variant: name_dtype(form[1]) for variant, form in forms.items()}
+    dtypes = {variant: name_dtype(form.dtype) for variant, form in forms.items()}
     require_same(path, "dtypes", dtypes, "Convert it to one dtype before gathering.")
-    pads = {variant: f"pad={form[5]}" for variant, form in forms.items()}
+    pads = {variant: f"pad={form.pad}" for variant, form in forms.items()}
     require_same(path, "pads", pads, "Pass the same pad on every rank.")
 
 
-def _padded_shape(path: Path, forms: Mapping[int, RowsForm]) -> tuple[int, ...]:
-    shapes = [form[2] for form in forms.values()]
-    _, dtype, _, _, _, pad = next(iter(forms.values()))
-    can_pad = _is_plain(dtype) and len({(len(shape), shape.index(ROWS)) for shape in shapes}) == 1
-    if pad is None or not can_pad:
+def _padded_shape(path: Path, forms: Mapping[int, _Form]) -> tuple[int, ...]:
+    shapes = [form.shape for form in forms.values()]
+    first = next(iter(forms.values()))
+    can_pad = _is_plain(first.dtype) and len({(len(shape), shape.index(ROWS)) for shape in shapes}) == 1
+    if first.pad is None or not can_pad:
         advice = "Sizes may differ only along dim (*), which must be the same axis. " + (
             "To fill the other dimensions at their end, pass pad=0, or another number."
             if can_pad
             else "To keep each as it is, use all_gather_object."
         )
-        shown = {variant: str(list(form[2])).replace(str(ROWS), "*") for variant, form in forms.items()}
+        shown = {variant: str(list(form.shape)).replace(str(ROWS), "*") for variant, form in forms.items()}
         require_same(path, "shapes", shown, advice)
     return tuple(map(max, zip(*shapes, strict=True)))
 
@@ -200,6 +218,6 @@ def name_dtype(dtype: str) -> str:
     return str(np.dtype(dtype)) if dtype.startswith(("<", ">", "|")) else dtype
 
 
-def _information(form: RowsForm) -> tuple[int, int]:
-    kind, _, shape, *_ = form
-    return len(shape), _BLANKS.index(kind) if kind in _BLANKS else len(_BLANKS)
+def _information(form: _Form) -> tuple[int, int]:
+    """If every leaf is blank, the result is like the one that tells most about its shape and type."""
+    return len(form.shape), _BLANKS.index(form.kind) if form.kind in _BLANKS else len(_BLANKS)

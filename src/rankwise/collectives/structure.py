@@ -1,9 +1,13 @@
 """Nested values: taking one apart, matching several against each other, and putting the result together.
 
-A *spec* describes a value in what `marshal` takes, so that it can travel in a header:
+A *spec* describes a value, so that the description can travel in a header. It is these three, marshalled:
 
-    (LEAF, index, form)       what a form says is up to the collective
-    (tag, keys, children)     a dict, a list, a tuple; or a named tuple or dataclass, whose tag is "module:name"
+    layout    a leaf's index, or a container as (tag, keys, the children's layouts)
+    forms     the distinct descriptions of leaves; what a form says is up to the collective
+    numbers   for each leaf, which of the forms it has
+
+A tag is "dict", "list" or "tuple", or "module:name" for a named tuple or a dataclass. Ranks that send the same spec
+are one *variant*.
 """
 
 import collections
@@ -15,14 +19,14 @@ import pickle
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from rankwise.comm.headers import DisagreementError
 
 Path = tuple[Hashable, ...]
-Spec = tuple[str, Any, Any]
+Layout: TypeAlias = int | tuple[str, Any, list["Layout"]]
+Output = TypeVar("Output")
 
-LEAF = ""
 MOST_LEVELS = 200
 
 Describe = Callable[[Any, Path], tuple[Any, Any] | None]
@@ -33,28 +37,39 @@ class Field(str):
     """A step in a path that is written .name, not ["name"]."""
 
 
-class Column(NamedTuple):
-    """The leaves that several specs have at one path. A spec with nothing there is left out."""
-
-    path: Path
-    indices: dict[int, int]
-    """The leaf's index, by spec."""
-    forms: dict[int, Any]
-
-
 @dataclass(frozen=True)
 class Branch:
-    """A container that several specs have in common. A child that is a number stands for that column."""
+    """A container that all variants have. A child that is a number stands for that leaf of the result."""
 
     tag: str
     children: "dict[Any, Branch | int]"
 
 
+@dataclass(frozen=True)
+class Plan(Generic[Output]):
+    """How the variants' leaves make one result."""
+
+    tree: Branch | int
+    outputs: Sequence[Output]
+    """For each leaf of the result, what the collective has decided about it."""
+    indices: Sequence[Sequence[Any]]
+    """For each variant and each output, the index of the variant's leaf. None if a blank stands for its container."""
+
+
+class _Column(NamedTuple):
+    """The leaves that the variants have at one path."""
+
+    path: Path
+    indices: dict[int, int]
+
+
 def flatten(value: Any, describe: Describe, *, list_tag: str = "list") -> tuple[bytes, list[Any]]:
     """A value's spec and leaves."""
+    forms: dict[Any, int] = {}
+    numbers: list[int] = []
     leaves: list[Any] = []
-    spec = _spec(value, (), (), describe, leaves, list_tag)
-    return marshal.dumps(spec, 2), leaves  # Version 2 has one spelling per value.
+    layout = _lay_out(value, (), (), describe, list_tag, (forms, numbers, leaves))
+    return marshal.dumps((layout, [*forms], numbers), 2), leaves  # Version 2 has one spelling per value.
 
 
 def enter(container: Any, path: Path, owners: tuple[int, ...]) -> tuple[int, ...]:
@@ -85,14 +100,33 @@ def children_of(container: Any) -> Mapping[Any, Any]:
     return {Field(name): getattr(container, name, None) for name in fields}
 
 
-def match(specs: Sequence[bytes], is_blank: Callable[[Any], bool]) -> tuple[Branch | int, list[Column]]:
-    """What the specs have in common. A leaf whose form is blank gives way to a container."""
-    columns: list[Column] = []
-    return _match(dict(enumerate(map(marshal.loads, specs))), (), is_blank, columns), columns
+def match(
+    specs: Sequence[bytes], name_form: Callable[[Any], Any], join: Callable[[Path, dict[int, Any]], Output]
+) -> Plan[Output]:
+    """Raises DisagreementError if the variants do not fit together.
+
+    `name_form` turns a form into a record with a `kind` and an `is_blank`. A blank leaf gives way to a container.
+    `join` decides about one output, from the forms that the variants have there.
+    """
+    loaded = [marshal.loads(spec) for spec in specs]
+    if len(loaded) == 1:  # Nothing can differ, so the work is done once for each form, however many leaves have it.
+        layout, forms, numbers = loaded[0]
+        by_form = [join((), {0: name_form(form)}) for form in forms]
+        return Plan(_as_tree(layout), [by_form[number] for number in numbers], [range(len(numbers))])
+
+    layouts = {variant: layout for variant, (layout, _, _) in enumerate(loaded)}
+    leaf_forms = [[name_form(forms[number]) for number in numbers] for _, forms, numbers in loaded]
+    columns: list[_Column] = []
+    tree = _match(layouts, leaf_forms, (), columns)
+    outputs = [
+        join(path, {variant: leaf_forms[variant][index] for variant, index in indices.items()})
+        for path, indices in columns
+    ]
+    return Plan(tree, outputs, [[column.indices.get(variant) for column in columns] for variant in layouts])
 
 
 def rebuild(node: Branch | int, results: Sequence[Any], like: Any) -> Any:
-    """One result per column, nested in containers of the types and key order that `like` has, if it has them."""
+    """One result for each output, nested in containers of the types and key order that `like` has, if it has them."""
     if isinstance(node, int):
         return results[node]
     if node.tag == "dict":
@@ -173,14 +207,21 @@ def _name_key(key: Hashable) -> str:
     return f'"{key}"' if isinstance(key, str) else repr(key)
 
 
-def _spec(
-    value: Any, path: Path, owners: tuple[int, ...], describe: Describe, leaves: list[Any], list_tag: str
-) -> Spec:
-    if leaf := describe(value, path):
-        leaves.append(leaf[1])
-        return LEAF, len(leaves) - 1, leaf[0]
+def _lay_out(
+    value: Any,
+    path: Path,
+    owners: tuple[int, ...],
+    describe: Describe,
+    list_tag: str,
+    found: tuple[dict[Any, int], list[int], list[Any]],
+) -> Layout:
+    if described := describe(value, path):
+        (form, leaf), (forms, numbers, leaves) = described, found
+        numbers.append(forms.setdefault(form, len(forms)))
+        leaves.append(leaf)
+        return len(leaves) - 1
     owners, parts = enter(value, path, owners), children_of(value)
-    children = [_spec(part, (*path, key), owners, describe, leaves, list_tag) for key, part in parts.items()]
+    children = [_lay_out(part, (*path, key), owners, describe, list_tag, found) for key, part in parts.items()]
     if isinstance(value, Mapping):
         return "dict", [*map(encode_key, value)], children
     if (fields := _fields(type(value))) is not None:
@@ -188,50 +229,51 @@ def _spec(
     return list_tag if isinstance(value, list) else "tuple", None, children
 
 
-def _match(specs: dict[int, Spec], path: Path, is_blank: Callable[[Any], bool], columns: list[Column]) -> Branch | int:
-    indices, forms = {}, {}
-    for variant, (tag, index, form) in specs.items():
-        if tag == LEAF:
-            indices[variant], forms[variant] = index, form
-    if len(forms) == len(specs):
-        columns.append(Column(path, indices, forms))
+def _as_tree(layout: Layout) -> Branch | int:
+    if isinstance(layout, int):
+        return layout
+    return Branch(layout[0], {key: _as_tree(child) for key, child in _children(layout).items()})
+
+
+def _match(layouts: dict[int, Any], forms: Sequence[Sequence[Any]], path: Path, columns: list[_Column]) -> Branch | int:
+    """`forms` is by variant and leaf."""
+    leaves = {variant: forms[variant][layout] for variant, layout in layouts.items() if isinstance(layout, int)}
+    if len(leaves) == len(layouts):
+        columns.append(_Column(path, layouts))
         return len(columns) - 1
-    specs = {variant: spec for variant, spec in specs.items() if spec[0] != LEAF or not is_blank(spec[2])}
-    outlines = {variant: _outline(spec) for variant, spec in specs.items()}
+
+    containers = {variant: layout for variant, layout in layouts.items() if variant not in leaves}
+    outlines = {variant: _outline(layout) for variant, layout in containers.items()}
+    outlines |= {variant: name_kind(form.kind) for variant, form in leaves.items() if not form.is_blank}
     require_same(path, "structures", outlines, "Pass the same structure on every rank.")
-    children = {variant: _children(spec) for variant, spec in specs.items()}
+
+    children = {variant: _children(layout) for variant, layout in containers.items()}
     keys = dict.fromkeys(key for own in children.values() for key in own)
     if disputed := [key for key in keys if any(key not in own for own in children.values())]:
         passed = {variant: _has_and_lacks(own, disputed) for variant, own in children.items()}
         raise DisagreementError(f"{name_path(path)} has different keys", passed, "Pass the same keys on every rank.")
-    tag = next(iter(specs.values()))[0]
-    return Branch(
-        tag,
-        {
-            key: _match({variant: own[key] for variant, own in children.items()}, (*path, key), is_blank, columns)
-            for key in keys
-        },
-    )
+
+    tag, _, _ = next(iter(containers.values()))
+    by_key = {key: {variant: own[key] for variant, own in children.items()} for key in keys}
+    return Branch(tag, {key: _match(by_key[key], forms, (*path, key), columns) for key in keys})
 
 
-def _children(spec: Spec) -> dict[Any, Spec]:
-    tag, keys, children = spec
+def _children(container: tuple[str, Any, list[Layout]]) -> dict[Any, Layout]:
+    tag, keys, children = container
     if keys is None:
         return dict(enumerate(children))
     return dict(zip(map(decode_key if tag == "dict" else Field, keys), children, strict=True))
 
 
-def _outline(spec: Spec) -> str:
-    tag, keys, children = spec
-    if tag == LEAF:
-        return name_kind(children[0])
+def _outline(container: tuple[str, Any, list[Layout]]) -> str:
+    tag, keys, children = container
     if tag in ("list", "tuple"):
         return f"a {tag} of {len(children)}"
     return "a dict" if tag == "dict" else f"{tag.partition(':')[2]}({', '.join(keys)})"
 
 
 def name_kind(kind: str) -> str:
-    """The first item of every form, in words."""
+    """A form's `kind`, in words."""
     words = {"numpy": "a NumPy array", "list": "a list", "strings": "a tuple of strings", "number": "a number"}
     return words.get(kind) or (kind if kind in ("None", "{}") else f"a tensor on {kind}")
 

@@ -6,7 +6,6 @@ before they can send, find out together and stay in step.
 
 from __future__ import annotations
 
-import hashlib
 import socket
 import sys
 import threading
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
-_LONGEST_FORM = 64  # Where only its equality matters, a longer one travels as a digest.
+_LONGEST_FORM = 128  # Where only its equality matters, a longer one travels as a digest.
 
 
 class Call:
@@ -65,7 +64,7 @@ class Call:
         """If all headings are equal: the ranks' values, combined on the way. Only otherwise, `agree`'s full table."""
         self.communicator.begin(self)
         subject = subject or self.name
-        digest = form if len(form) <= _LONGEST_FORM else hashlib.blake2b(form, digest_size=16).digest()
+        digest = form if len(form) <= _LONGEST_FORM else headers.short_hash(form)
         combined = algorithms.combine(self.peers, ((subject, digest, self.notes), value), function)
         return combined or self._check(algorithms.share(self.peers, ((subject, form, self.notes), value)))
 

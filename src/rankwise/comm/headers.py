@@ -9,6 +9,8 @@ A header is a heading and a detail. The heading is what the ranks should agree o
 The detail is the rank's own: its row counts, its small values, or the text of its error.
 """
 
+import hashlib
+import marshal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +48,11 @@ class Whereabouts(NamedTuple):
     site: str
     error: str
     """The exception that has stopped the rank, or that it is handling."""
+
+
+def short_hash(value: Any) -> bytes:
+    """Of plain data, for a header in which only its equality matters."""
+    return hashlib.sha256(marshal.dumps(value, 2)).digest()[:16]  # Version 2 has one spelling per value.
 
 
 def number_variants(values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]]:

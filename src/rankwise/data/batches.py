@@ -35,15 +35,12 @@ def concat_batches(batches: Iterable[Any], *, dim: int = 0, pad: Any = None) -> 
         raise advice.for_ambiguous_list(error) from error.__context__
     variants = {spec: variant for variant, spec in enumerate(dict.fromkeys(specs))}
     try:
-        tree, plan = rows.plan(tuple(variants))
+        plan = rows.plan(tuple(variants))
     except DisagreementError as error:
         firsts = {spec: specs.index(spec) for spec, variant in variants.items() if variant in error.passed}
         shown = table([(f"batch {first}", error.passed[variants[spec]]) for spec, first in firsts.items()])
         fix = f"\n{error.advice}" if str(error.what).endswith("shapes") else ""  # The others speak of ranks.
         raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}{fix}") from error.__context__
-    results = []
-    for joined in plan:
-        indices = (joined.sources.get(variants[spec]) for spec in specs)
-        parts = [own[index] for own, index in zip(leaves, indices, strict=True) if index is not None]
-        results.append(rows.concatenate(joined, parts))
-    return structure.rebuild(tree, results, next((batch for batch in batches if batch is not None), None))
+    by_output = rows.by_output(plan, [variants[spec] for spec in specs], leaves, absent=None)
+    results = [rows.concatenate(joined, parts) for joined, parts in zip(plan.outputs, by_output, strict=True)]
+    return structure.rebuild(plan.tree, results, next((batch for batch in batches if batch is not None), None))

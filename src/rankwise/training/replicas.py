@@ -12,9 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from rankwise import runtime, torch_internals
 from rankwise.collectives import buffers, differences
 from rankwise.collectives.checksums import checksums
-from rankwise.collectives.fingerprints import short_hash
 from rankwise.comm.call import Call
-from rankwise.comm.headers import DisagreementError
+from rankwise.comm.headers import DisagreementError, short_hash
 from rankwise.errors import MismatchError
 
 Holders = str | None
