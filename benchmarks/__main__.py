@@ -8,11 +8,11 @@ import tempfile
 from unittest import mock
 
 import rankwise as rw
-from benchmarks import checks, collectives, delay, memory, monitor, resuming, scale, startup, status
+from benchmarks import breakdown, checks, collectives, delay, memory, monitor, resuming, scale, startup, status
 from rankwise.monitor.timing.tracker import steps_to_time
 
 PARTS = (
-    *("collectives", "scheduling", "delay", "memory", "startup", "monitor"),
+    *("collectives", "breakdown", "scheduling", "delay", "memory", "startup", "monitor"),
     *("status", "slow_ranks", "checks", "resuming", "scale"),
 )
 SMALL = "float|small|Diff|0.5 MB"
@@ -37,6 +37,11 @@ def report_collectives(options):
         from benchmarks.chart import draw
 
         draw(list(zip(*runs, strict=True)), options.chart)
+
+
+def report_breakdown(options):
+    runs = [on_ranks(2, breakdown.measure) for _ in range(options.runs)]
+    print_table(["Call", "ms"], [[name, spread([run[name] for run in runs], ms)] for name in runs[0]])
 
 
 def report_scheduling(options):

@@ -108,7 +108,7 @@ def allocate(kind: str, dtype: str, shape: Sequence[int]) -> Block:
 
 
 def allocate_tensor(kind: str, dtype: str, shape: Sequence[int]) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=DTYPES[dtype], device=CPU if kind == "cpu" else own_device(kind))
+    tensor = torch.empty(size=shape, dtype=DTYPES[dtype], device=CPU if kind == "cpu" else own_device(kind))
     if _madvise and kind == "cpu" and tensor.nbytes >= 2 * _HUGE_PAGE:
         # Faulting fresh memory in 4 KB at a time costs more than the transfer that fills it.
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
@@ -126,7 +126,7 @@ def from_bytes(data: bytes, dtype: str, shape: Sequence[int]) -> Block:
     """A small block on the host, with memory of its own."""
     if dtype not in DTYPES:
         return np.frombuffer(data, dtype).reshape(shape).copy()
-    tensor = torch.empty(shape, dtype=DTYPES[dtype], device=CPU)
+    tensor = torch.empty(size=shape, dtype=DTYPES[dtype], device=CPU)
     if len(data) != tensor.nbytes:
         raise ValueError(f"{len(data)} bytes do not fill {tensor.nbytes}.")
     ctypes.memmove(tensor.data_ptr(), data, len(data))
