@@ -181,3 +181,12 @@ def test_a_list_cannot_drop_a_gradient_silently():
         rw.all_gather(batches)
     with torch.no_grad():
         assert len(rw.all_gather(batches)) == rw.world_size()
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_a_gradient_that_is_no_plain_tensor_is_refused():
+    gathered = rw.all_gather(torch.ones(2, 2, requires_grad=True))
+    loss = torch.masked.as_masked_tensor(gathered, torch.ones_like(gathered, dtype=torch.bool)).sum()
+    with pytest.raises(TypeError, match="gradient of all_gather's result is a MaskedTensor"):
+        loss.backward()

@@ -70,8 +70,11 @@ def all_gather(
     if gathered.payloads:
         _join_objects(gathered)
     _move_to_devices(gathered.outputs)
-    _attach_gradients(gathered)
-    leaves = [rows.turn_back(each.joined, each.value) if each.is_turned else each.value for each in gathered.outputs]
+    leaves = [output.value for output in gathered.outputs]
+    _attach_gradients(gathered, leaves)
+    for number, output in enumerate(gathered.outputs):
+        if output.joined.axis and output.joined.is_block:
+            leaves[number] = rows.turn_back(output.joined, leaves[number])
     result = structure.rebuild(gathered.plan.tree, leaves, value)
     if return_sizes:
         return result, structure.rebuild(gathered.plan.tree, [list(each.sizes) for each in gathered.outputs], value)
@@ -83,7 +86,7 @@ def _exchange(call: Call, value: Any, dim: int, pad: Any) -> _Gathered:
     own = _contribute(call, value, dim, pad)
     counts = [len(own.leaves[index]) if block is None else block.shape[0] for index, block in enumerate(own.blocks)]
     replies = call.agree(own.spec, (counts, _inline(call, own.blocks, counts), own.payload and own.payload.label))
-    counts_by_rank, inlined_by_rank, labels = zip(*replies.details, strict=True)
+    counts_by_rank, inlined_by_rank, labels = ([detail[part] for detail in replies.details] for part in range(3))
 
     plan = rows.plan(replies.forms)
     sizes_by_output = rows.by_output(plan, replies.variants, counts_by_rank, absent=0)
@@ -165,16 +168,14 @@ def _move_to_devices(outputs: Sequence[Output]) -> None:
             output.value = output.value.to(buffers.own_device(output.joined.kind))
 
 
-def _attach_gradients(gathered: _Gathered) -> None:
+def _attach_gradients(gathered: _Gathered, leaves: list[Any]) -> None:
     numbers = [number for number, output in enumerate(gathered.outputs) if output.joined.needs_grad]
     if not numbers or not torch.is_grad_enabled():
         return
-    call, outputs = gathered.call, [gathered.outputs[number] for number in numbers]
     inputs = [_differentiable_input(gathered, number) for number in numbers]
-    adjoint = functools.partial(gather_backward.backward, call.group, call.rank, [output.sizes for output in outputs])
-    attached = gradients.attach(call, [output.value for output in outputs], inputs, adjoint)
-    for output, value in zip(outputs, attached, strict=True):
-        output.value = value
+    sizes = [gathered.outputs[number].sizes for number in numbers]
+    adjoint = functools.partial(gather_backward.backward, gathered.call.group, sizes)
+    gradients.attach(gathered.call, leaves, numbers, inputs, adjoint)
 
 
 def _differentiable_input(gathered: _Gathered, number: int) -> torch.Tensor:

@@ -1,11 +1,11 @@
 """The backward of `all_gather`: each rank gets the sum of all ranks' gradients for its own rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from rankwise.collectives import accelerator, operands, totals
+from rankwise.collectives import accelerator, buffers, gradients, operands, totals
 from rankwise.collectives.gradients import Gradients
 from rankwise.collectives.groups import Group, run
 from rankwise.collectives.reduce import reduce
@@ -15,33 +15,45 @@ Sizes = Sequence[Sequence[int]]
 """For each output, the number of rows from each rank."""
 
 
-def backward(group: Group | None, rank: int, sizes: Sizes, name: str, own: Gradients) -> Gradients:
-    sums = run(name, group, lambda call: _sum_own_rows(call, own, sizes))
-    if sums is None:  # A second derivative needs the differentiable sum, which moves twice the bytes.
-        sums = reduce(name, own, "sum", group)
-    kept = [
-        total.view(like.shape).narrow(0, sum(rows[:rank]), rows[rank]).to(like)
-        for total, like, rows in zip(sums.tensors, own.tensors, sizes, strict=True)
-    ]
-    return Gradients(kept, sums.uses)
+class _Sum(NamedTuple):
+    """Of one output's gradients."""
+
+    total: torch.Tensor
+    """Only this rank's rows of it are right."""
+    is_used: bool
+    needs_grad: bool
+    """Whether any rank goes on to a second derivative."""
 
 
-def _sum_own_rows(call: Call, own: Gradients, sizes: Sizes) -> Gradients | None:
-    """Only this rank's rows of each sum are right. None, on every rank, if any rank's gradient needs a gradient.
+def backward(group: Group | None, sizes: Sizes, name: str, own: Gradients) -> Gradients:
+    call, sums = run(name, group, lambda call: (call, _exchange(call, own, sizes)))
+    whole = [each.total.view(like.shape).to(like) for each, like in zip(sums, own.tensors, strict=True)]
+    differentiable = [number for number, each in enumerate(sums) if each.needs_grad]
+    if differentiable and torch.is_grad_enabled():
+        inputs = [own.tensors[number] for number in differentiable]
+        gradients.attach(call, whole, differentiable, inputs, lambda name, grads: reduce(name, grads, "sum", group))
+    kept = [total.narrow(0, sum(rows[: call.rank]), rows[call.rank]) for total, rows in zip(whole, sizes, strict=True)]
+    return Gradients(kept, [each.is_used for each in sums])
 
-    The call's name holds the number of the forward call, which has checked the shapes.
-    """
-    needs_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in own.tensors)
-    blocks = [_widened(accelerator.stage(call, tensor)) for tensor in own.tensors]
-    *combined, any_needs_graph = call.combine(*totals.for_header(call, [*blocks, *own.uses, needs_graph], "sum"))
-    if any_needs_graph:
-        return None
-    small, uses = combined[: len(blocks)], combined[len(blocks) :]
-    sums: list[Any] = [*map(totals.from_header, small, blocks)]
+
+def _exchange(call: Call, own: Gradients, sizes: Sizes) -> list[_Sum]:
+    """The call's name holds the number of the forward call, which has checked the shapes."""
+    for gradient in own.tensors:
+        if obstacle := buffers.obstacle(gradient):
+            raise TypeError(f"A gradient of all_gather's result is {obstacle}, in the code that uses the result.")
+    blocks = [_widened(accelerator.stage(call, gradient)) for gradient in own.tensors]
+    needs_grad = [gradient.requires_grad and torch.is_grad_enabled() for gradient in own.tensors]
+    summands = [*blocks, *own.uses, *needs_grad]
+    combined = call.combine(totals.for_header(call, summands), totals.combiner(summands, "sum"))
+
+    sums = []
     for number, block in enumerate(blocks):
-        if sums[number] is None:
-            sums[number] = totals.of_blocks(call, [block.view(-1)], "sum", sizes[number]) if uses[number] else block
-    return Gradients(sums, uses)
+        small, users, graphs = combined[number :: len(blocks)]
+        total = totals.from_header(small, block)
+        if total is None:
+            total = totals.of_blocks(call, [block.view(-1)], "sum", sizes[number]) if users else block
+        sums.append(_Sum(total, bool(users), bool(graphs)))
+    return sums
 
 
 def _widened(block: torch.Tensor) -> torch.Tensor:

@@ -21,13 +21,15 @@ Adjoint = Callable[[str, Gradients], Gradients]
 """From a call's name and the outputs' gradients to the inputs'. It is a differentiable collective itself."""
 
 
-def attach(call: Call, outputs: Tensors, inputs: Tensors, adjoint: Adjoint) -> Tensors:
-    """Make `outputs` a function of `inputs`. They require grad even if only other ranks' inputs do."""
+def attach(call: Call, results: list[Any], numbers: Sequence[int], inputs: Tensors, adjoint: Adjoint) -> None:
+    """Make the `results` with these `numbers` a function of `inputs`. They require grad even if only others' do."""
+    outputs = [results[number] for number in numbers]
     anchor = None if any(tensor.requires_grad for tensor in inputs) else torch.empty(0, requires_grad=True)
     # With the forward call's number in its name, backward cannot meet the backward of another call.
     name = f"backward of {call.name} (collective {call.number})"
-    attached: Tensors = _Collective.apply(name, adjoint, outputs, anchor, *inputs)  # type: ignore[no-untyped-call]
-    return attached
+    attached = _Collective.apply(name, adjoint, outputs, anchor, *inputs)  # type: ignore[no-untyped-call]
+    for number, output in zip(numbers, attached, strict=True):
+        results[number] = output
 
 
 class _Collective(torch.autograd.Function):

@@ -28,6 +28,7 @@ class Operand(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
+        """Never: every rank must pass every leaf."""
         return False
 
 

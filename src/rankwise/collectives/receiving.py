@@ -30,10 +30,6 @@ class Output:
     own: Block | None
     value: Any = None
 
-    @property
-    def is_turned(self) -> bool:
-        return bool(self.joined.axis) and self.joined.is_block
-
 
 def receive(call: Call, outputs: Sequence[Output], inlined: Sequence[Sequence[Any]]) -> None:
     """`inlined` has, for each output and rank, the bytes that came in the header, or None."""

@@ -48,11 +48,8 @@ def reduce(name: str, value: Any, op: str, group: Group | None) -> Any:
     ]
     differentiable = [number for number, output in enumerate(plan.outputs) if output.needs_grad]
     if differentiable and torch.is_grad_enabled():
-        outputs = [results[number] for number in differentiable]
         inputs = [combined.leaves[number].to(results[number].device) for number in differentiable]
-        attached = gradients.attach(call, outputs, inputs, lambda name, grads: reduce(name, grads, op, group))
-        for number, output in zip(differentiable, attached, strict=True):
-            results[number] = output
+        gradients.attach(call, results, differentiable, inputs, lambda name, grads: reduce(name, grads, op, group))
     return structure.rebuild(plan.tree, results, value)
 
 
@@ -64,13 +61,13 @@ def _exchange(call: Call, value: Any, op: str) -> _Combined:
         operands.widen(accelerator.stage(call, leaf), op) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves
     ]
 
-    sent, combine = totals.for_header(call, own, op)
+    sent, combine = totals.for_header(call, own), totals.combiner(own, op)
     outcome = call.agree_or_combine(spec, sent, combine, subject=None if op == "sum" else f"{call.name}(op={op!r})")
     if isinstance(outcome, Replies):  # The ranks may still fit together, as when their dicts differ in order.
         plan = operands.plan(outcome.forms)
         indices = plan.indices[outcome.variants[call.rank]]
         leaves, own = [leaves[index] for index in indices], [own[index] for index in indices]
-        small = _combine_here(call, plan, outcome, own, op)
+        small = _combine_here(plan, outcome, own, op)
     else:
         plan, (small,) = operands.plan((spec,)), outcome
 
@@ -80,14 +77,13 @@ def _exchange(call: Call, value: Any, op: str) -> _Combined:
     return _Combined(call, plan, leaves, found)
 
 
-def _combine_here(call: Call, plan: Plan[Operand], replies: Replies, own: Sequence[Any], op: str) -> Any:
+def _combine_here(plan: Plan[Operand], replies: Replies, own: Sequence[Any], op: str) -> Any:
     """From every rank's small operands, each in its own order."""
     by_rank = [
         [sent[index] for index in plan.indices[variant]]
         for variant, sent in zip(replies.variants, replies.details, strict=True)
     ]
-    _, combine = totals.for_header(call, own, op)
-    return algorithms.combine_here(by_rank, combine)
+    return algorithms.combine_here(by_rank, totals.combiner(own, op))
 
 
 def _add_large_totals(call: Call, own: Sequence[Any], found: list[Any], op: str) -> None:

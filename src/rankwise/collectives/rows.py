@@ -1,6 +1,7 @@
 """What `all_gather` and `concat_batches` take for rows, and which rows fit together."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -67,8 +68,8 @@ def plan(specs: tuple[bytes, ...]) -> Plan[Joined]:
 
 def by_output(plan: Plan[Joined], variants: Sequence[int], by_leaf: Sequence[Any], absent: Any) -> list[Sequence[Any]]:
     """Transpose a table that is by rank and leaf into one that is by output and rank."""
-    if len(plan.indices) == 1:
-        return list(zip(*by_leaf, strict=True))
+    if len(plan.indices) == 1:  # `zip` would make an iterator for each rank, and so many set off the garbage collector.
+        return [tuple(map(operator.itemgetter(number), by_leaf)) for number in range(len(plan.outputs))]
     return [
         [
             items[plan.indices[variant][number]] if variant in joined.givers else absent
@@ -82,9 +83,8 @@ def is_block(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) or (isinstance(leaf, np.ndarray) and buffers.is_plain(leaf))
 
 
-def concatenate(joined: Joined, leaves: Sequence[Any]) -> Any:
-    """Join leaves that are all in this process. None stands for one that is no part of the result."""
-    parts = [leaf for leaf in leaves if leaf is not None]
+def concatenate(joined: Joined, parts: list[Any]) -> Any:
+    """Join leaves that are all in this process."""
     if joined.kind in ("None", "{}"):
         return None if joined.kind == "None" else {}
     if joined.kind in ("list", "strings"):

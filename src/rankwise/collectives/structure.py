@@ -25,7 +25,7 @@ from rankwise.comm.headers import DisagreementError
 
 Path = tuple[Hashable, ...]
 Layout: TypeAlias = int | tuple[str, Any, list["Layout"]]
-Output = TypeVar("Output")
+Decision = TypeVar("Decision")
 
 MOST_LEVELS = 200
 
@@ -46,11 +46,11 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Plan(Generic[Output]):
+class Plan(Generic[Decision]):
     """How the variants' leaves make one result."""
 
     tree: Branch | int
-    outputs: Sequence[Output]
+    outputs: Sequence[Decision]
     """For each leaf of the result, what the collective has decided about it."""
     indices: Sequence[Sequence[Any]]
     """For each variant and each output, the index of the variant's leaf. None if a blank stands for its container."""
@@ -101,8 +101,8 @@ def children_of(container: Any) -> Mapping[Any, Any]:
 
 
 def match(
-    specs: Sequence[bytes], name_form: Callable[[Any], Any], join: Callable[[Path, dict[int, Any]], Output]
-) -> Plan[Output]:
+    specs: Sequence[bytes], name_form: Callable[[Any], Any], join: Callable[[Path, dict[int, Any]], Decision]
+) -> Plan[Decision]:
     """Raises DisagreementError if the variants do not fit together.
 
     `name_form` turns a form into a record with a `kind` and an `is_blank`. A blank leaf gives way to a container.

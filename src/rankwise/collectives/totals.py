@@ -20,17 +20,18 @@ _OF_ARRAYS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximu
 _OVERFLOW = "overflow"  # To raise in the middle of the exchange would leave the other ranks waiting.
 
 
-def for_header(call: Call, operands: Sequence[Any], op: str) -> tuple[list[Any], Combine]:
-    """What to send of blocks and numbers, and the function that combines two such lists.
-
-    A block is sent as its bytes, or as None if it has to follow later.
-    """
+def for_header(call: Call, operands: Sequence[Any]) -> list[Any]:
+    """What to send of blocks and numbers. A block is sent as its bytes, or as None if it has to follow later."""
     on_host = [each.nbytes for each in operands if isinstance(each, torch.Tensor) and each.is_cpu]
     fits = sum(on_host) <= call.communicator.inline_limit
-    sent = [
+    return [
         each if not isinstance(each, torch.Tensor) else buffers.read(each) if fits and each.is_cpu else None
         for each in operands
     ]
+
+
+def combiner(operands: Sequence[Any], op: str) -> Combine:
+    """For two lists that `for_header` has made of operands like these."""
 
     def combine(earlier: Sequence[Any], later: Sequence[Any]) -> list[Any]:
         return [
@@ -38,7 +39,7 @@ def for_header(call: Call, operands: Sequence[Any], op: str) -> tuple[list[Any],
             for own, first, second in zip(operands, earlier, later, strict=True)
         ]
 
-    return sent, combine
+    return combine
 
 
 def from_header(total: Any, own: Any) -> Any:

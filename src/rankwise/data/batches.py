@@ -42,5 +42,8 @@ def concat_batches(batches: Iterable[Any], *, dim: int = 0, pad: Any = None) -> 
         fix = f"\n{error.advice}" if str(error.what).endswith("shapes") else ""  # The others speak of ranks.
         raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}{fix}") from error.__context__
     by_output = rows.by_output(plan, [variants[spec] for spec in specs], leaves, absent=None)
-    results = [rows.concatenate(joined, parts) for joined, parts in zip(plan.outputs, by_output, strict=True)]
+    results = [
+        rows.concatenate(joined, [part for part in parts if part is not None])
+        for joined, parts in zip(plan.outputs, by_output, strict=True)
+    ]
     return structure.rebuild(plan.tree, results, next((batch for batch in batches if batch is not None), None))
