@@ -1,147 +1,88 @@
 """One line starts a PyTorch job under any launcher. Names load on first use, so importing does nothing."""
 
+import functools
 import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = [
-    "Checkpoints",
-    "LaunchError",
-    "MismatchError",
-    "NonFiniteError",
-    "PeerError",
-    "Placement",
-    "RankwiseError",
-    "RankwiseWarning",
-    "ShardSampler",
-    "StopSignal",
-    "TrainLoader",
-    "World",
-    "all_gather",
-    "all_gather_object",
-    "all_ranks",
-    "all_reduce",
-    "any_rank",
-    "assert_finite",
-    "assert_same",
-    "average_metrics",
-    "barrier",
-    "broadcast",
-    "check_replicas",
-    "concat_batches",
-    "configure_logging",
-    "configure_threads",
-    "ddp",
-    "device",
-    "evaluating",
-    "gather_object",
-    "init",
-    "is_local_main",
-    "is_main",
-    "launchers",
-    "load_checkpoint",
-    "local_rank",
-    "local_size",
-    "main_first",
-    "node_count",
-    "node_group",
-    "node_rank",
-    "print",
-    "progress",
-    "rank",
-    "run_on_main",
-    "save_checkpoint",
-    "seed",
-    "shard",
-    "shutdown",
-    "spawn",
-    "until_longest",
-    "until_shortest",
-    "unwrap",
-    "world_size",
-]
 
+# The public names. Editors and type checkers read these lines, and so does `_homes`.
 if TYPE_CHECKING:
-    from rankwise import launchers
-    from rankwise.checkpoints.manager import Checkpoints
-    from rankwise.checkpoints.single_file import load_checkpoint, save_checkpoint
-    from rankwise.collectives.agreement import all_ranks, any_rank, assert_same, barrier
-    from rankwise.collectives.finite import assert_finite
-    from rankwise.collectives.gather import all_gather
-    from rankwise.collectives.groups import node_group
-    from rankwise.collectives.metrics import average_metrics
-    from rankwise.collectives.objects import all_gather_object, broadcast, gather_object
-    from rankwise.collectives.reduce import all_reduce
-    from rankwise.coordination.debugger import breakpoint as breakpoint  # Not in __all__, which would hide the builtin.
-    from rankwise.coordination.main_rank import main_first, run_on_main
-    from rankwise.coordination.stop import StopSignal
-    from rankwise.data.batches import concat_batches
-    from rankwise.data.loader import TrainLoader
-    from rankwise.data.shards import ShardSampler, shard
-    from rankwise.data.uneven import until_longest, until_shortest
-    from rankwise.errors import LaunchError, MismatchError, NonFiniteError, PeerError, RankwiseError, RankwiseWarning
-    from rankwise.launchers import Placement
-    from rankwise.lifecycle import init, shutdown
-    from rankwise.process.logs import configure_logging
-    from rankwise.process.output import print, progress
-    from rankwise.process.threads import configure_threads
-    from rankwise.spawning import spawn
-    from rankwise.training.checks import check_replicas
-    from rankwise.training.evaluation import evaluating
-    from rankwise.training.models import ddp, unwrap
-    from rankwise.training.seeds import seed
-    from rankwise.world import (
-        World,
-        device,
-        is_local_main,
-        is_main,
-        local_rank,
-        local_size,
-        node_count,
-        node_rank,
-        rank,
-        world_size,
-    )
+    from rankwise import launchers as launchers
+    from rankwise.checkpoints.manager import Checkpoints as Checkpoints
+    from rankwise.checkpoints.single_file import load_checkpoint as load_checkpoint
+    from rankwise.checkpoints.single_file import save_checkpoint as save_checkpoint
+    from rankwise.collectives.agreement import all_ranks as all_ranks
+    from rankwise.collectives.agreement import any_rank as any_rank
+    from rankwise.collectives.agreement import assert_same as assert_same
+    from rankwise.collectives.agreement import barrier as barrier
+    from rankwise.collectives.finite import assert_finite as assert_finite
+    from rankwise.collectives.gather import all_gather as all_gather
+    from rankwise.collectives.groups import node_group as node_group
+    from rankwise.collectives.metrics import average_metrics as average_metrics
+    from rankwise.collectives.objects import all_gather_object as all_gather_object
+    from rankwise.collectives.objects import broadcast as broadcast
+    from rankwise.collectives.objects import gather_object as gather_object
+    from rankwise.collectives.reduce import all_reduce as all_reduce
+    from rankwise.coordination.debugger import breakpoint as breakpoint
+    from rankwise.coordination.main_rank import main_first as main_first
+    from rankwise.coordination.main_rank import run_on_main as run_on_main
+    from rankwise.coordination.stop import StopSignal as StopSignal
+    from rankwise.data.batches import concat_batches as concat_batches
+    from rankwise.data.loader import TrainLoader as TrainLoader
+    from rankwise.data.shards import ShardSampler as ShardSampler
+    from rankwise.data.shards import shard as shard
+    from rankwise.data.uneven import until_longest as until_longest
+    from rankwise.data.uneven import until_shortest as until_shortest
+    from rankwise.errors import LaunchError as LaunchError
+    from rankwise.errors import MismatchError as MismatchError
+    from rankwise.errors import NonFiniteError as NonFiniteError
+    from rankwise.errors import PeerError as PeerError
+    from rankwise.errors import RankwiseError as RankwiseError
+    from rankwise.errors import RankwiseWarning as RankwiseWarning
+    from rankwise.launchers import Placement as Placement
+    from rankwise.lifecycle import init as init
+    from rankwise.lifecycle import shutdown as shutdown
+    from rankwise.process.logs import configure_logging as configure_logging
+    from rankwise.process.output import print as print
+    from rankwise.process.output import progress as progress
+    from rankwise.process.threads import configure_threads as configure_threads
+    from rankwise.spawning import spawn as spawn
+    from rankwise.training.checks import check_replicas as check_replicas
+    from rankwise.training.evaluation import evaluating as evaluating
+    from rankwise.training.models import ddp as ddp
+    from rankwise.training.models import unwrap as unwrap
+    from rankwise.training.seeds import seed as seed
+    from rankwise.world import World as World
+    from rankwise.world import device as device
+    from rankwise.world import is_local_main as is_local_main
+    from rankwise.world import is_main as is_main
+    from rankwise.world import local_rank as local_rank
+    from rankwise.world import local_size as local_size
+    from rankwise.world import node_count as node_count
+    from rankwise.world import node_rank as node_rank
+    from rankwise.world import rank as rank
+    from rankwise.world import world_size as world_size
 else:
-    _HOMES = {
-        "checkpoints.manager": "Checkpoints",
-        "checkpoints.single_file": "load_checkpoint save_checkpoint",
-        "collectives.agreement": "all_ranks any_rank assert_same barrier",
-        "collectives.finite": "assert_finite",
-        "collectives.gather": "all_gather",
-        "collectives.groups": "node_group",
-        "collectives.metrics": "average_metrics",
-        "collectives.objects": "all_gather_object broadcast gather_object",
-        "collectives.reduce": "all_reduce",
-        "coordination.debugger": "breakpoint",
-        "coordination.main_rank": "main_first run_on_main",
-        "coordination.stop": "StopSignal",
-        "data.batches": "concat_batches",
-        "data.loader": "TrainLoader",
-        "data.shards": "ShardSampler shard",
-        "data.uneven": "until_longest until_shortest",
-        "errors": "LaunchError MismatchError NonFiniteError PeerError RankwiseError RankwiseWarning",
-        "launchers": "Placement",
-        "lifecycle": "init shutdown",
-        "process.logs": "configure_logging",
-        "process.output": "print progress",
-        "process.threads": "configure_threads",
-        "spawning": "spawn",
-        "training.checks": "check_replicas",
-        "training.evaluation": "evaluating",
-        "training.models": "ddp unwrap",
-        "training.seeds": "seed",
-        "world": "World device is_local_main is_main local_rank local_size node_count node_rank rank world_size",
-    }
+
+    @functools.cache
+    def _homes():
+        """The module that each public name comes from."""
+        import ast
+
+        source = ast.parse(__spec__.loader.get_data(__file__))
+        (block,) = (statement for statement in source.body if isinstance(statement, ast.If))
+        return {alias.name: line.module for line in block.body for alias in line.names}
 
     def __getattr__(name):
         if name in ("launchers", "compat"):
             return importlib.import_module(f"rankwise.{name}")
-        for home, names in _HOMES.items():
-            if name in names.split():
-                value = globals()[name] = getattr(importlib.import_module(f"rankwise.{home}"), name)
-                return value
-        raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+        if name == "__all__":
+            return sorted(_homes().keys() - {"breakpoint"})  # `import *` must leave the builtin alone.
+        if name not in _homes():
+            raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_homes()[name]), name)
+        return value
 
     def __dir__():
-        return [*__all__, "breakpoint"]
+        return list(_homes())

@@ -130,5 +130,5 @@ def _end_openmp_threads() -> None:
 def _warm_up() -> None:
     """Import once, here, what each rank would otherwise spend seconds on. DDP loads torch's compiler."""
     torch_internals.load_compiler()
-    for name in rankwise.__all__:
+    for name in dir(rankwise):
         getattr(rankwise, name)
