@@ -22,7 +22,7 @@ def notify(text: str) -> None:
     record = _LOGGER.makeRecord(_LOGGER.name, logging.WARNING, __file__, 0, text, (), None)
     if not _LOGGER.filter(record):
         return
-    streams = [(each, getattr(each, "stream", None)) for each in _handlers() if each.level <= record.levelno]
+    streams = [(each, getattr(each, "stream", None)) for each in handlers_of(_LOGGER) if each.level <= record.levelno]
     is_on_console = False
     for handler, stream in streams:
         if is_console(stream) and not _is_full(stream):
@@ -44,7 +44,7 @@ def is_muted() -> bool:
 
 def file_names() -> list[str]:
     """The log files that a report goes to."""
-    files = (handler for handler in _handlers() if isinstance(handler, logging.FileHandler))
+    files = (handler for handler in handlers_of(_LOGGER) if isinstance(handler, logging.FileHandler))
     return [handler.baseFilename for handler in files if handler.level <= logging.WARNING]
 
 
@@ -52,8 +52,9 @@ def is_console(stream: object) -> bool:
     return stream is not None and stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
 
 
-def _handlers() -> Iterator[logging.Handler]:
-    logger: logging.Logger | None = _LOGGER
+def handlers_of(first: logging.Logger) -> Iterator[logging.Handler]:
+    """Those that a logger's records go to, in order."""
+    logger: logging.Logger | None = first
     while logger:
         yield from list(logger.handlers)
         logger = logger.parent if logger.propagate else None

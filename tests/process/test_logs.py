@@ -112,3 +112,44 @@ def test_a_rank_that_only_init_reveals_is_not_main(jobs):
 def test_a_bad_level_is_refused(level):
     with pytest.raises(ValueError, match=f"level must be .* not {level!r}"):
         rw.configure_logging(level)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "rw.init(); rw.configure_logging(directory='.')",
+        "rw.configure_logging(directory='old'); rw.init(); rw.configure_logging(directory='.')",
+        "logging.captureWarnings(True); rw.configure_logging(directory='.'); rw.init()",
+    ],
+)
+def test_a_ranks_file_holds_its_warnings_and_its_last_traceback(jobs, setup):
+    then = """
+        import threading, warnings, torch
+        warnings.warn(f"odd on {rw.rank()}")
+        thread = threading.Thread(target=lambda: {}["key"], name="reader")
+        thread.start(), thread.join()
+        rw.barrier()
+        if rw.rank() == 1:
+            raise ValueError("bad batch")
+        torch.distributed.all_reduce(torch.ones(1))
+    """
+    ranks = jobs.run_ranks(START + setup + textwrap.dedent(then), 2)
+    files = [(jobs.folder / f"rank-{rank}.log").read_text() for rank in range(2)]
+    for rank, file in enumerate(files):
+        for text in f"UserWarning: odd on {rank}", "KeyError: 'key'", "ValueError: bad batch":
+            assert (file.count(text), ranks[rank].stderr.count(text)) == (1, 1), (text, file, ranks)
+    assert "PeerError: " in files[0]
+    assert files[1].endswith('raise ValueError("bad batch")\nValueError: bad batch\n')
+
+
+def test_a_formatter_that_is_set_later_gets_the_label_too(jobs):
+    setup = """
+        handler = logging.StreamHandler()
+        log.addHandler(handler)
+        rw.configure_logging()
+        log.warning("first")
+        assert "format" not in vars(handler)
+        handler.setFormatter(logging.Formatter("mine: %(message)s"))
+    """
+    _, other = run(jobs, setup)
+    assert other.stderr == f"[rank 1 {HOST}] first\n[rank 1 {HOST}] mine: odd\n"

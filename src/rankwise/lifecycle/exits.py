@@ -77,14 +77,8 @@ def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        monitor = runtime.current().monitor
-        is_bare = torch_internals.is_bare_connection_error(error)
-        if monitor and is_bare and (cause := monitor.explain_torch_error(error)):
-            monitor.is_news(cause)
-            clearer = PeerError(cause.text, cause.ranks).with_traceback(trace)
-            clearer.__context__ = error.__context__
-            kind, error = PeerError, clearer
-        previous(kind, error, trace)
+        shown = with_its_cause(error)
+        previous(kind if shown is error else type(shown), shown, trace)
 
     def uninstall() -> None:
         if sys.excepthook is hook:
@@ -92,6 +86,20 @@ def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
 
     sys.excepthook = hook
     return uninstall
+
+
+def with_its_cause(error: BaseException) -> BaseException:
+    """A PeerError in place of torch's "Connection closed by peer", if the cause is known. The caller must show it."""
+    monitor = runtime.current().monitor
+    if not (monitor and torch_internals.is_bare_connection_error(error)):
+        return error
+    cause = monitor.explain_torch_error(error)
+    if cause is None:
+        return error
+    monitor.is_news(cause)
+    clearer = PeerError(cause.text, cause.ranks).with_traceback(error.__traceback__)
+    clearer.__context__ = error.__context__
+    return clearer
 
 
 def let_culprit_exit_first(*, now: bool) -> None:
