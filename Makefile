@@ -5,13 +5,16 @@ BIN := .venv/bin
 WORKERS := -n 3
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables procps
 
-.PHONY: demo test test-gpu test-launchers quick lint bench versions cluster-packages
+.PHONY: demo test test-all test-gpu test-launchers quick lint bench versions cluster-packages
 
 demo: .venv/.dev
 	$(BIN)/python -c 'import torch; exit(torch.accelerator.device_count() < 2)' || export RANKWISE_DEVICE=cpu; \
 	$(BIN)/rankwise run -n 2 examples/train_digits.py
 
 test: .venv/.dev cluster-packages
+	$(BIN)/pytest $(WORKERS) -m 'not thorough'
+
+test-all: .venv/.dev cluster-packages
 	$(BIN)/pytest $(WORKERS)
 
 # It installs nothing: PYTHON must have torch, pytest and our dependencies.
@@ -23,7 +26,7 @@ test-launchers: .venv/.dev cluster-packages $(addprefix .venv-launchers/,openmpi
 	$(BIN)/pytest tests/cluster/other_launchers.py
 
 quick: .venv/.dev
-	$(BIN)/pytest $(WORKERS) -m 'not cluster and not slow'
+	$(BIN)/pytest $(WORKERS) -m 'not cluster and not slow and not thorough'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -37,8 +40,8 @@ bench: .venv/.dev .venv/.bench
 # The suite on the oldest Python and torch that we declare, and on the newest, as the CUDA build that pip gives users.
 # It needs micromamba.
 versions: .venv-oldest/.test .venv-newest/.test cluster-packages
-	.venv-oldest/bin/pytest $(WORKERS)
-	.venv-newest/bin/pytest $(WORKERS)
+	.venv-oldest/bin/pytest $(WORKERS) -m 'not thorough'
+	.venv-newest/bin/pytest $(WORKERS) -m 'not thorough'
 
 .venv-oldest/.test: VERSIONS := python=3.10 pytorch-cpu=2.6
 .venv-newest/.test: VERSIONS := python=3.14
