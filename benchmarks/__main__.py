@@ -143,7 +143,7 @@ def report_resuming(options):
 
 
 def report_scale(options):
-    header = ["", *(f"{size:,} ranks" for size in scale.SIZES)]
+    header = ["What", *(f"{size:,} ranks" for size in scale.SIZES)]
     print_table(header, [[name, *values] for name, values in scale.measure().items()])
 
 

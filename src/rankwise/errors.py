@@ -8,7 +8,7 @@ class RankwiseError(RuntimeError):
 
 
 class LaunchError(RankwiseError):
-    """The job cannot form."""
+    """The job cannot start: the launcher's variables are wrong, or the ranks cannot find each other."""
 
 
 class MismatchError(RankwiseError):
@@ -18,8 +18,10 @@ class MismatchError(RankwiseError):
 class PeerError(RankwiseError):
     """Another rank failed or left.
 
-    `ranks` are the ranks at fault, counted in the whole job. Unless `recoverable` is true,
-    every later collective on the same group raises at once.
+    Args:
+        message: What happened, and where.
+        ranks: The ranks at fault, counted in the whole job. It is also an attribute.
+        recoverable: If false, every later collective on the same group raises at once. It is also an attribute.
     """
 
     def __init__(self, message: str, ranks: Iterable[int] = (), recoverable: bool = False) -> None:
@@ -29,7 +31,12 @@ class PeerError(RankwiseError):
 
 
 class NonFiniteError(RankwiseError):
-    """`assert_finite` has found a NaN or an infinity on `ranks`. Every rank gets it, and the job stays usable."""
+    """`assert_finite` has found a NaN or an infinity. Every rank gets this error, and the job stays usable.
+
+    Args:
+        message: Which values are not finite.
+        ranks: The ranks that have such a value. It is also an attribute.
+    """
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)

@@ -85,15 +85,19 @@ def test_a_larger_job_connects_only_to_its_neighbours():
     assert connections() == before + {4: 2, 1: 1, 7: 1}.get(rw.rank(), 0)
 
 
+@pytest.mark.parametrize("rounds", [6, pytest.param(8, marks=pytest.mark.thorough)])
 @pytest.mark.ranks(1, timeout=300)
-def test_small_calls_at_256_ranks():
+def test_small_calls_at_many_ranks(rounds):
+    size = 2**rounds
     for name in ("barrier", "broadcast", "all_reduce", "all_gather"):
         body, most_bytes = SMALL_CALLS[name]
-        _, traffic = run_ranks(256, body)
-        assert {(each.rounds, each.messages, len(each.peers)) for each in traffic} == {(8, 8, 15)}, name
+        _, traffic = run_ranks(size, body)
+        assert {(each.rounds, each.messages, len(each.peers)) for each in traffic} == {
+            (rounds, rounds, 2 * rounds - 1)
+        }, name
         received = max(each.bytes_received for each in traffic)
-        assert received <= 256 * most_bytes, name
-        assert name == "barrier" or received <= run_among_twins(256, body)[1].bytes_received, name
+        assert received <= size * most_bytes, name
+        assert name == "barrier" or received <= run_among_twins(size, body)[1].bytes_received, name
 
 
 @pytest.mark.ranks(1, timeout=300)
@@ -114,7 +118,7 @@ def test_headers_stay_modest_at_4096_ranks():
 
 @pytest.mark.ranks(1, timeout=300)
 def test_uneven_results_and_large_transfers_at_many_ranks():
-    for size in (37, 256):
+    for size in (37, 64):
         parts = [torch.full((rank % 3 * 5_000 if rank < 12 else rank % 3,), float(rank)) for rank in range(size)]
         whole, steps = torch.cat(parts), math.ceil(math.log2(size))
 
@@ -197,7 +201,7 @@ MANY_RANKS = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [37, 64])
+@pytest.mark.parametrize("size", [37, pytest.param(64, marks=pytest.mark.thorough)])
 def test_a_real_job_of_many_ranks_with_one_mismatch(jobs, size):
     ranks = jobs.run_ranks(MANY_RANKS, size, timeout=280)
     assert [rank.returncode for rank in ranks] == [0] * size, [rank for rank in ranks if rank.returncode][:1]

@@ -1,34 +1,79 @@
-"""Every Python block of the manual runs, on two ranks unless the line before it says `alone` or `pytest`."""
+"""Every Python block of the manual runs: on two ranks, unless a comment before it says `alone`, `pytest` or `login`."""
 
 import re
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(?:<!-- (\w+) -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
+def blocks(page, language):
+    """Each with the comment before it, or an empty one."""
+    return re.findall(rf"^(?:<!-- (\S+) -->\n+)?```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
 SNIPPETS = [
-    pytest.param(*match.groups(), id=f"{page.stem}-{number}")
+    pytest.param(page, how, source, id=f"{page.stem}-{number}", marks=[pytest.mark.cluster] * (how == "login"))
     for page in PAGES
-    for number, match in enumerate(BLOCK.finditer(page.read_text()), 1)
+    for number, (how, source) in enumerate(blocks(page, "python"), 1)
 ]
 
 
-@pytest.mark.parametrize(("how", "source"), SNIPPETS)
-def test_snippet(how, source, jobs):
+@pytest.mark.parametrize(("page", "how", "source"), SNIPPETS)
+def test_snippet(page, how, source, jobs, request):
+    if "import fully_shard" in source and torch.__version__ < "2.8":
+        pytest.skip("FSDP2 does not run on the CPU")
+    for name, text in blocks(page, "yaml"):
+        if name:
+            jobs.script(text, name)
     if how == "pytest":
         processes = [jobs.command([sys.executable, "-m", "pytest", jobs.script(source, "test_snippet.py")]).wait(120)]
     elif how == "alone":
         processes = [jobs.start(source).wait(120)]
+    elif how == "login":
+        processes = [request.getfixturevalue("cluster").run(f"python {jobs.script(source)}")]
     else:
-        assert how is None
-        processes = jobs.run_ranks(source, 2)
+        assert not how
+        processes = jobs.run_ranks(
+            source, 2, env={"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}, timeout=180
+        )
     for process in processes:
         assert process.returncode == 0, process
+
+
+def patched(source, diff):
+    for hunk in diff.split("@@\n"):
+        lines = [line or " " for line in hunk.splitlines()]
+        old, new = ("".join(f"{line[1:]}\n" for line in lines if line[0] in marks) for marks in (" -", " +"))
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
+def test_the_tutorials_steps_run_and_lead_to_its_finished_script(jobs):
+    (_, source), (_, finished) = blocks(TUTORIAL, "python")
+    outputs = []
+    for _, diff in blocks(TUTORIAL, "diff"):
+        source = patched(source, diff)
+        ranks = jobs.run_ranks(source, 2, timeout=180)
+        assert [(rank.returncode, rank.stderr) for rank in ranks] == [(0, "")] * 2, ranks
+        outputs.append(ranks[0].stdout)
+    assert source == finished
+    assert all(float(output.split()[-1]) > 0.9 for output in outputs[:-1])
+    assert outputs[-1] == "starting from step 160\n"
+
+
+def test_the_tutorials_batch_script(cluster, jobs):
+    jobs.script(blocks(TUTORIAL, "python")[-1][1])
+    job = cluster.sbatch(dict(blocks(TUTORIAL, "sh"))["sbatch"])
+    assert (job.returncode, job.stdout.count("epoch 20: ")) == (0, 1), job
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

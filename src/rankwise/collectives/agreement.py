@@ -15,9 +15,16 @@ from rankwise.timeouts import to_seconds
 
 @uncompiled
 def barrier(name: str | None = None, *, timeout: float | timedelta | None = None, group: Group | None = None) -> None:
-    """Wait until every rank is here. Different names are a mismatch.
+    """Wait until every rank has called this. It does not wait for queued GPU work.
 
-    After `timeout` it raises a PeerError that names the late ranks. It does not wait for queued GPU work.
+    Args:
+        name: Shown in reports. All ranks must pass the same.
+        timeout: The longest wait, in seconds or as a timedelta. The default is the job's timeout.
+        group: A torch process group. The default is the whole job.
+
+    Raises:
+        MismatchError: On every rank, if the ranks differ in the call or in `name`.
+        PeerError: If another rank has failed, has left, or does not come within the timeout. It names that rank.
     """
 
     def meet(call: Call) -> None:
@@ -30,7 +37,19 @@ def barrier(name: str | None = None, *, timeout: float | timedelta | None = None
 
 @uncompiled
 def any_rank(flag: object, *, group: Group | None = None) -> bool:
-    """Whether `flag` is true on at least one rank. Every rank must call this.
+    """Decide together, so that all ranks take the same branch. Every rank must call this.
+
+    Args:
+        flag: Anything that `bool` takes. Reading a GPU tensor waits for the GPU.
+        group: A torch process group. The default is the whole job.
+
+    Returns:
+        Whether `flag` is true on at least one rank. It is the same on all ranks.
+
+    Raises:
+        TypeError: If `flag` is a DTensor whose parts would give a wrong answer.
+        MismatchError: On every rank, if another rank makes a different call.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> any_rank(loss.isnan())  # only rank 2 has a NaN
     True                        # on every rank
@@ -40,7 +59,19 @@ def any_rank(flag: object, *, group: Group | None = None) -> bool:
 
 @uncompiled
 def all_ranks(flag: object, *, group: Group | None = None) -> bool:
-    """Whether `flag` is true on every rank. Every rank must call this.
+    """Decide together, so that all ranks take the same branch. Every rank must call this.
+
+    Args:
+        flag: Anything that `bool` takes. Reading a GPU tensor waits for the GPU.
+        group: A torch process group. The default is the whole job.
+
+    Returns:
+        Whether `flag` is true on every rank. It is the same on all ranks.
+
+    Raises:
+        TypeError: If `flag` is a DTensor whose parts would give a wrong answer.
+        MismatchError: On every rank, if another rank makes a different call.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> all_ranks(batch is not None)  # rank 2 has run out of data
     False                             # on every rank
@@ -50,10 +81,19 @@ def all_ranks(flag: object, *, group: Group | None = None) -> bool:
 
 @uncompiled
 def assert_same(value: object, *, group: Group | None = None) -> None:
-    """Raise a MismatchError that names the first path at which the ranks' values differ, if they do.
+    """Check that all ranks have the same value. Every rank must call this.
 
-    Tensors are compared bit for bit, and a model by its layers and its `state_dict`. Only digests travel,
-    unless a tensor differs: then the error gives the largest difference.
+    Only digests are sent, unless a tensor differs. The error then gives the largest difference.
+
+    Args:
+        value: Nested values. Tensors are compared bit for bit, a model by its layers and its `state_dict`, and
+            another object by what pickle would store.
+        group: A torch process group. The default is the whole job.
+
+    Raises:
+        MismatchError: On every rank, with the first path at which the values differ.
+        TypeError: If a part of `value` cannot be compared.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> assert_same({"config": vars(args), "model": model})
     """

@@ -36,7 +36,7 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     if tensor.is_quantized:
         return "a quantized tensor. Call .dequantize()"
     if tensor.is_meta:
-        return "on the meta device, and has no values. Give it some"
+        return "on the meta device, and has no values. Load or initialise it first"
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return None
     if torch_internals.is_dtensor(tensor):

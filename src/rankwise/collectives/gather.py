@@ -55,11 +55,25 @@ class _Gathered(NamedTuple):
 def all_gather(
     value: Any, *, dim: int = 0, return_sizes: bool = False, group: Group | None = None, pad: Any = None
 ) -> Any:
-    """Every rank's rows, concatenated in rank order, with their gradient. Sizes may differ along `dim`.
+    """Concatenate all ranks' rows in rank order, and keep their gradient. Every rank must call this.
 
-    Tensors, NumPy arrays, lists and tuples of strings are concatenated; dicts, dataclasses and other tuples are
-    structure. `None`, `{}`, `[]` and an empty tensor mean "no rows here". With `pad`, a number or numbers nested like
-    the value, the other dimensions are filled at their end to the largest size.
+    Args:
+        value: Tensors, NumPy arrays, lists and tuples of strings, nested in dicts, dataclasses and other tuples.
+            `None`, `{}`, `[]` and an empty tensor mean that this rank has no rows.
+        dim: The dimension to concatenate along. Its size may differ between the ranks.
+        return_sizes: Whether to also return the number of rows from each rank.
+        group: A torch process group. The default is the whole job.
+        pad: A number with which the other dimensions are filled at their end, or numbers nested like `value`.
+
+    Returns:
+        The same on every rank, nested like `value`. With `return_sizes`, a pair of that and the sizes.
+
+    Raises:
+        TypeError: If a part of `value` has no rows, as a bare string or a number.
+        IndexError: If a tensor has no dimension `dim`.
+        ValueError: If a tensor's dtype cannot hold `pad`.
+        MismatchError: On every rank, if the ranks differ in the call, or in structure, dtype or shape.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> all_gather({"id": ids, "name": names})  # rank 0 has two rows, and rank 1 has one
     {'id': tensor([4, 5, 9]), 'name': ['a', 'b', 'c']}

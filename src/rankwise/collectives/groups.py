@@ -75,7 +75,11 @@ def communicator_for(group: Group | None, call: str) -> Communicator:
 
 
 def node_group() -> Group:
-    """A torch group of the ranks on this node. Every rank must make the first call, which creates it."""
+    """The ranks on this node, as a torch process group. Every rank must make the first call, which creates it.
+
+    Raises:
+        RankwiseError: Before `init`.
+    """
     current = runtime.current()
     if current.store is None:
         raise RankwiseError("node_group() needs a process that has called rankwise.init().")

@@ -27,10 +27,22 @@ def average_metrics(
     weight: SupportsFloat | Mapping[str, SupportsFloat] = 1,
     group: Group | None = None,
 ) -> dict[str, float]:
-    """Each metric's mean over the ranks that have it, weighted by each rank's `weight`, in float64.
+    """Average each metric over the ranks that have it, in float64. Every rank must call this.
 
-    `weight` is one number, or a mapping with one for each metric. Weight 0 adds nothing: neither a NaN, nor a key that
-    only this rank has.
+    Args:
+        metrics: Numbers or one-element tensors, by name. The ranks may have different names.
+        weight: This rank's weight, such as its number of samples, or a mapping with one for each metric.
+            A metric with weight 0 is left out, even if it is NaN.
+        group: A torch process group. The default is the whole job.
+
+    Returns:
+        The weighted mean of each metric, as a float. It is the same on every rank.
+
+    Raises:
+        TypeError: If a metric or a weight is not one real number.
+        ValueError: If a weight is negative, not finite, or missing.
+        MismatchError: On every rank, if another rank makes a different call.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> average_metrics({"loss": loss}, weight=len(batch))  # 1.0 for three samples, 3.0 for one
     {'loss': 1.5}
@@ -56,8 +68,9 @@ def _totals(metrics: Mapping[str, SupportsFloat], weight: Any) -> Totals:
 
 
 def _add(earlier: Totals, later: Totals) -> Totals:
-    if earlier[0] == later[0] and len(earlier[1]) == len(later[1]):
-        return earlier[0], [*map(operator.add, earlier[1], later[1])], [*map(operator.add, earlier[2], later[2])]
+    (keys, first_weights, first_sums), (other_keys, other_weights, other_sums) = earlier, later
+    if keys == other_keys and len(first_weights) == len(other_weights):
+        return keys, [*map(operator.add, first_weights, other_weights)], [*map(operator.add, first_sums, other_sums)]
     weights: dict[str, float] = {}
     sums: dict[str, float] = {}
     for keys, own_weights, own_sums in earlier, later:

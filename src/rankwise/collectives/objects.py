@@ -20,7 +20,21 @@ class _Arrivals(NamedTuple):
 
 @uncompiled
 def broadcast(value: Any, source: int = 0, *, group: Group | None = None) -> Any:
-    """The `source` rank's value, on every rank. What the other ranks pass is ignored.
+    """Send one rank's value to all ranks. Every rank must call this.
+
+    Args:
+        value: Anything that can be pickled. It is ignored on the ranks other than `source`.
+        source: The rank that sends, counted within `group`.
+        group: A torch process group. The default is the whole job.
+
+    Returns:
+        On `source`, `value` itself. On the other ranks, a copy of it.
+
+    Raises:
+        TypeError: If `value` cannot be pickled.
+        ValueError: If `source` is not a rank of the group.
+        MismatchError: On every rank, if the ranks differ in the call or in `source`.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> broadcast(run_name if is_main() else None)
     'calm-river-17'  # on every rank
@@ -36,7 +50,19 @@ def broadcast(value: Any, source: int = 0, *, group: Group | None = None) -> Any
 
 @uncompiled
 def all_gather_object(value: Value, *, group: Group | None = None) -> list[Value]:
-    """A copy of every rank's value, by rank.
+    """Give every rank a copy of every rank's value. Every rank must call this.
+
+    Args:
+        value: Anything that can be pickled.
+        group: A torch process group. The default is the whole job.
+
+    Returns:
+        A list with one value for each rank, in rank order.
+
+    Raises:
+        TypeError: If `value` cannot be pickled.
+        MismatchError: On every rank, if another rank makes a different call.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> all_gather_object({"rank": rank()})
     [{'rank': 0}, {'rank': 1}]  # on every rank
@@ -51,7 +77,21 @@ def all_gather_object(value: Value, *, group: Group | None = None) -> list[Value
 
 @uncompiled
 def gather_object(value: Value, destination: int = 0, *, group: Group | None = None) -> list[Value] | None:
-    """A copy of every rank's value, by rank, on the `destination` rank. The others get None.
+    """Give one rank a copy of every rank's value. Every rank must call this.
+
+    Args:
+        value: Anything that can be pickled.
+        destination: The rank that receives, counted within `group`.
+        group: A torch process group. The default is the whole job.
+
+    Returns:
+        On `destination`, a list with one value for each rank, in rank order. On the other ranks, None.
+
+    Raises:
+        TypeError: If `value` cannot be pickled.
+        ValueError: If `destination` is not a rank of the group.
+        MismatchError: On every rank, if the ranks differ in the call or in `destination`.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> gather_object(rank())
     [0, 1]  # on rank 0

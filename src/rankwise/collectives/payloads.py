@@ -85,7 +85,9 @@ def deliver_from(call: Call, source: int, own: Payload | None, label: Label) -> 
 
 
 def _is_whole(label: Label) -> bool:
-    return isinstance(label[0], bytes) and not label[1]
+    """Whether the header holds all of the payload."""
+    stream, forms = label
+    return isinstance(stream, bytes) and not forms
 
 
 def unpack(payload: Payload, *, is_own: bool = False) -> Any:
@@ -148,13 +150,13 @@ class _Pickler(pickle.Pickler):
         if kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or buffers.obstacle(value):
             return NotImplemented
         if kind is not torch.Tensor or value.__dict__:
-            return _dress, (value.as_subclass(torch.Tensor), kind, value.__dict__)
+            return _as_subclass, (value.as_subclass(torch.Tensor), kind, value.__dict__)
         self.cuts_graph |= value.requires_grad
-        block, landing = accelerator.stage(self.call, value), (buffers.kind_of(value), value.requires_grad)
+        block, traits = accelerator.stage(self.call, value), (buffers.kind_of(value), value.requires_grad)
         if block.is_cpu and block.nbytes < buffers.SMALLEST_MESSAGE:
-            return _from_bytes, (buffers.read(block), buffers.dtype_of(block), tuple(block.shape), *landing)
+            return _from_bytes, (buffers.read(block), buffers.dtype_of(block), tuple(block.shape), *traits)
         self.blocks.append(block)
-        return _from_block, (len(self.blocks) - 1, *landing)
+        return _from_block, (len(self.blocks) - 1, *traits)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -168,20 +170,20 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _from_block(blocks: Sequence[Any], index: int, kind: str, requires_grad: bool) -> Any:
-    return _land(blocks[index], kind, requires_grad)
+    return _restore(blocks[index], kind, requires_grad)
 
 
 def _from_bytes(data: bytes, dtype: str, shape: tuple[int, ...], kind: str, requires_grad: bool) -> Any:
-    return _land(buffers.from_bytes(data, dtype, shape), kind, requires_grad)
+    return _restore(buffers.from_bytes(data, dtype, shape), kind, requires_grad)
 
 
-def _land(block: Any, kind: str, requires_grad: bool) -> Any:
+def _restore(block: Any, kind: str, requires_grad: bool) -> Any:
     if kind not in ("cpu", "numpy"):
         block = block.to(buffers.own_device(kind))
     return block.requires_grad_() if requires_grad else block
 
 
-def _dress(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
-    dressed = tensor.detach().as_subclass(kind).requires_grad_(tensor.requires_grad)
-    dressed.__dict__.update(attributes)
-    return dressed
+def _as_subclass(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
+    result = tensor.detach().as_subclass(kind).requires_grad_(tensor.requires_grad)
+    result.__dict__.update(attributes)
+    return result

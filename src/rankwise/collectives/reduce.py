@@ -27,9 +27,21 @@ class _Combined(NamedTuple):
 
 @uncompiled
 def all_reduce(value: Any, op: Literal["sum", "mean", "min", "max"] = "sum", *, group: Group | None = None) -> Any:
-    """The sum, mean, minimum or maximum over the ranks, of tensors, arrays and numbers, nested too.
+    """Combine a value over the ranks, without changing it. Every rank must call this.
 
-    It returns a new value. `sum` and `mean` are differentiable.
+    Args:
+        value: Tensors, NumPy arrays and numbers, nested in dicts, lists, tuples and dataclasses.
+        op: How to combine them. "sum" and "mean" keep the gradient.
+        group: A torch process group. The default is the whole job.
+
+    Returns:
+        A new value, nested like `value`, with the same bits on every rank.
+
+    Raises:
+        TypeError: If a part of `value` is not a number, a tensor or an array.
+        ValueError: If `op` is unknown.
+        MismatchError: On every rank, if the ranks differ in the call, or in `op`, structure, dtype or shape.
+        PeerError: If another rank has failed, has left, or does not come within the timeout.
 
     >>> all_reduce({"correct": 41, "loss": torch.tensor(0.5)})  # the same on two ranks
     {'correct': 82, 'loss': tensor(1.)}

@@ -73,8 +73,9 @@ def merge(partials: Sequence[Partial], size: int, function: Callable[[Any, Any],
 
 
 def _are_siblings(left: Partial, first: int, stop: int, size: int) -> bool:
-    width = left[1] - left[0]
-    return left[1] == first and left[0] % (2 * width) == 0 and stop == min(first + width, size)
+    left_first, left_stop, _ = left
+    width = left_stop - left_first
+    return left_stop == first and left_first % (2 * width) == 0 and stop == min(first + width, size)
 
 
 def spread(peers: Peers, pieces: Memory, own: Pieces, meanwhile: Callable[[], None] = lambda: None) -> None:

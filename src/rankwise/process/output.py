@@ -23,9 +23,17 @@ _MOST_CHARACTERS = 300
 
 
 def print(*values: object, all_ranks: bool = False, **print_options: Any) -> None:
-    """The builtin `print`, on the main rank alone; or with `all_ranks`, on every rank, each line labelled.
+    """Print on the main rank only, or on every rank with a label. It does not communicate.
 
     Each line is one write, so the lines of different ranks do not mix.
+
+    Args:
+        values: What to print.
+        all_ranks: Whether every rank prints, with its rank before each line.
+        print_options: The builtin's `sep`, `end`, `file` and `flush`.
+
+    Raises:
+        TypeError: For any other option.
 
     >>> print("loss", loss, all_ranks=True)
     [rank 1] loss 0.25
@@ -69,9 +77,16 @@ def _cheap_text(value: object) -> str:
 
 
 def progress(iterable: Iterable[Item], **tqdm_options: Any) -> tqdm[Item]:
-    """A tqdm on every rank, of which only the main rank's shows.
+    """Show one progress bar for the job. It does not communicate.
 
-    Where the output is not a terminal, it shows as a plain line every `mininterval` (30 s) and at the end.
+    Where the output is not a terminal, the bar is a plain line every `mininterval` (30 s) and at the end.
+
+    Args:
+        iterable: This rank's items.
+        tqdm_options: For tqdm, such as `desc` and `total`.
+
+    Returns:
+        A tqdm on every rank. Only the main rank's is shown.
     """
     from tqdm import tqdm
 

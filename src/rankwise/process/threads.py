@@ -27,10 +27,20 @@ _OURS = "RANKWISE_THREAD_EXPORTS"
 
 
 def configure_threads(*, workers: int = 0) -> int:
-    """Give this rank its share of the node's cores, less one for each of its loader `workers`.
+    """Give this rank its share of the node's cores. It does not communicate.
 
-    It resizes the pools of torch, BLAS and OpenCV, exports the number for children, and returns torch's.
-    A variable that the user has set, such as OMP_NUM_THREADS, wins. It does not communicate.
+    It resizes the thread pools of torch, BLAS and OpenCV, and exports the number for child processes. A variable that
+    you have set, such as OMP_NUM_THREADS, wins.
+
+    Args:
+        workers: The `num_workers` of this rank's DataLoader. One core is left for each.
+
+    Returns:
+        The number of threads that torch now uses on this rank.
+
+    Raises:
+        ValueError: If `workers` is negative, or a variable does not hold a number of threads.
+        RankwiseError: Before `init`, if the launcher does not tell how many ranks the node has.
 
     >>> configure_threads(workers=4)  # 64 cores, four ranks
     12
