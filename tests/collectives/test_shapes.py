@@ -16,15 +16,13 @@ import rankwise as rw
 
 
 def padded_in_one_process(parts, dim, pad):
-    """Row by row, and with no code of rankwise's."""
-    parts = [np.moveaxis(np.asarray(part), dim, 0) for part in parts]
-    rows = [row for part in parts for row in part]
-    shape = np.max([row.shape for row in rows], 0) if rows[0].ndim else ()
+    """With no code of rankwise's. A part with no rows does not count for the shape."""
+    parts = [np.moveaxis(np.asarray(part), dim, 0) for part in parts if part.shape[dim]]
+    largest = np.max([part.shape for part in parts], 0)
     filled = [
-        np.pad(row, [(0, n) for n in np.subtract(shape, row.shape)], constant_values=pad) if row.ndim else row
-        for row in rows
+        np.pad(part, [(0, 0), *((0, n) for n in (largest - part.shape)[1:])], constant_values=pad) for part in parts
     ]
-    return np.moveaxis(np.stack(filled), 0, dim).copy()
+    return np.moveaxis(np.concatenate(filled), 0, dim).copy()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,9 @@ READ_AT_START = ("PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "TORCH_CPP_", "TO
 def base_environment():
     """No launcher variable, even if the suite itself runs under one."""
     env = {name: os.environ[name] for name in ("HOME", "USER", "LD_LIBRARY_PATH") if name in os.environ}
+    env["OMP_WAIT_POLICY"] = (
+        "PASSIVE"  # With more processes than cores, threads that spin make a step ten times slower.
+    )
     return env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "LANG": "C.UTF-8"}
 
 
