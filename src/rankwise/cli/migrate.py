@@ -18,6 +18,7 @@ from rankwise.migration.repo import Repo
 
 SAFE, NEEDS_THE_USER, NOT_FOUND = 0, 1, 2
 
+_STATUS_NAMES = {SAFE: "safe", NEEDS_THE_USER: "needs_user", NOT_FOUND: "not_found"}
 _MOST_NAMED = 3
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x84\x86-\x9f]|\r(?!\n)")
 
@@ -34,13 +35,13 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
         hints = find_hints(repo)
     finally:
         gc.enable()
-    status = NOT_FOUND if not swaps else NEEDS_THE_USER if any(swap.staying for swap in swaps) else SAFE
+    status = _status(swaps)
     diff = "".join(map(editing.unified_diff, swaps))
     if writes:
         editing.write(repo.root, swaps)
     if as_json:
         facts = {
-            "status": ("safe", "needs_user", "not_found")[status],
+            "status": _STATUS_NAMES[status],
             "written": writes and bool(diff),
             "files": [_as_json(swap) for swap in swaps],
             "hints": [{**hint._asdict(), "advice": ADVICE[hint.rule]} for hint in hints],
@@ -61,8 +62,14 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
     return status
 
 
+def _status(swaps: Sequence[Swap]) -> int:
+    if not swaps:
+        return NOT_FOUND
+    return NEEDS_THE_USER if any(swap.staying for swap in swaps) else SAFE
+
+
 def _repo_around(file: Path) -> Path:
-    """Its callers matter too."""
+    """The git repository that has the file, or else its folder. The file's callers are looked for there."""
     return next((folder for folder in file.parents if (folder / ".git").exists()), file.parent)
 
 
@@ -82,8 +89,10 @@ def _as_json(swap: Swap) -> dict[str, Any]:
 
 def _describe(swap: Swap) -> Iterator[str]:
     source, file = swap.source, printable(swap.source.path)
-    count = f"{swap.module} replaces {len(swap.going)} of {len(swap.going) + len(swap.staying)}"
-    yield f"{file}: {count if swap.going or swap.staying else f'uses {swap.module} already'}."
+    if total := len(swap.going) + len(swap.staying):
+        yield f"{file}: {swap.module} replaces {len(swap.going)} of {total}."
+    else:
+        yield f"{file}: uses {swap.module} already."
     for name, evidence in swap.going.items():
         yield from (f"  {name}: {difference}" for difference in sorted(evidence.differences))
     for name, reason in swap.staying.items():
@@ -97,7 +106,7 @@ def _describe(swap: Swap) -> Iterator[str]:
 def _describe_hints(hints: Sequence[Hint]) -> Iterator[str]:
     for rule, advice in ADVICE.items():
         if places := [f"  {printable(hint.file)}:{hint.line}" for hint in hints if hint.rule == rule]:
-            yield from ("", f"A swap does not cure this. {advice}", *places)
+            yield from ("", f"The drop-ins do not fix this. {advice}", *places)
 
 
 def _describe_reading(repo: Repo) -> Iterator[str]:
@@ -110,7 +119,8 @@ def _describe_reading(repo: Repo) -> Iterator[str]:
 def _conclusion(status: int, *, changes: bool, writes: bool) -> str:
     if status == NOT_FOUND:
         return "Found no pasted distributed file."
-    action = "Nothing to change." if not changes else "The change is written." if writes else "Add --write to apply it."
-    if status == SAFE:
-        return f"Safe to swap. {action}" if changes else action
-    return f"Some definitions stay, for you to look at. {'The rest is safe to swap. ' if changes else ''}{action}"
+    staying = "Some definitions stay, for you to look at. " if status == NEEDS_THE_USER else ""
+    if not changes:
+        return f"{staying}Nothing to change."
+    action = "The change is written." if writes else "Add --write to apply it."
+    return f"{staying}The rest is safe to swap. {action}" if staying else f"Safe to swap. {action}"

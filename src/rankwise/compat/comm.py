@@ -54,31 +54,52 @@ __all__ = [
 Value = TypeVar("Value")
 
 _LOCAL_PROCESS_GROUP: Group | None = None  # Under the copies' name, since YOLOX's launcher assigns it.
-_made_for: tuple[Group | None, int | None] | None = None  # The default group, and the number of ranks on a node.
+_made_for: tuple[Group | None, int | None] | None = None  # The default group and the argument of the last call.
 
 synchronize = barrier
 
 
 def all_gather(data: Value, group: Group | None = None) -> list[Value]:
-    """Every rank's picklable object, by rank."""
+    """Gather one object from each rank. Every rank of the group must call this.
+
+    Args:
+        data: Anything that pickles.
+        group: The ranks that take part. By default, all.
+
+    Returns:
+        On every rank, the objects by rank.
+    """
     return gathers.all_gather_objects(data, group)
 
 
 def gather(data: Value, dst: int = 0, group: Group | None = None) -> list[Value]:
-    """Every rank's picklable object, by rank, on rank `dst` of the group. The others get an empty list."""
+    """Gather one object from each rank, on one rank. Every rank of the group must call this.
+
+    Args:
+        data: Anything that pickles.
+        dst: The rank in the group that gets the objects.
+        group: The ranks that take part. By default, all.
+
+    Returns:
+        On `dst`, the objects by rank. On the other ranks, an empty list.
+    """
     if get_world_size() == 1 or rw.world_size(group) == 1:
         return [data]
     return rw.gather_object(data, dst, group=group) or []
 
 
 def shared_random_seed() -> int:
-    """Every rank draws a number below 2**31 from NumPy's global generator, and all get rank 0's."""
+    """Draw a number below 2**31 from NumPy's global generator, and return rank 0's. Every rank must call this."""
     own = np.random.randint(2**31)
     return own if get_world_size() == 1 else int(rw.broadcast(own))
 
 
 def create_local_process_group(num_workers_per_machine: int | None = None) -> None:
-    """Make each node's group, of that many ranks in a row, or of those that share a host. All ranks must call it."""
+    """Make a group for each node. Every rank must call this. Without a default group it does nothing.
+
+    Args:
+        num_workers_per_machine: The number of consecutive ranks in a group. By default, those that share a host.
+    """
     global _LOCAL_PROCESS_GROUP, _made_for
     if not is_dist_avail_and_initialized() or _made_for == (dist.group.WORLD, num_workers_per_machine):
         return
@@ -91,7 +112,11 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
 
 
 def get_local_process_group() -> Group:
-    """This node's group, after `create_local_process_group`."""
+    """This node's group.
+
+    Raises:
+        RankwiseError: `create_local_process_group` has not made it yet.
+    """
     if _LOCAL_PROCESS_GROUP is None:
         raise rw.RankwiseError("This node has no group yet. Join the job, and call create_local_process_group().")
     return _LOCAL_PROCESS_GROUP
@@ -113,7 +138,14 @@ def get_local_size() -> int:
 
 @contextlib.contextmanager
 def wait_for_the_master(local_rank: int | None = None) -> Iterator[None]:
-    """A block that each node's first rank runs before the others. Every rank must enter it. `local_rank` is unused."""
+    """A block that each node's first rank runs before the others. Every rank must enter it.
+
+    Args:
+        local_rank: Not used.
+
+    Yields:
+        None.
+    """
     if get_world_size() == 1:
         yield
         return

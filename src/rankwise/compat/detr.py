@@ -74,26 +74,48 @@ main_process = master_only
 
 
 def init_distributed_mode(args: Any = None) -> None:
-    """`rankwise.compat.init_distributed_mode`. It also sets `args.gpu_to_work_on`, which is SwAV's name for `gpu`."""
+    """`rankwise.compat.init_distributed_mode`, with one more field. Every rank must call this.
+
+    Args:
+        args: It also gets `gpu_to_work_on`, which is SwAV's name for `gpu`.
+    """
     world = joining.join_and_describe(args)
     if args is not None:
         set_fields(args, gpu_to_work_on=joining.gpu_index(world))
 
 
 def all_gather(data: Value) -> list[Value]:
-    """Every rank's picklable object, by rank."""
+    """Gather one object from each rank. Every rank must call this.
+
+    Args:
+        data: Anything that pickles.
+
+    Returns:
+        On every rank, the objects by rank.
+    """
     return gathers.all_gather_objects(data)
 
 
 def all_reduce_mean(x: float) -> float:
-    """A number's mean over the ranks."""
+    """Average a number over the ranks. Every rank must call this.
+
+    Args:
+        x: This rank's number.
+
+    Returns:
+        On every rank, the mean. With one rank, `x` itself.
+    """
     if get_world_size() == 1:
         return x
     return rw.average_metrics({"x": x})["x"]
 
 
 def save_on_master(*args: Any, **kwargs: Any) -> None:
-    """`torch.save` on rank 0, with no barrier. A path holds the old file or the new one, whole, at any time."""
+    """`torch.save` on rank 0, with no barrier. A file is replaced atomically, so it is never half written.
+
+    Args:
+        *args, **kwargs: Those of `torch.save`.
+    """
     if is_main_process():
         _save(*args, **kwargs)
 

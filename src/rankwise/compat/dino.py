@@ -35,7 +35,15 @@ __all__ = [
 
 
 def init_distributed_mode(args: Any) -> None:
-    """Join the job, or make a group of one. Sets `args.rank`, `world_size` and `gpu`, and mutes `print` off rank 0."""
+    """Join the job, or make a group of one, and mute `print` except on rank 0. Every rank must call this.
+
+    Args:
+        args: It may have `rank`, `world_size`, `dist_url`, `device` and `dist_on_itp`. It gets `rank`, `world_size`
+            and `gpu`.
+
+    Raises:
+        LaunchError: `args` contradicts the launcher, or the job cannot start.
+    """
     world, _ = joining.join(placing.read_request(args), getattr(args, "device", None), always_group=True)
     set_fields(args, rank=world.rank, world_size=world.size, gpu=joining.gpu_index(world))
     setup_for_distributed(world.rank == 0)

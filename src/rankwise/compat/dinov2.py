@@ -24,9 +24,15 @@ get_global_size = queries.get_world_size
 
 
 def enable(*, set_cuda_current_device: bool = True, overwrite: bool = False, allow_nccl_timeout: bool = False) -> None:
-    """Join the job, or make a group of one, and mute `print` off rank 0. A second call raises a RankwiseError.
+    """Join the job, or make a group of one, and mute `print` except on rank 0. Every rank must call this.
 
-    Without `set_cuda_current_device`, a GPU that the program has selected is kept. `overwrite` has no effect.
+    Args:
+        set_cuda_current_device: If False, a GPU that the program has already selected is kept.
+        overwrite: Not used.
+        allow_nccl_timeout: Set TORCH_NCCL_ASYNC_ERROR_HANDLING to 1, unless it is set.
+
+    Raises:
+        RankwiseError: A default group exists already, or the job cannot start.
     """
     if is_enabled():
         raise rw.RankwiseError("Distributed mode has already been enabled. Call enable() once.")

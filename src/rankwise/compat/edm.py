@@ -8,12 +8,19 @@ __all__ = ["get_rank", "get_world_size", "init", "print0", "should_stop", "updat
 
 
 def init() -> None:
-    """Join the job, or make a group of one. Call the repo's own `training_stats.init_multiprocessing` after it."""
+    """Join the job, or make a group of one. Every rank must call this.
+
+    Call the repo's own `training_stats.init_multiprocessing` after it.
+    """
     joining.join_with_group()
 
 
 def print0(*args: object, **kwargs: Any) -> None:
-    """`print`, on rank 0."""
+    """`print`, on rank 0 only.
+
+    Args:
+        *args, **kwargs: Those of `print`.
+    """
     if get_rank() == 0:
         print(*args, **kwargs)
 
@@ -24,4 +31,8 @@ def should_stop() -> bool:
 
 
 def update_progress(cur: float, total: float) -> None:
-    """It does nothing, as in EDM."""
+    """Do nothing, as in EDM.
+
+    Args:
+        cur, total: Not used.
+    """

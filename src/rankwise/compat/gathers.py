@@ -19,10 +19,20 @@ def barrier() -> None:
 
 
 def all_gather(x: torch.Tensor) -> torch.Tensor:
-    """Every rank's tensor, stacked on a new first axis; with one rank, `x` itself.
+    """Stack the ranks' tensors on a new first axis. Every rank must call this.
 
-    Only this rank's slot carries gradient, so under DDP whatever made `x` gets 1/N of the true gradient.
+    Only this rank's own part carries gradient, so under DDP whatever made `x` gets 1/N of the true gradient.
     `rankwise.all_gather` gives the true one.
+
+    Args:
+        x: A tensor with the same shape and dtype on every rank.
+
+    Returns:
+        On every rank, the stack. With one rank, `x` itself.
+
+    Raises:
+        TypeError: There are several ranks, and `x` is no tensor.
+        MismatchError: The shapes or dtypes differ.
     """
     rank, size = get_dist_info()
     if size == 1:
@@ -36,7 +46,9 @@ def all_gather(x: torch.Tensor) -> torch.Tensor:
     slots, shapes = rw.all_gather((x.detach()[None], [str(list(x.shape))]))
     if len(set(shapes)) > 1:
         listed = ", ".join(f"rank {shapes.index(shape)} has {shape}" for shape in dict.fromkeys(shapes))
-        raise rw.MismatchError(f"all_gather stacks tensors of one shape, but {listed}.")
+        raise rw.MismatchError(
+            f"all_gather stacks tensors of one shape, but {listed}. For different lengths, use rankwise.all_gather."
+        )
     if not x.numel():
         return torch.stack([x] * size)
     return torch.cat([slots[:rank], x[None], slots[rank + 1 :]])
@@ -49,17 +61,40 @@ def all_gather_objects(data: Value, group: Group | None = None) -> list[Value]:
 
 
 def all_gather_batch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor joined with the other ranks' on axis 0, without gradient. With one rank, `tensors` itself."""
+    """Concatenate each tensor with those of the other ranks, without gradient. Every rank must call this.
+
+    Args:
+        tensors: As many on every rank.
+
+    Returns:
+        On every rank, the tensors joined along axis 0. With one rank, `tensors` itself.
+    """
     return tensors if get_world_size() == 1 else all_gather_batch_with_grad([each.detach() for each in tensors])
 
 
 def all_gather_batch_with_grad(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """`all_gather_batch` with the true gradient."""
+    """`all_gather_batch` with the true gradient. Every rank must call this, and run the backward pass.
+
+    Args:
+        tensors: As many on every rank.
+
+    Returns:
+        On every rank, the tensors joined along axis 0. With one rank, `tensors` itself.
+    """
     return tensors if get_world_size() == 1 else list(rw.all_gather(tuple(tensors)))
 
 
 def sync_tensor_across_gpus(t: torch.Tensor | None, dim: int = 0, cat: bool = True) -> Any:
-    """Every rank's tensor without gradient, joined along `dim`, or as a list by rank. Lengths may differ."""
+    """Gather the ranks' tensors, without gradient. Every rank must call this.
+
+    Args:
+        t: A tensor, or None on every rank.
+        dim: The axis to join along. Its length may differ between the ranks.
+        cat: If False, the tensors are not joined.
+
+    Returns:
+        On every rank, the joined tensor or a list by rank. For None, or without a group, `t` itself.
+    """
     if t is None or not is_dist_avail_and_initialized():
         return t
     joined, sizes = rw.all_gather(torch.atleast_1d(t.detach()), dim=dim, return_sizes=True)
@@ -67,7 +102,15 @@ def sync_tensor_across_gpus(t: torch.Tensor | None, dim: int = 0, cat: bool = Tr
 
 
 def sync_string_across_gpus(keys: Iterable[str], device: object = None, dim: int = 0) -> list[str]:
-    """One list of every rank's `keys`, in rank order. `device` and `dim` have no effect."""
+    """Gather the ranks' strings. Every rank must call this.
+
+    Args:
+        keys: This rank's strings.
+        device, dim: Not used.
+
+    Returns:
+        On every rank, one flat list in rank order.
+    """
     if not is_dist_avail_and_initialized():
         return list(keys)
     return [key for own in rw.all_gather_object(list(keys)) for key in own]

@@ -15,13 +15,24 @@ __all__ = ["dev", "load_state_dict", "setup_dist", "sync_params"]
 
 
 def setup_dist() -> None:
-    """Join the job, or make a group of one, and select the device. With a group already, it does nothing."""
+    """Join the job, or make a group of one, and select the device. Every rank must call this.
+
+    If a default group exists already, it does nothing.
+    """
     if not is_dist_avail_and_initialized():
         joining.join_with_group()
 
 
 def load_state_dict(path: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """`torch.load` with `kwargs`. Each rank that calls it reads for itself. A URL needs the blobfile package."""
+    """Read a checkpoint. It does not communicate: each rank that calls it reads the file itself.
+
+    Args:
+        path: A file, or a URL if the blobfile package is installed.
+        **kwargs: Those of `torch.load`.
+
+    Returns:
+        What `torch.load` returns.
+    """
     if "://" not in os.fspath(path):
         return torch.load(path, **kwargs)
     with importlib.import_module("blobfile").BlobFile(path, "rb") as file:

@@ -24,20 +24,27 @@ _OPEN_MPI_NAMES = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RA
 
 
 def init_distributed_mode(args: Any = None) -> None:
-    """Join the job under any launcher, or the one that `args.rank`, `world_size` and `dist_url` describe.
+    """Join the job under any launcher, or the job that `args` describes. Every rank must call this.
 
-    With `args`, it mutes `print` off rank 0 and sets `distributed`, `rank`, `world_size`, `local_rank`, `gpu`,
-    `device`, `n_gpu`, `cpu_cont`, `dist_url` and `dist_backend`. A lone process gets no group, and neither does one
-    whose `args.nodist` is true.
+    A process that runs alone gets no group. With `args`, `print` is muted except on rank 0.
+
+    Args:
+        args: It may have `rank`, `world_size`, `dist_url`, `device`, `dist_on_itp` and `nodist` (run alone). It gets
+            `distributed`, `rank`, `world_size`, `local_rank`, `gpu`, `device`, `n_gpu`, `cpu_cont`, `dist_url` and
+            `dist_backend`.
+
+    Raises:
+        LaunchError: `args` contradicts the launcher, or the job cannot start.
     """
     join_and_describe(args)
 
 
 def join_and_describe(args: Any) -> rw.World:
+    """`init_distributed_mode`, which also returns the world."""
     device = getattr(args, "device", None)
     timeout = _TIMEOUT_WITHOUT_ARGS if args is None and "RANKWISE_TIMEOUT" not in Variables(os.environ) else None
     if getattr(args, "nodist", False) and not is_dist_avail_and_initialized():
-        world, url = stay_alone(usable_device(device, any_index=False), ALONE), getattr(args, "dist_url", None)
+        world, url = stay_alone(_usable_device(device, ignore_index=False), ALONE), getattr(args, "dist_url", None)
     else:
         world, url = join(placing.read_request(args), device, timeout=timeout)
     if args is not None:
@@ -48,7 +55,7 @@ def join_and_describe(args: Any) -> rw.World:
             world_size=world.size,
             local_rank=world.local_rank,
             gpu=gpu_index(world),
-            device={str: str(world.device), int: gpu_index(world)}.get(type(device), world.device),
+            device=_device_like(device, world),
             n_gpu=torch.cuda.device_count(),
             cpu_cont=os.cpu_count(),
             dist_url=url or _url_of(world),
@@ -59,7 +66,15 @@ def join_and_describe(args: Any) -> rw.World:
 
 
 def setup_slurm(backend: str, port: str | int | None = None) -> None:
-    """Join a Slurm step, meeting at `port`; without one, at MASTER_PORT or else 29500."""
+    """Join a Slurm step, or make a group of one. Every rank must call this.
+
+    Args:
+        backend: Such as "nccl", which becomes "gloo" if there is no GPU.
+        port: Where the ranks meet. By default MASTER_PORT, or else 29500. Under torchrun it is not used.
+
+    Raises:
+        LaunchError: The port is not valid, or the job cannot start.
+    """
     meet_at(port)
     join_with_group(backend)
 
@@ -74,10 +89,11 @@ def join(
 ) -> tuple[rw.World, str | None]:
     """The world, and `args.dist_url` if that stays as it is. A lone process gets a group only with `always_group`."""
     if is_dist_avail_and_initialized():
-        placing.check_agrees(request, *get_dist_info(), "the group that already exists")
-        return rw.init(device=usable_device(device, any_index=get_dist_info()[1] > 1), timeout=timeout), request.url
-    launched = _launched(request)
-    device = usable_device(device, any_index=launched.world_size > 1)
+        rank, size = get_dist_info()
+        placing.check_agrees(request, rank, size, "the group that already exists")
+        return rw.init(device=_usable_device(device, ignore_index=size > 1), timeout=timeout), request.url
+    launched = _placement_by_launcher(request)
+    device = _usable_device(device, ignore_index=launched.world_size > 1)
     placement: rw.Placement | None
     if launched.launcher == "none":
         placement, url = placing.without_launcher(request, os.environ), request.url
@@ -103,12 +119,13 @@ def join_with_group(
 
 
 def stay_alone(device: str | None, placement: rw.Placement | None = None) -> rw.World:
-    """Select the device and speak of an unused allocation, but leave no group behind."""
+    """Select the device and warn of an unused Slurm allocation, as `rw.init` does, but leave no group behind."""
     with rw.init(device=device, backend="gloo", placement=placement) as world:
         return world
 
 
 def meet_at(port: str | int | None, default: int = TORCH_DEFAULT_PORT) -> None:
+    """Set MASTER_PORT for the job that is about to be joined."""
     # Under `srun torchrun`, MASTER_PORT is that of a store that is already open.
     if not is_dist_avail_and_initialized() and launcher_placement().launcher != "torchrun":
         chosen = str(port) if port is not None else os.environ.get("MASTER_PORT") or str(default)
@@ -134,10 +151,11 @@ def usable_backend(backend: str | None) -> str | None:
     return "gloo"
 
 
-def _launched(request: placing.Request) -> rw.Placement:
+def _placement_by_launcher(request: placing.Request) -> rw.Placement:
+    """It first corrects or completes the launcher's variables from `args`, as the copies do."""
     env = Variables(os.environ)
     if request.on_open_mpi and "OMPI_COMM_WORLD_RANK" in env and "TORCHELASTIC_RUN_ID" not in env:
-        for name, theirs in _OPEN_MPI_NAMES.items():  # Such platforms may have set ours to count nodes.
+        for name, theirs in _OPEN_MPI_NAMES.items():  # On such platforms, RANK and WORLD_SIZE may count nodes.
             if name in env:
                 os.environ[name] = os.environ.get(f"OMPI_COMM_WORLD_{theirs}", "")
     if "RANK" in env and "WORLD_SIZE" not in env and (request.world_size or 1) > 1:
@@ -145,7 +163,7 @@ def _launched(request: placing.Request) -> rw.Placement:
     return launcher_placement()
 
 
-def usable_device(asked: Any, *, any_index: bool) -> str | None:
+def _usable_device(asked: Any, *, ignore_index: bool) -> str | None:
     """A parser's default of "cuda" or "cuda:0" must stop neither a CPU machine nor a second rank."""
     if asked is None:
         return None
@@ -155,7 +173,14 @@ def usable_device(asked: Any, *, any_index: bool) -> str | None:
         if rw.is_main():
             notify(f"args.device is {asked!r}, but this process sees no GPU, so it runs on the CPU.")
         return "cpu"
-    return kind if any_index else name
+    return kind if ignore_index else name
+
+
+def _device_like(given: object, world: rw.World) -> torch.device | str | int:
+    """This rank's device, in the type that `args.device` had."""
+    if type(given) is str:
+        return str(world.device)
+    return gpu_index(world) if type(given) is int else world.device
 
 
 def _url_of(world: rw.World) -> str:

@@ -38,10 +38,18 @@ _MOST_RANKS_MUTED = 8
 
 
 def init_distributed_mode(args: Any) -> None:
-    """`rankwise.compat.init_distributed_mode`, with this module's `print`."""
+    """Join the job, and call this module's `setup_for_distributed`. Every rank must call this.
+
+    Args:
+        args: As in `rankwise.compat.init_distributed_mode`.
+    """
     setup_for_distributed(joining.join_and_describe(args).rank == 0)
 
 
 def setup_for_distributed(is_master: bool) -> None:
-    """Replace the builtin `print` by one that shows the time. Up to 8 ranks, it is muted unless `is_master`."""
+    """Replace the builtin `print` by one that starts with the time of day.
+
+    Args:
+        is_master: If False, `print` is muted, unless the job has more than 8 ranks.
+    """
     replace_print(muted=not is_master and get_world_size() <= _MOST_RANKS_MUTED, shows_time=True)

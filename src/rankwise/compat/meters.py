@@ -20,7 +20,12 @@ Item = TypeVar("Item")
 
 
 class SmoothedValue:
-    """A series of numbers: statistics over the last `window_size` of them, and the average of all."""
+    """A series of numbers, with statistics over the latest ones and the average of all.
+
+    Args:
+        window_size: How many of the latest numbers `median`, `avg` and `max` cover.
+        fmt: The format for `str`. It may use `median`, `avg`, `global_avg`, `max` and `value`.
+    """
 
     _decimals = 4
 
@@ -31,14 +36,22 @@ class SmoothedValue:
         self.fmt = f"{{median:.{self._decimals}f}} ({{global_avg:.{self._decimals}f}})" if fmt is None else fmt
 
     def update(self, value: Any, n: int = 1) -> None:
-        """Add a value that stands for `n` samples."""
+        """Add a value.
+
+        Args:
+            value: A number, or a tensor with one element.
+            n: The number of samples that it stands for.
+
+        Raises:
+            TypeError: `value` is not one number.
+        """
         number = _number(value, "value")
         self.deque.append(number)
         self.count += n
         self.total += number * n
 
     def synchronize_between_processes(self) -> None:
-        """Sum `count` and `total` over the ranks. The window stays this rank's own."""
+        """Sum `count` and `total` over the ranks, but not the window. Every rank must call this."""
         if get_world_size() > 1:
             self.count, self.total = rw.all_reduce((int(self.count), float(self.total)))
 
@@ -74,7 +87,11 @@ class SmoothedValue:
 
 
 class MetricLogger:
-    """Named SmoothedValues, in `meters` and as attributes. `global_avg()` is one line with their global averages."""
+    """SmoothedValues by name, in `meters` and as attributes. `global_avg()` is one line with their global averages.
+
+    Args:
+        delimiter: The text between the parts of a printed line.
+    """
 
     _meter_class = SmoothedValue
 
@@ -83,17 +100,30 @@ class MetricLogger:
         self.delimiter = delimiter
 
     def update(self, /, **values: Any) -> None:
-        """Add one number or one-element tensor to each named meter. None is skipped."""
+        """Add a value to each named meter. A new name gets a new meter.
+
+        Args:
+            **values: Numbers, or tensors with one element. None is skipped.
+
+        Raises:
+            TypeError: A value is not one number.
+        """
         for name, value in values.items():
             if value is not None:
                 number = _number(value, name)
                 self.meters[name].update(number)
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        """Use a meter with settings of your own.
+
+        Args:
+            name: Its name in `update`.
+            meter: The meter.
+        """
         self.meters[name] = meter
 
     def synchronize_between_processes(self) -> None:
-        """Synchronise every meter. Those that only some ranks have appear on all."""
+        """Synchronize every meter. Every rank must call this, and gets the meters that only other ranks have too."""
         by_rank = all_gather_objects({name: _settings_of(meter) for name, meter in self.meters.items()})
         settings: dict[str, Any] = {name: setting for own in by_rank for name, setting in own.items()}
         for name, setting in settings.items():
@@ -102,15 +132,26 @@ class MetricLogger:
     def log_every(
         self, iterable: Iterable[Item], print_freq: int, header: str | None = None, max_iter: int | None = None
     ) -> Iterator[Item]:
-        """Yield the items. Print the state after every `print_freq` of them and after the last, then the time.
+        """Loop over `iterable`, and print the progress and the meters. At the end, print the total time.
 
-        With `max_iter` it stops after the item of that index, as in CroCo. That is one item more than `max_iter`.
+        Args:
+            iterable: It needs no length.
+            print_freq: Print after every so many items, and after the last.
+            header: The start of each line.
+            max_iter: Stop after the item with this index, as in CroCo. That is `max_iter + 1` items.
+
+        Yields:
+            The items.
+
+        Raises:
+            ValueError: `print_freq` is below 1.
         """
         if print_freq < 1:
             raise ValueError(f"print_freq must be at least 1, not {print_freq!r}.")
         length = _length(iterable)
         if max_iter:
-            iterable, length = islice(iterable, max_iter + 1), max_iter if length is None else min(length, max_iter)
+            iterable = islice(iterable, max_iter + 1)
+            length = max_iter if length is None else min(length, max_iter)
         seconds_format = f".{self._meter_class._decimals}f"
         step_time, data_time = SmoothedValue(), SmoothedValue()
 

@@ -34,9 +34,15 @@ _DEPTH_ANYTHING_PORT = 10685
 
 
 def init_dist(launcher: str, backend: str = "nccl", **kwargs: Any) -> None:
-    """Join the job, and make "spawn" the start method if none is set.
+    """Join the job, and make "spawn" the start method if none is set. Every rank must call this.
 
-    With "slurm", `kwargs` may have a `port`. With "pytorch", they are those of torch's `init_process_group`.
+    Args:
+        launcher: "pytorch" or "slurm".
+        backend: "nccl" becomes "gloo" if there is no GPU.
+        **kwargs: Those of torch's `init_process_group`. With "slurm", also the `port` where the ranks meet.
+
+    Raises:
+        ValueError: `launcher` is something else.
     """
     if launcher not in ("pytorch", "slurm"):
         raise ValueError(f"launcher must be 'pytorch' or 'slurm', not {launcher!r}.")
@@ -54,7 +60,15 @@ def init_dist(launcher: str, backend: str = "nccl", **kwargs: Any) -> None:
 
 
 def setup_distributed(backend: str = "nccl", port: str | int | None = None) -> tuple[int, int]:
-    """Join the job, and return the rank and the size. A Slurm step meets at `port`, else MASTER_PORT, else 10685."""
+    """Join the job. Every rank must call this.
+
+    Args:
+        backend: "nccl" becomes "gloo" if there is no GPU.
+        port: Where the ranks of a Slurm step meet. By default MASTER_PORT, or else 10685.
+
+    Returns:
+        The rank and the world size.
+    """
     if "SLURM_JOB_ID" in os.environ:
         joining.meet_at(port, _DEPTH_ANYTHING_PORT)
     world = joining.join_with_group(backend)
@@ -62,28 +76,58 @@ def setup_distributed(backend: str = "nccl", port: str | int | None = None) -> t
 
 
 def init_dist_slurm(tcp_port: str | int, local_rank: int | None, backend: str = "nccl") -> tuple[int, int]:
-    """Join a Slurm step at `tcp_port`, and return the size and the rank. The launcher gives the local rank."""
+    """Join a Slurm step. Every rank must call this.
+
+    Args:
+        tcp_port: Where the ranks meet.
+        local_rank: Not used: the launcher gives it.
+        backend: "nccl" becomes "gloo" if there is no GPU.
+
+    Returns:
+        The world size and the rank, in this order.
+    """
     joining.meet_at(tcp_port)
     world = joining.join_with_group(backend)
     return world.size, world.rank
 
 
 def init_dist_pytorch(tcp_port: str | int, local_rank: int | None, backend: str = "nccl") -> tuple[int, int]:
-    """Join the job, and return this node's number of GPUs and the rank. The launcher gives port and local rank."""
+    """Join the job, and make "spawn" the start method if none is set. Every rank must call this.
+
+    Args:
+        tcp_port, local_rank: Not used: the launcher gives them.
+        backend: "nccl" becomes "gloo" if there is no GPU.
+
+    Returns:
+        This node's number of GPUs, and the rank.
+    """
     init_dist("pytorch", backend)
     return _gpus_per_node(), get_rank()
 
 
 def get_dist_info(return_gpu_per_machine: bool = False) -> tuple[int, ...]:
-    """The rank and the world size, and on request this node's number of GPUs."""
+    """Describe the default group.
+
+    Args:
+        return_gpu_per_machine: Also return this node's number of GPUs. With no GPU, that is its number of ranks.
+
+    Returns:
+        The rank and the world size, and then that number. Without a group they are 0 and 1.
+    """
     rank, size = queries.get_dist_info()
     return (rank, size, _gpus_per_node()) if return_gpu_per_machine else (rank, size)
 
 
 def merge_results_dist(result_part: list[Result], size: int, tmpdir: object = None) -> list[Result] | None:
-    """On rank 0, the first `size` of all results, taking one from each rank in turn. Elsewhere None.
+    """Collect the results of an evaluation on rank 0. Every rank must call this.
 
-    It needs no shared folder, so `tmpdir` is left alone.
+    Args:
+        result_part: This rank's results.
+        size: The length of the dataset.
+        tmpdir: Not used: no shared folder is needed.
+
+    Returns:
+        On rank 0, the first `size` results, taking one from each rank in turn. On the other ranks, None.
     """
     parts = gather(list(result_part))
     if not parts:

@@ -14,7 +14,11 @@ _shows_time = False
 
 
 def setup_for_distributed(is_master: bool) -> None:
-    """Replace the builtin `print` by one that keeps off the console unless `is_master`, or `force=True` is passed."""
+    """Replace the builtin `print` by one that can be muted.
+
+    Args:
+        is_master: If False, `print` writes nothing to stdout or stderr, unless it is given `force=True`.
+    """
     replace_print(muted=not is_master)
 
 
@@ -27,16 +31,21 @@ def replace_print(*, muted: bool, shows_time: bool = False) -> None:
 # At module level, and one object for all calls: pickle and numba look a function up by its module and name.
 def print(*values: object, force: bool = False, **options: Any) -> None:
     to_console = options.get("file") in (None, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    # Python itself shows tracebacks and the debugger's answers through the builtin.
     caller = sys._getframe().f_back
-    is_typed = _module_of(caller and caller.f_back) == "pdb"
-    is_pythons = is_typed or _module_of(caller) in ("traceback", "threading", "pdb")
-    if force or is_pythons or not (_muted and to_console):
-        if _shows_time and to_console and not is_pythons:
+    if not to_console or _is_traceback_or_debugger(caller):
+        _original(*values, **options)
+    elif _muted and not force:
+        note_muted(values, caller)
+    else:
+        if _shows_time:
             _original(f"[{datetime.now().time()}] ", end="", file=options.get("file"))
         _original(*values, **options)
-    else:
-        note_muted(values, caller)
+
+
+def _is_traceback_or_debugger(caller: FrameType | None) -> bool:
+    """Python shows these through the builtin too."""
+    is_typed_in_debugger = _module_of(caller and caller.f_back) == "pdb"
+    return is_typed_in_debugger or _module_of(caller) in ("traceback", "threading", "pdb")
 
 
 def _module_of(frame: FrameType | None) -> str | None:

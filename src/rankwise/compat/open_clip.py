@@ -30,10 +30,14 @@ is_using_distributed = is_distributed_env
 
 
 def init_distributed_device(args: Any) -> torch.device:
-    """Join the job on `args.device` ("cuda"), or on the CPU if there is no such device, and return this rank's.
+    """Join the job. Every rank must call this. If there is no such device as `args.device`, the CPU is used.
 
-    Reads `dist_backend`, `dist_url` and `no_set_device_rank` too. Sets `distributed`, `rank`, `world_size`,
-    `local_rank`, and `device` as a string.
+    Args:
+        args: It may have `device` (by default "cuda"), `dist_backend`, `dist_url` and `no_set_device_rank`. It gets
+            `distributed`, `rank`, `world_size`, `local_rank`, and `device` as a string.
+
+    Returns:
+        This rank's device.
     """
     device = str(getattr(args, "device", None) or "cuda")
     if not torch.get_device_module(torch.device(device)).is_available():
@@ -44,10 +48,27 @@ def init_distributed_device(args: Any) -> torch.device:
 
 
 def broadcast_object(args: Any, obj: Any, src: int = 0) -> Any:
-    """Rank `src`'s object, on every rank."""
+    """Send one rank's object to all. Every rank must call this.
+
+    Args:
+        args: Not used.
+        obj: Anything that pickles.
+        src: The rank that sends.
+
+    Returns:
+        On every rank, the object of `src`.
+    """
     return obj if get_world_size() == 1 else rw.broadcast(obj, src)
 
 
 def all_gather_object(args: Any, obj: Value, dst: int = 0) -> list[Value]:
-    """Every rank's object, by rank, on every rank. `dst` has no effect."""
+    """Gather one object from each rank. Every rank must call this.
+
+    Args:
+        args, dst: Not used.
+        obj: Anything that pickles.
+
+    Returns:
+        On every rank, the objects by rank.
+    """
     return gathers.all_gather_objects(obj)

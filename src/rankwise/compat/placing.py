@@ -39,8 +39,8 @@ def read_request(args: object) -> Request:
 
 def check_agrees(request: Request, rank: int, size: int, source: str) -> None:
     """Rank 0 and size 1 are what parsers default to, so they contradict nothing."""
-    for name, asked, default, actual in (("world_size", request.world_size, 1, size), ("rank", request.rank, 0, rank)):
-        if asked not in (None, default, actual):
+    for name, asked, allowed in (("world_size", request.world_size, (1, size)), ("rank", request.rank, (0, rank))):
+        if asked is not None and asked not in allowed:
             raise LaunchError(
                 f"args.{name} is {asked}, but {source} makes this process rank {rank} of {size}. "
                 f"Leave args.{name} at its default, or start the job to match."
@@ -52,7 +52,8 @@ def without_launcher(request: Request, env: Mapping[str, str]) -> Placement | No
     rank, size = request.rank, request.world_size
     if size is None and rank:
         raise LaunchError(f"args.rank is {rank}, but neither args.world_size nor a launcher gives the number of ranks.")
-    if size is None or (size == 1 and not request.address and not rank):
+    is_parsers_default = size == 1 and not request.address and not rank
+    if size is None or is_parsers_default:
         return None
     if rank is None and size > 1:
         raise LaunchError(

@@ -12,9 +12,13 @@ from rankwise.process.threads import resize_pools
 
 
 def setup_multi_processes(cfg: Any) -> None:
-    """Apply `mp_start_method` ("fork"), `opencv_num_threads` (0) and `workers_per_gpu` (4) from `cfg.get`.
+    """Set the start method and the numbers of threads for loader workers.
 
-    With several workers, an unset OMP_NUM_THREADS becomes 1, also for the pools that are already loaded.
+    With several workers, an unset OMP_NUM_THREADS becomes 1, and an unset MKL_NUM_THREADS follows it. This also
+    applies to the libraries that are already loaded.
+
+    Args:
+        cfg: Its `get` may give `mp_start_method` ("fork"), `opencv_num_threads` (0) and `workers_per_gpu` (4).
     """
     if sys.platform != "win32":
         before, method = multiprocessing.get_start_method(allow_none=True), cfg.get("mp_start_method", "fork")
@@ -28,5 +32,7 @@ def setup_multi_processes(cfg: Any) -> None:
     if workers > 1 and unset:
         for name in unset:
             value = os.environ[name] = os.environ.get("OMP_NUM_THREADS") or "1"
-            warnings.warn(f"Setting {name}={value}, as workers_per_gpu is {workers}. Set it to choose.", stacklevel=2)
+            warnings.warn(
+                f"Setting {name}={value}, as workers_per_gpu is {workers}. Set {name} yourself to choose.", stacklevel=2
+            )
         resize_pools()

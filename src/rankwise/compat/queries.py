@@ -52,12 +52,26 @@ def get_local_size() -> int:
 
 
 def is_rank_zero(args: Any) -> bool:
-    """Whether `args.rank` is 0."""
+    """Tell whether `args` is that of rank 0.
+
+    Args:
+        args: Has `rank`.
+
+    Returns:
+        Whether that number is 0.
+    """
     return bool(args.rank == 0)
 
 
 def master_only(func: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
-    """A decorator: `func` runs on rank 0, and the other ranks get None at once. Each call reads the rank anew."""
+    """Decorate a function so that it runs on rank 0 only. There is no barrier, and each call reads the rank again.
+
+    Args:
+        func: The function.
+
+    Returns:
+        A function that returns the result on rank 0, and None on the other ranks.
+    """
 
     @functools.wraps(func)
     def on_rank_0(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
@@ -74,17 +88,36 @@ def dev() -> torch.device:
 
 
 def parse_nodelist(nodelist: str) -> list[str]:
-    """The hosts of a Slurm list such as gpu-a[01-02],gpu-b7."""
+    """Expand a Slurm node list.
+
+    Args:
+        nodelist: Such as "gpu-a[01-02],gpu-b7".
+
+    Returns:
+        The host names.
+    """
     return rw.launchers.expand_hostlist(nodelist)
 
 
 def nodename_to_ip(nodename: str) -> str:
-    """A host's address: IPv4, if it has one."""
+    """Look up a host's address.
+
+    Args:
+        nodename: The host's name.
+
+    Returns:
+        Its IPv4 address, or else its IPv6 address.
+
+    Raises:
+        LaunchError: The name cannot be resolved.
+    """
     try:
         found = socket.getaddrinfo(nodename, None)
     except (OSError, UnicodeError) as error:
         raise rw.LaunchError(f"Cannot find the address of the host {nodename!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    addresses = [(family, str(host)) for family, _, _, _, (host, *_) in found]
+    ipv4 = [host for family, host in addresses if family == socket.AF_INET]
+    return (ipv4 or [host for _, host in addresses])[0]
 
 
 def learn_about_the_node() -> None:
@@ -97,6 +130,7 @@ def learn_about_the_node() -> None:
 
 
 def _about_node(query: Callable[[], int]) -> int:
+    """It communicates only if the launcher has not given this number."""
     with contextlib.suppress(rw.RankwiseError):
         return query()
     learn_about_the_node()

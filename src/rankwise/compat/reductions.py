@@ -12,9 +12,19 @@ from rankwise.compat.queries import dev, get_world_size, is_dist_avail_and_initi
 
 
 def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> dict[str, torch.Tensor]:
-    """Each tensor's mean, or sum, over the ranks, without gradient, by sorted key. With one rank, `input_dict` itself.
+    """Average or sum each tensor over the ranks, without gradient. Every rank must call this.
 
     Floats get the widest dtype among them. Dtypes that differ between the ranks are promoted.
+
+    Args:
+        input_dict: Tensors by name.
+        average: If False, sum them.
+
+    Returns:
+        On every rank, a new dict with sorted keys. With one rank, `input_dict` itself.
+
+    Raises:
+        MismatchError: The keys or shapes differ between the ranks.
     """
     if get_world_size() == 1:
         return input_dict
@@ -23,12 +33,26 @@ def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> di
 
 
 def reduce_loss_dict(loss_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """`reduce_dict`'s means, on every rank."""
+    """Average each tensor over the ranks, as `reduce_dict` does. Every rank must call this.
+
+    Args:
+        loss_dict: Tensors by name.
+
+    Returns:
+        On every rank, a new dict with sorted keys. With one rank, `loss_dict` itself.
+    """
     return reduce_dict(loss_dict)
 
 
 def reduce_across_processes(val: float | Sequence[float]) -> torch.Tensor:
-    """The sum of a number, or the sums of a list, as a tensor on this rank's device. Without a group, on the CPU."""
+    """Sum over the ranks. Every rank must call this.
+
+    Args:
+        val: A number, or a list of numbers.
+
+    Returns:
+        On every rank, the sums as a tensor on its device. Without a group, the tensor is on the CPU.
+    """
     own = torch.as_tensor(val).detach().clone()
     if not is_dist_avail_and_initialized():
         return own
@@ -36,7 +60,14 @@ def reduce_across_processes(val: float | Sequence[float]) -> torch.Tensor:
 
 
 def reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum over the ranks, in a copy. Without a group, `tensor` itself."""
+    """Sum a tensor over the ranks. Every rank must call this.
+
+    Args:
+        tensor: It is not changed.
+
+    Returns:
+        On every rank, the sum in a new tensor. Without a group, `tensor` itself.
+    """
     if not is_dist_avail_and_initialized():
         return tensor
     total = tensor.clone()
@@ -45,7 +76,15 @@ def reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def scaled_all_reduce(tensors: list[torch.Tensor], is_scale: bool = True) -> list[torch.Tensor]:
-    """Replace each tensor by its mean, or sum, over the ranks, in place. Returns `tensors`."""
+    """Replace each tensor by its mean over the ranks, in place. Every rank must call this.
+
+    Args:
+        tensors: As many on every rank.
+        is_scale: If False, replace each by its sum.
+
+    Returns:
+        `tensors` itself.
+    """
     size = get_world_size()
     sum_in_place(tensors)
     if is_scale and size > 1:
@@ -55,7 +94,14 @@ def scaled_all_reduce(tensors: list[torch.Tensor], is_scale: bool = True) -> lis
 
 
 def gather_grad(params: Iterable[torch.Tensor]) -> None:
-    """Replace each gradient by its mean over the ranks, in place."""
+    """Replace each gradient by its mean over the ranks, in place. Every rank must call this.
+
+    Args:
+        params: Those without a gradient are skipped.
+
+    Raises:
+        MismatchError: The gradients differ between the ranks in number, shape or dtype.
+    """
     gradients = [param.grad.detach() for param in params if param.grad is not None]
     for gradient in _checked(gradients):
         dist.all_reduce(gradient)
@@ -63,13 +109,23 @@ def gather_grad(params: Iterable[torch.Tensor]) -> None:
 
 
 def sync_params(params: Iterable[torch.Tensor]) -> None:
-    """Give each tensor rank 0's values, in place."""
+    """Give each tensor rank 0's values, in place. Every rank must call this.
+
+    Args:
+        params: Parameters or other tensors.
+
+    Raises:
+        MismatchError: They differ between the ranks in number, shape or dtype.
+    """
     for tensor in _checked([param.detach() for param in params]):
         dist.broadcast(tensor, 0)
 
 
 def _checked(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those to give to torch's own calls, which need no second copy of a model. With one rank, none."""
+    """The tensors, once all ranks agree on their shapes and dtypes. With one rank none, as there is nothing to send.
+
+    The callers use torch's own collectives, which work in place and so need no second copy of a model.
+    """
     if get_world_size() == 1:
         return []
     rw.assert_same([(tuple(tensor.shape), str(tensor.dtype)) for tensor in tensors])

@@ -23,10 +23,17 @@ is_global_primary = is_rank_zero
 
 
 def init_distributed_device(args: Any) -> torch.device:
-    """Join the job on `args.device` ("cuda"), and return this rank's. With no such device it is a LaunchError.
+    """Join the job. Every rank must call this.
 
-    Reads `dist_backend` and `dist_url` too. Sets `distributed`, `rank`, `world_size`, `local_rank`, and `device` as a
-    string.
+    Args:
+        args: It may have `device` (by default "cuda"), `dist_backend` and `dist_url`. It gets `distributed`, `rank`,
+            `world_size`, `local_rank`, and `device` as a string.
+
+    Returns:
+        This rank's device.
+
+    Raises:
+        LaunchError: There is no such device, or the job cannot start.
     """
     device = str(getattr(args, "device", None) or "cuda")
     if not torch.get_device_module(torch.device(device)).is_available():
@@ -35,12 +42,26 @@ def init_distributed_device(args: Any) -> torch.device:
 
 
 def reduce_tensor(tensor: torch.Tensor, n: int | None = None) -> torch.Tensor:
-    """The sum over the ranks divided by `n`, or by their number, in a new tensor."""
+    """Average a tensor over the ranks. Every rank must call this.
+
+    Args:
+        tensor: It is not changed.
+        n: What the sum is divided by. By default, the number of ranks.
+
+    Returns:
+        On every rank, the result in a new tensor.
+    """
     return reductions.reduce_sum(tensor) / (get_world_size() if n is None else n)
 
 
 def distribute_bn(model: Any, world_size: int, reduce: bool = False) -> None:
-    """Give the running means and variances rank 0's values in place; with `reduce`, their sum over `world_size`."""
+    """Make the batch norms' running means and variances the same on all ranks, in place. Every rank must call this.
+
+    Args:
+        model: A module, or timm's `ModelEma`.
+        world_size: With `reduce`, what the sums are divided by.
+        reduce: Average the ranks' values. By default, all get those of rank 0.
+    """
     module = model if isinstance(model, torch.nn.Module) else model.ema  # timm's first ModelEma is no Module.
     buffers = [each for name, each in module.named_buffers() if "running_mean" in name or "running_var" in name]
     if reduce:

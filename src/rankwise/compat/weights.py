@@ -18,9 +18,13 @@ def load_state_dict(
     prefix: str = "",
     ignore_missing: str = "relative_position_index",
 ) -> None:
-    """Load the entries that start with `prefix`, and print what was missing, unused or of the wrong shape.
+    """Load the entries that fit, and print what was missing, unused or of the wrong shape. It does not communicate.
 
-    A missing key that contains one of the substrings in `ignore_missing` ("a|b") is reported apart.
+    Args:
+        model: The module to load into.
+        state_dict: It is not changed.
+        prefix: Only the keys that start with it are loaded, without it.
+        ignore_missing: Substrings, as in "a|b". Missing keys that contain one are printed on a line of their own.
     """
     entries = OrderedDict(_in_slot(state_dict, prefix))
     saved = torch_internals.module_versions(state_dict)
@@ -29,7 +33,9 @@ def load_state_dict(
     torch_internals.set_module_versions(entries, in_slot)
 
     # torch judges the shapes, since a module's hooks may adapt them. It raises only once all else is loaded.
-    holder, outcomes, errors = nn.ModuleDict({_SLOT: model}), list[Any](), ""
+    holder = nn.ModuleDict({_SLOT: model})
+    outcomes: list[Any] = []  # The missing and the unused keys, which the exception would not give.
+    errors = ""
     holder.register_load_state_dict_post_hook(lambda _, keys: outcomes.append(keys))
     try:
         holder.load_state_dict(entries, strict=False)

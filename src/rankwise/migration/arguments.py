@@ -17,16 +17,17 @@ def objections(uses: Uses, evidence: Evidence) -> Iterator[str]:
     owners = {"args", *(last_name(each) for each in passed if last_name(each).isidentifier())}
     for field in sorted(evidence.extra_fields):
         for site in _noticing(uses, owners, field):
-            yield f"ours also sets args.{field}, which {site} may notice"
+            yield f"the drop-in also sets args.{field}, which {site} may notice"
     if evidence.makes_a_torch_device:
-        yield from (f"ours keeps the args.device of {site} a string" for site, _ in _options(uses, "device"))
+        for site, _ in _options(uses, "device"):
+            yield f"it makes args.device a torch.device, and the drop-in keeps the string from {site}"
     for site, default in _options(uses, "world_size"):
         if isinstance(default, int) and default > 1:
-            yield f"{site} gives args.world_size the default {default}, and ours refuses one that is not the launcher's"
+            yield f"{site} gives args.world_size the default {default}, and the drop-in needs 1 or the launcher's size"
     if "world_size" in evidence.extra_fields and any(default == 1 for _, default in _options(uses, "world_size")):
         for site, default in _options(uses, "dist_url"):
             if isinstance(default, str) and default.startswith(("tcp://", "file://")):
-                yield f"{site} gives args.dist_url a default at which ours makes a group for a lone process too"
+                yield f"{site} gives args.dist_url a default with which the drop-in makes a group even for one process"
 
 
 def _options(uses: Uses, field: str) -> Iterator[tuple[Site, object]]:

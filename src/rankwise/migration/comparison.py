@@ -1,6 +1,7 @@
 """Whether a repo's function or class does what a drop-in does: on each of its paths, a reference must do the same."""
 
 import ast
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ def compare(theirs: Defined, ours: Defined, repo: Repo) -> Evidence:
             case ast.ClassDef() as their_class, ast.ClassDef():
                 comparison.of_class(their_class, ours)
             case _:
-                raise Unsure("one of it and ours is a class, and the other is a function")
+                raise Unsure("it is a class where the drop-in is a function, or the other way round")
     except (RecursionError, MemoryError):
         raise Unsure("it is nested too deeply to follow") from None
     return comparison.evidence
@@ -76,15 +77,15 @@ class _Comparison:
         if node.decorator_list or node.keywords or any(self.source.dotted(base) != "object" for base in node.bases):
             raise Unsure(f"line {node.lineno} gives it a base class or a decorator")
         if not any(getattr(member, "name", None) == "__init__" for member in node.body):
-            raise Unsure("it has no __init__, and ours has")
+            raise Unsure("it has no __init__, and the drop-in has")
         methods = {name: each for name, each in catalog.members(ours).items() if not catalog.mark(each, "variant_of")}
         for member in node.body:
             if isinstance(member, ast.Expr) and isinstance(member.value, ast.Constant):
                 continue
             if not isinstance(member, ast.FunctionDef) or member.name not in methods:
-                raise Unsure(f"line {member.lineno} gives it a member that ours does not have")
+                raise Unsure(f"line {member.lineno} gives it a member that the drop-in does not have")
             if [*map(ast.unparse, member.decorator_list)] != [*map(ast.unparse, methods[member.name].decorator_list)]:
-                raise Unsure(f"line {member.lineno} has other decorators than ours")
+                raise Unsure(f"line {member.lineno} has other decorators than the drop-in")
             called_as = node.name if member.name == "__init__" else member.name
             self.of_function(member, catalog.variants(ours, member.name), called_as)
 
@@ -95,7 +96,7 @@ class _Comparison:
             self.evidence.renamed |= {(called_as, name) for name in renamed}
         paths = self._of_join(node, variants) if catalog.mark(ours, "joins") else self._of_other(node, variants)
         if unseen := _unseen_lines(node, paths):
-            raise Unsure(f"line {min(unseen)} is for a case that we cannot follow")
+            raise Unsure(f"line {min(unseen)} is for a case that migrate cannot follow")
         for path in paths:
             self.evidence.names |= path.names
             self.evidence.private_state |= joins.private_state(path)
@@ -110,12 +111,12 @@ class _Comparison:
                 if variant.differences and path.choices.get(job.HAS_GROUP) is False:
                     self.evidence.differs_before_joining = True
         if all(path.error for path in paths):
-            raise Unsure("we see no case in which it returns")
+            raise Unsure("migrate sees no case in which it returns")
         return paths
 
     def _of_join(self, node: ast.FunctionDef, variants: Sequence[Variant]) -> list[Path]:
         trace, paths = functools.partial(self._trace, node, joins.preparation(variants[0].node)), []
-        all_of_ours = [path for variant in variants for path in _paths_of(variant, trace, {})]
+        all_of_ours = _lazy_paths_of(variants, trace)
         for path in trace(self.source, node, {}):
             paths.append(path)
             if is_a_users_check(path, in_join=True):
@@ -127,10 +128,12 @@ class _Comparison:
                 )
                 self.evidence.extra_fields.update(*(joins.fields(each) - joins.fields(path) for each in our_paths))
                 self.evidence.makes_a_torch_device |= joins.makes_a_torch_device(path)
-            elif difference := joins.anything_unknown(path, all_of_ours):
-                raise Unsure(difference.reason(path))
+            else:
+                all_of_ours, from_the_start = itertools.tee(all_of_ours)
+                if difference := joins.anything_unknown(path, from_the_start):
+                    raise Unsure(difference.reason(path))
         if not any(joins.is_complete(path) and path.has_joined for path in paths):
-            raise Unsure("we see no case in which it joins a launcher's job")
+            raise Unsure("migrate sees no case in which it joins a launcher's job")
         return paths
 
     def _trace(
@@ -170,7 +173,9 @@ def _matching(
         if our_paths and not differences:
             return variant, our_paths
         found += differences[:1]
-    raise Unsure(max(found, key=lambda each: each.agreed).reason(path) if found else "its parameters differ")
+    if not found:
+        raise Unsure("its parameters differ from those of the drop-in")
+    raise Unsure(max(found, key=lambda each: each.agreed).reason(path))
 
 
 def _paths_of(variant: Variant, trace: Trace, given: Mapping[Term, object]) -> list[Path]:
@@ -178,6 +183,13 @@ def _paths_of(variant: Variant, trace: Trace, given: Mapping[Term, object]) -> l
         return list(trace(variant.source, variant.node, given))
     except Unsure:  # It has other parameters.
         return []
+
+
+def _lazy_paths_of(variants: Sequence[Variant], trace: Trace) -> Iterator[Path]:
+    """A reference that joins has many paths, and the first few usually answer the question."""
+    for variant in variants:
+        with contextlib.suppress(Unsure):  # It has other parameters.
+            yield from trace(variant.source, variant.node, {})
 
 
 def _unseen_lines(node: ast.FunctionDef, paths: Sequence[Path]) -> list[int]:
@@ -204,13 +216,13 @@ def _compare_parameters(theirs: ast.FunctionDef, ours: ast.FunctionDef) -> list[
     their_defaults, our_defaults = defaults(theirs), defaults(ours)
     for name, our_name in pairs:
         if our_name is None and (not ours.args.vararg or name in their_defaults):
-            raise Unsure(f"it has the parameter {name}, and ours does not")
+            raise Unsure(f"it has the parameter {name}, and the drop-in does not")
         if name in their_defaults:
             default, our_default = ast.unparse(their_defaults[name]), our_defaults.get(our_name)
             if our_default is None or default != ast.unparse(our_default):
-                raise Unsure(f"its parameter {name} has the default {default}, and ours does not")
+                raise Unsure(f"its parameter {name} has the default {default}, and the drop-in does not")
     if (theirs.args.vararg and not ours.args.vararg) or (theirs.args.kwarg and not ours.args.kwarg):
-        raise Unsure("it takes any arguments, and ours does not")
+        raise Unsure("it takes *args or **kwargs, and the drop-in does not")
     if extra := [name for name in positional(ours)[len(positional(theirs)) :] if name not in our_defaults]:
-        raise Unsure(f"ours needs the argument {extra[0]}, and it does not")
+        raise Unsure(f"the drop-in needs the argument {extra[0]}, and it does not")
     return [name for name, our_name in pairs if name != our_name]

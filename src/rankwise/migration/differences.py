@@ -6,8 +6,9 @@ from typing import NamedTuple
 from rankwise.migration.tracing import job, terms
 from rankwise.migration.tracing.paths import MESSAGE, WAIT, Path, Step
 
-DOES_MORE = "does something that ours does not"
-OTHER_RESULT = "may not return what ours returns"
+DOES_MORE = "does something that the drop-in does not"
+# Values of `Difference.agreed`. Between the first two, it is the number of effects that were the same.
+OURS_FAILS, SAME_EFFECTS, SAME_CHANGES = -1, 100, 200
 _OF_THE_JOB = ("isinstance", "backend", "members of", "size of", "local")
 
 
@@ -49,18 +50,19 @@ def _is_the_programs(term: terms.Term, in_join: bool) -> bool:
 
 def first_difference(theirs: Path, ours: Path) -> Difference | None:
     if theirs.error:
-        return None if ours.error else Difference(theirs.result.line, "raises an error where ours does not")
+        return None if ours.error else Difference(theirs.result.line, "raises an error where the drop-in does not")
     if ours.error:
-        return Difference(None, "ours raises an error where it does not", agreed=-1)
+        return Difference(None, "the drop-in raises an error where it does not", agreed=OURS_FAILS)
     ignored = [MESSAGE] if MESSAGE in (step.term for step in ours.effects) else []
     if difference := in_effects(_effects(theirs, ignored), _effects(ours, ignored)):
         return difference
     their_changes, our_changes = theirs.outside_changes(), ours.outside_changes()
     for place, step in their_changes.items():
         if place not in our_changes or not terms.matches(step.term, our_changes[place].term):
-            return Difference(step.line, "changes a value in a way that ours does not", agreed=100)
+            return Difference(step.line, "changes a value in a way that the drop-in does not", agreed=SAME_EFFECTS)
     if missing := [place for place in our_changes if place not in their_changes]:
-        return Difference(theirs.result.line, f"ends it before {_named(missing[0])} is changed as in ours", agreed=100)
+        text = f"returns without changing {_named(missing[0])}, and the drop-in changes it"
+        return Difference(theirs.result.line, text, agreed=SAME_EFFECTS)
     return in_result(theirs, ours)
 
 
@@ -68,11 +70,12 @@ def in_effects(theirs: Sequence[Step], ours: Sequence[Step]) -> Difference | Non
     for index, step in enumerate(theirs):
         if index >= len(ours) or not terms.matches(step.term, ours[index].term):
             is_ours_too = any(terms.matches(step.term, each.term) for each in ours)
-            return Difference(step.line, "comes at another point than in ours" if is_ours_too else DOES_MORE, index)
+            text = "does its work in another order than the drop-in" if is_ours_too else DOES_MORE
+            return Difference(step.line, text, index)
     if len(ours) > len(theirs):
         effect = ours[len(theirs)].term
         action = {"wait": "waits for the other ranks", "call": f"calls {_named(effect)}"}.get(effect[0], "does more")
-        return Difference(None, f"ours {action} where it does not", len(theirs))
+        return Difference(None, f"the drop-in {action} where it does not", len(theirs))
     return None
 
 
@@ -92,13 +95,14 @@ def in_result(theirs: Path, ours: Path) -> Difference | None:
     loses_digits = theirs.uses_float64 and terms.head(result) == "tensor"
     if terms.matches(result, our_result) and not (loses_a_copy or loses_digits):
         return None
-    return Difference(theirs.result.line, OTHER_RESULT, agreed=200)
+    return Difference(theirs.result.line, "may not return what the drop-in returns", agreed=SAME_CHANGES)
 
 
 def _effects(path: Path, ignored: Sequence[terms.Term]) -> list[Step]:
     """Two waits in a row are one, whatever was printed between them."""
     kept: list[Step] = []
     for step in path.effects:
-        if step.term not in ignored and not (kept and terms.head(step.term) in WAIT and step.term == kept[-1].term):
+        repeats_a_wait = kept and terms.head(step.term) in WAIT and step.term == kept[-1].term
+        if step.term not in ignored and not repeats_a_wait:
             kept.append(Step(terms.without(step.term, "copy"), step.line))
     return kept

@@ -85,7 +85,7 @@ def write(root: Path, swaps: Sequence[Swap]) -> None:
                         f"{swap.source.path!r} has changed meanwhile, so nothing was written. Try again."
                     )
                 if not os.access(file, os.W_OK):
-                    raise RankwiseError(f"{swap.source.path!r} is read-only, so nothing was written.")
+                    raise RankwiseError(f"{swap.source.path!r} is read-only, so nothing was written. Make it writable.")
                 drafts.enter_context(replacing(file)).write_bytes(new_content(swap))
     except OSError as error:
         raise RankwiseError(f"Cannot write the change: {error}") from None

@@ -1,4 +1,4 @@
-"""Faults that no swap cures. Each rule is narrow, so that it is nearly always right."""
+"""Faults that the drop-ins do not fix. Each rule is narrow, so that it is nearly always right."""
 
 import ast
 import re
@@ -9,11 +9,11 @@ from rankwise.migration.repo import Repo
 from rankwise.migration.source import Source, last_name
 
 ADVICE = {
-    "padding_sampler": "Evaluation through a sampler that repeats samples to give every rank as many, so some count "
-    "twice. rankwise.ShardSampler gives each sample once.",
+    "padding_sampler": "This evaluation counts some samples twice, because its sampler repeats samples to give all "
+    "ranks the same number. rankwise.ShardSampler gives each sample once.",
     "device_ids": "DDP with device_ids fails on the CPU. To run there, leave device_ids out, or use rankwise.ddp.",
-    "partial_gradient": "A gather in which only this rank's slot carries gradient, so under DDP the model gets 1/N of "
-    "it. rankwise.all_gather gives all of it; check the learning rate when you change.",
+    "partial_gradient": "In this gather only the rank's own part carries gradient, so under DDP the model gets 1/N of "
+    "the gradient. rankwise.all_gather gives all of it. Check the learning rate when you change.",
 }
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|eval|evaluate|evaluation)(set|loader|data)?(?![a-z])")
 _GATHER = "torch.distributed.all_gather"
@@ -52,11 +52,12 @@ def _padded_evaluation(source: Source) -> Iterator[int]:
         names.append(getattr(source.scope_of(call), "name", "").removeprefix("test_"))  # Not a unit test's.
         purpose = next((name for name in map(str.lower, names) if "train" in name or _EVALUATION.search(name)), "")
         is_in_order = keywords.get("shuffle") == "False" or last_name(dotted).startswith("Ordered")
-        if "train" not in purpose and (purpose or (is_in_order and _is_under_test_for_training(source, call))):
+        is_evaluation = "train" not in purpose if purpose else is_in_order and _is_in_else_of_training(source, call)
+        if is_evaluation:
             yield call.lineno
 
 
-def _is_under_test_for_training(source: Source, node: ast.AST) -> bool:
+def _is_in_else_of_training(source: Source, node: ast.AST) -> bool:
     """As in the `else` of `if is_training:`."""
     for above in source.ancestors(node):
         if isinstance(above, ast.If) and "train" in ast.unparse(above.test) and "not " not in ast.unparse(above.test):

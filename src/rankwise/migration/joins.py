@@ -1,11 +1,11 @@
 """Comparing functions that join a job. Ours knows more launchers and sets more fields, so a copy may do less."""
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 
 from rankwise.migration import catalog
-from rankwise.migration.differences import DOES_MORE, Difference, in_effects, in_result
+from rankwise.migration.differences import DOES_MORE, OURS_FAILS, SAME_EFFECTS, Difference, in_effects, in_result
 from rankwise.migration.tracing import job, terms
 from rankwise.migration.tracing.paths import MESSAGE, WAIT, Path, Step
 from rankwise.migration.tracing.terms import LOCAL_RANK, RANK, SIZE, Term, head
@@ -41,23 +41,24 @@ def is_complete(path: Path) -> bool:
     return launcher == "torchrun" or path.has_read_the_rank
 
 
-def anything_unknown(path: Path, ours: Sequence[Path]) -> Difference | None:
+def anything_unknown(path: Path, ours: Iterable[Path]) -> Difference | None:
     """Even on a path that is not complete, a copy must do nothing that ours never does."""
-    effects = [step.term for each in ours for step in each.effects]
-    for step in _other_effects(path):
-        if not any(terms.matches(step.term, effect) for effect in effects):
-            return Difference(step.line, DOES_MORE)
-    places = {place for each in ours for place in each.changes}
-    changes = _public_changes(path).items()
-    return next((Difference(step.line, DOES_MORE) for place, step in changes if place not in places), None)
+    effects, changes = _other_effects(path), _public_changes(path)
+    for each in ours:
+        effects = [step for step in effects if not any(terms.matches(step.term, own.term) for own in each.effects)]
+        changes = {place: step for place, step in changes.items() if place not in each.changes}
+        if not effects and not changes:
+            break
+    return next((Difference(step.line, DOES_MORE) for step in (*effects, *changes.values())), None)
 
 
 def first_difference(theirs: Path, ours: Path) -> Difference | None:
     if ours.error:
-        return Difference(None, "ours raises an error where it does not", agreed=-1)
+        return Difference(None, "the drop-in raises an error where it does not", agreed=OURS_FAILS)
     if theirs.has_joined != ours.has_joined:
-        text = "it makes a group, and ours does not" if theirs.has_joined else "ours makes a group, and it does not"
-        return Difference(None, text)
+        if theirs.has_joined:
+            return Difference(None, "it makes a group, and the drop-in does not")
+        return Difference(None, "the drop-in makes a group, and it does not")
     found = (
         in_effects(_other_effects(theirs), _other_effects(ours)),
         *_in_group(theirs, ours),
@@ -69,13 +70,13 @@ def first_difference(theirs: Path, ours: Path) -> Difference | None:
 
 def remarks(theirs: Path, ours: Path) -> Iterator[str]:
     if PRINT in ours.changes and PRINT not in theirs.changes and theirs.has_joined:
-        yield "Ours mutes print on the ranks other than 0."
+        yield "The drop-in mutes print on the ranks other than 0."
     if theirs.choices.get(job.LAUNCHER) and any(place[-1] in job.ADDRESS for place in _public_changes(theirs)):
-        yield "Under Slurm and MPI, ours may meet at another address. To choose, set MASTER_ADDR and MASTER_PORT."
+        yield "Under Slurm and MPI, the drop-in may use another address. To choose, set MASTER_ADDR and MASTER_PORT."
     if "device" in fields(ours) - fields(theirs):
-        yield 'Ours also sets args.device, to this rank\'s own, such as "cuda:1".'
+        yield 'The drop-in also sets args.device, to the device of this rank, such as "cuda:1".'
     if _asks_for_another_backend(theirs, ours):
-        yield "Ours takes nccl if there is a GPU, and else gloo. To choose, set RANKWISE_BACKEND and RANKWISE_DEVICE."
+        yield "The drop-in uses nccl with a GPU, and gloo without. To choose, set RANKWISE_BACKEND and RANKWISE_DEVICE."
 
 
 def makes_a_torch_device(path: Path) -> bool:
@@ -122,7 +123,7 @@ def _options(path: Path) -> dict[str, Term]:
 def _in_group(theirs: Path, ours: Path) -> Iterator[Difference]:
     for effect, line in theirs.effects:
         if head(effect) == "select" and not _is_own_gpu(theirs, effect[1]):
-            yield Difference(line, "may select another GPU than ours")
+            yield Difference(line, "may select another GPU than the drop-in")
         if head(effect) == "join":
             yield from (Difference(line, problem) for problem in _problems_with_options(theirs, ours))
 
@@ -143,14 +144,13 @@ def _problems_with_options(theirs: Path, ours: Path) -> Iterator[str]:
         yield "meets at another address than the launcher's"
     limit = our_options.pop("timeout", DEFAULT_TIMEOUT)
     if _seconds(options.pop("timeout", None)) > limit:
-        yield f"may allow a longer wait than our {limit:.0f} s. Move its timeout to RANKWISE_TIMEOUT"
+        yield f"may allow a longer wait than the drop-in ({limit:.0f} s). Move its timeout to RANKWISE_TIMEOUT"
     selects_gpu = any(head(step.term) == "select" for step in theirs.effects)
-    if _asks_for_another_backend(theirs, ours) and (
-        _our_backend(ours) or (selects_gpu and options.get("backend") == "gloo")
-    ):
-        yield "may choose another backend than ours"
+    wants_gloo_on_a_gpu = selects_gpu and options.get("backend") == "gloo"
+    if _asks_for_another_backend(theirs, ours) and (_our_backend(ours) or wants_gloo_on_a_gpu):
+        yield "may choose another backend than the drop-in"
     if options | {"backend": None} != our_options | {"backend": None}:
-        yield "gives torch other options than ours"
+        yield "gives torch other options than the drop-in"
 
 
 def _is_told_where(path: Path) -> bool:
@@ -172,7 +172,8 @@ def _asks_for_another_backend(theirs: Path, ours: Path) -> bool:
     if not theirs.has_joined or backend == _options(ours).get("backend"):
         return False
     is_on_cpu = theirs.choices.get(job.HAS_GPU) is False or theirs.choices.get(_DEVICE) == "cpu"
-    return bool(_our_backend(ours)) or not (backend == "nccl" or (backend == "gloo" and is_on_cpu))
+    is_our_default = backend == "nccl" or (backend == "gloo" and is_on_cpu)
+    return bool(_our_backend(ours)) or not is_our_default
 
 
 def _seconds(timeout: Term) -> float:
@@ -192,9 +193,9 @@ def _in_changes(theirs: Path, ours: Path) -> Iterator[Difference]:
         if place[-1] in job.ADDRESS and (_is_told_where(theirs) or _is_from_args(term)):
             yield Difference(line, "meets at another address than the launcher's")
         elif place not in ours.changes:
-            yield Difference(line, DOES_MORE, agreed=100)
+            yield Difference(line, DOES_MORE, agreed=SAME_EFFECTS)
         elif (place[-1], term) in _AS_GOOD:
             continue
         elif not terms.matches(term, ours.changes[place].term):
-            text = "changes print in another way than ours" if place == PRINT else "may set another value than ours"
-            yield Difference(line, text, agreed=100)
+            action = "changes print in another way" if place == PRINT else "may set another value"
+            yield Difference(line, f"{action} than the drop-in", agreed=SAME_EFFECTS)

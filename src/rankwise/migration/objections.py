@@ -20,7 +20,7 @@ def in_the_file(
             yield f"it uses this file's {needed}, which stays"
     for kept in staying if evidence.differences else ():
         if any(source.definitions[kept] in source.ancestors(node) for node in source.nodes_with(name)):
-            yield f"{kept} stays and uses it, and ours is not quite the same"
+            yield f"{kept} stays and uses it, and the drop-in is not quite the same"
 
 
 def in_the_repo(uses: Uses, source: Source, name: str, evidence: Evidence, ours: Defined) -> Iterator[str]:
@@ -29,16 +29,17 @@ def in_the_repo(uses: Uses, source: Source, name: str, evidence: Evidence, ours:
             yield f"it uses {needed}, which {site} replaces"
     for state in sorted(evidence.private_state):
         for site in uses.reading(state):
-            yield f"it sets {state}, which {site} uses, and ours does not"
+            yield f"it sets {state}, which {site} uses, and the drop-in does not"
     for site in uses.misfits(name, ours):
-        yield f"{site} calls it with arguments that ours does not take"
+        yield f"{site} calls it with arguments that the drop-in does not take"
     for function, keyword in sorted(evidence.renamed):
         for site in uses.passing(function, keyword):
-            yield f"{site} may pass {keyword}=, which ours calls otherwise"
+            yield f"{site} may pass {keyword}=, and that parameter has another name in the drop-in"
     for site in uses.before_joining(name) if evidence.differs_before_joining else ():
-        yield f"{site} calls it before there is a group, where ours differs"
-    for site in uses.taking_values_in_order(name) if "Ours sorts the keys." in evidence.differences else ():
-        yield f"{site} may depend on the order of the keys, which ours sorts"
+        yield f"{site} calls it before there is a group, where the drop-in differs"
+    sorts_the_keys = "The drop-in sorts the keys." in evidence.differences
+    for site in uses.taking_values_in_order(name) if sorts_the_keys else ():
+        yield f"{site} may depend on the order of the keys, which the drop-in sorts"
     yield from _for_this_name(uses, name, evidence)
 
 
@@ -52,7 +53,7 @@ def _for_this_name(uses: Uses, name: str, evidence: Evidence) -> Iterator[str]:
         case "wait_for_the_master":
             for site, call in uses.calls(name):
                 if any("local" not in ast.unparse(each) for each in (*call.args, *(k.value for k in call.keywords))):
-                    yield f"{site} may pass another rank than the local one, which ours always takes"
+                    yield f"{site} may pass another rank than the local one, which the drop-in always takes"
         case "SmoothedValue":
             for source in uses.repo.mentioning(_TENSOR_FROM_A_METER):
-                yield f"{source.path} may take a tensor from a meter, and ours holds plain numbers"
+                yield f"{source.path} may take a tensor from a meter, and the drop-in holds plain numbers"

@@ -66,12 +66,14 @@ def _by_evidence(repo: Repo, source: Source) -> Swap | None:
     imported = [
         module for module in catalog.MODULES if module in (each.rpartition(".")[0] for each in source.imports.values())
     ]
-    if not imported and not (set(names) - catalog.COMMON_WORDS and b"dist" in source.content):
+    may_be_pasted = set(names) - catalog.COMMON_WORDS and b"dist" in source.content
+    if not imported and not may_be_pasted:
         return None
     module, verdicts = _best_module(repo, source, names, imported[-1:] or list(catalog.MODULES))
     going = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Evidence)}
     staying = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, str)}
-    return Swap(source, module, going, staying) if going or imported or b"distributed" in source.content else None
+    is_pasted = going or imported or b"distributed" in source.content
+    return Swap(source, module, going, staying) if is_pasted else None
 
 
 def _joins_by_us(source: Source, node: Definition) -> bool:

@@ -92,9 +92,7 @@ class Repo:
     def _is_entered(self, folder: Path) -> bool:
         if self._is_link(folder):
             return False
-        if folder.name.endswith("-packages") or any(
-            os.path.exists(folder / each) for each in ("pyvenv.cfg", "conda-meta")
-        ):
+        if _is_virtual_environment(folder):
             self._skip(folder, "virtual environment")
             return False
         return folder.name not in _NOT_ITS_CODE
@@ -126,6 +124,11 @@ class Repo:
             problem = "syntax error"
         self._skip(file, problem)
         return None
+
+
+def _is_virtual_environment(folder: Path) -> bool:
+    has_marker = any(os.path.exists(folder / each) for each in ("pyvenv.cfg", "conda-meta"))
+    return has_marker or folder.name.endswith("-packages")
 
 
 def _check_syntax(content: bytes) -> None:

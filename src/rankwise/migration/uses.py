@@ -86,10 +86,11 @@ class Uses:
         """The calls whose arguments ours would refuse."""
         node = ours.node if isinstance(ours.node, ast.FunctionDef) else catalog.members(ours)["__init__"]
         assert isinstance(node, ast.FunctionDef)
-        names = positional(node)[node is not ours.node :]
+        names = positional(node) if node is ours.node else positional(node)[1:]  # Without `self`.
         for site, call in self.calls(name):
             unknown = {keyword.arg for keyword in call.keywords} - {None, *names, *keyword_only(node)}
-            if (unknown and not node.args.kwarg) or (len(call.args) > len(names) and not node.args.vararg):
+            has_too_many = len(call.args) > len(names) and not node.args.vararg
+            if has_too_many or (unknown and not node.args.kwarg):
                 yield site
 
     def passing(self, function: str, keyword: str) -> Iterator[Site]:

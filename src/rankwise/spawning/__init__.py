@@ -1,4 +1,4 @@
-"""A function on N fresh ranks, from a script, a prompt or a notebook."""
+"""A function on N new ranks, from a script, a prompt or a notebook."""
 
 from __future__ import annotations
 
@@ -19,10 +19,21 @@ Result = TypeVar("Result")
 
 
 def spawn(fn: Callable[..., Result], *args: Any, nprocs: int, device: torch.device | str | None = None) -> list[Result]:
-    """Run `fn(*args)` on `nprocs` new processes that have already joined, and return their results by rank.
+    """Run `fn(*args)` on new processes that have joined one job. Call it from one process, which waits for them.
 
-    `fn` may be a closure, or be defined in a notebook. Tensors in the results come back on the CPU. The
-    first real failure is raised as a PeerError, with the rank's traceback, and its exception as the cause.
+    Args:
+        fn: It may be a closure, or be defined in a notebook.
+        *args: Each rank gets a copy.
+        nprocs: The number of ranks, all on this host.
+        device: As in `init`.
+
+    Returns:
+        The results by rank, with their tensors on the CPU.
+
+    Raises:
+        PeerError: A rank failed. It has the first failure's traceback, and the rank's exception as its cause.
+        TypeError: `fn` is not callable, or it or an argument cannot be pickled.
+        ValueError: `nprocs` is not a whole number of at least 1.
 
     >>> spawn(lambda: all_reduce(rank()), nprocs=3)
     [3, 3, 3]

@@ -1,4 +1,4 @@
-"""The life of a rank that a supervisor has started. It loads torch only once it runs."""
+"""The code that runs in each rank of a supervisor. It loads torch only once it runs."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ def flush_output() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def live(
+def run(
     folder: Path, device: str | None, work: Callable[[Path], None], describe: Callable[[BaseException], str]
 ) -> int:
     """Join the job, do the `work`, which writes its result to the path it is given, and return an exit code."""
@@ -35,8 +35,9 @@ def live(
     except BaseException as error:
         from rankwise.torch_internals import is_connection_error
 
-        failed_at, is_echo = time.time(), isinstance(error, PeerError) or is_connection_error(error)
-        failure = Failure(rank, describe(error), is_echo, failed_at, _pickled(error))
+        failed_at = time.time()
+        is_consequence = isinstance(error, PeerError) or is_connection_error(error)
+        failure = Failure(rank, describe(error), is_consequence, failed_at, _pickled(error))
         flush_output()  # The supervisor kills every rank once it sees the file.
         draft = folder / f"draft-{rank}"
         draft.write_text(json.dumps(vars(failure)))

@@ -19,7 +19,8 @@ def kill_group(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    for pid in ["", *sys.stdin.readlines()][-1].split():
+    lines = sys.stdin.readlines() or [""]
+    for pid in lines[-1].split():
         kill_group(int(pid))
 
     import shutil

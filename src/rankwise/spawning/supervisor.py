@@ -1,4 +1,4 @@
-"""Looking after the ranks of a job that this process has started. They report through files in one folder.
+"""Watching and ending the ranks of a job that this process has started. They report through files in one folder.
 
 This module must not load torch: the pytest plugin imports it.
 """
@@ -46,7 +46,7 @@ class Process(Protocol):
 class Failure:
     rank: int
     text: str
-    is_echo: bool = False
+    is_consequence: bool = False
     """Whether it only says that another rank failed."""
     time: float = 0
     error: str = ""
@@ -56,8 +56,8 @@ class Failure:
 @dataclass
 class Job:
     folder: Path
-    lifeline: IO[bytes]
-    """The reaper's stdin, which only this process may hold."""
+    reaper_stdin: IO[bytes]
+    """Only this process may hold it open: its end tells the reaper that this process has died."""
     ranks: list[Process] = field(default_factory=list)
     running: dict[int, Process] = field(default_factory=dict)
 
@@ -68,7 +68,7 @@ class Job:
         self._tell_reaper()
 
     def wait(self, meanwhile: Callable[[], None]) -> Failure | None:
-        """The first real failure, or None if all ranks end well."""
+        """The first failure, or None if all ranks end well. After a consequence, it waits briefly for the cause."""
         give_up = float("inf")
         while True:
             codes = [process.poll() for process in self.ranks]
@@ -76,8 +76,9 @@ class Job:
                 if code is not None:
                     self.end(process)  # Now, before its id can be someone else's.
             found = filter(None, (self._failure(rank, code) for rank, code in enumerate(codes)))
-            first = min(found, key=lambda failure: (failure.is_echo, failure.time), default=None)
-            if None not in codes or (first and not first.is_echo) or time.monotonic() > give_up:
+            first = min(found, key=lambda failure: (failure.is_consequence, failure.time), default=None)
+            all_have_ended, has_cause = None not in codes, first and not first.is_consequence
+            if all_have_ended or has_cause or time.monotonic() > give_up:
                 return first
             if first:
                 give_up = min(give_up, time.monotonic() + _WAIT_FOR_CAUSE)
@@ -95,7 +96,7 @@ class Job:
 
     def _tell_reaper(self) -> None:
         with contextlib.suppress(OSError):  # The job can do without it.
-            self.lifeline.write(f"{' '.join(map(str, self.running))}\n".encode())
+            self.reaper_stdin.write(f"{' '.join(map(str, self.running))}\n".encode())
 
     def _failure(self, rank: int, code: int | None) -> Failure | None:
         with contextlib.suppress(FileNotFoundError):
@@ -111,9 +112,9 @@ def new_job() -> Iterator[Job]:
     """Leaving the block kills the ranks and removes the folder. If this process dies first, the reaper does."""
     with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
         command = [sys.executable, "-I", "-S", reaper.__file__, folder]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as guard:
-            assert guard.stdin is not None
-            job = Job(Path(folder), guard.stdin)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as reaper_process:
+            assert reaper_process.stdin is not None
+            job = Job(Path(folder), reaper_process.stdin)
             try:
                 yield job
             finally:
@@ -121,8 +122,8 @@ def new_job() -> Iterator[Job]:
                     job.end(process)
                 for process in job.ranks:
                     process.wait()
-                guard.kill()
-                guard.wait()
+                reaper_process.kill()
+                reaper_process.wait()
 
 
 def environment(rank: int, size: int) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""What `spawn` asks of its ranks: both ends of the task's file, and of the results'."""
+"""Writing and reading the files through which `spawn` gives its ranks their task, and gets their results."""
 
 import linecache
 import pickle
@@ -19,7 +19,7 @@ PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; import rankwise.spawning.task
 
 def write(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...], device: str | None) -> None:
     # A notebook's cells are in no file, but a traceback should show their lines.
-    cells = {name: entry for name, entry in [*linecache.cache.items()] if entry[1:2] == (None,)}
+    cells = {name: entry for name, entry in [*linecache.cache.items()] if _is_in_no_file(entry)}
     with (folder / "task").open("wb") as file:
         pickle.dump((sys.argv, cells, device), file)
         try:
@@ -44,13 +44,20 @@ def main() -> None:
             module = SimpleNamespace(__name__="cloudpickle", Pickler=pickling.ReplyPickler)
             torch.save(fn(*args), result_file, pickle_module=module)
 
-        sys.exit(rank.live(folder, device, work, _describe))
+        sys.exit(rank.run(folder, device, work, _describe))
 
 
 def read_result(file: Path) -> Any:
     import torch
 
     return torch.load(file, map_location="cpu", weights_only=False)
+
+
+def _is_in_no_file(linecache_entry: tuple[Any, ...]) -> bool:
+    match linecache_entry:
+        case (_size, modified_at, _lines, _path):
+            return modified_at is None
+    return False
 
 
 def _describe(error: BaseException) -> str:

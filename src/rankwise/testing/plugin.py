@@ -15,7 +15,7 @@ from rankwise.testing import RANK_TASK
 _SIZE = "ranks_size"
 _RANK_TASK = pytest.StashKey[Any]()
 REPORT = pytest.StashKey[str]()
-"""What the guilty rank had to say, to show in place of the traceback in pytest's own process."""
+"""The report of the rank that failed first, to show in place of the traceback in pytest's own process."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -69,7 +69,7 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
     code = 1
     try:
         os.setsid()
-        job.lifeline.close()
+        job.reaper_stdin.close()
         os.environ.clear()
         os.environ.update(environment)
         torch.set_num_threads(1)  # The ranks share the cores.

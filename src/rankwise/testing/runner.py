@@ -16,7 +16,8 @@ import pytest
 import torch
 
 from rankwise.monitor import stacks
-from rankwise.spawning import rank as life
+from rankwise.spawning.rank import exception_of, flush_output
+from rankwise.spawning.rank import run as join_and_run
 from rankwise.spawning.supervisor import Job, new_job
 from rankwise.testing import processes
 
@@ -38,14 +39,14 @@ def run(item: pytest.Function, size: int, device: str, timeout: float, report: p
             job.add(
                 processes.fork(job, rank, size, body) if forks else processes.rerun(job, rank, size, item, shares_gpu)
             )
-        failure = job.wait(_alarm(job, timeout))
-        verdicts = [json.loads(file.read_text()) for file in sorted(job.folder.glob("result-*"))]
-    if failure is None or failure.is_echo:  # A rank that skips leaves the others waiting in vain.
-        for outcome, reason in filter(None, verdicts):
+        failure = job.wait(_timeout_check(job, timeout))
+        skips_and_xfails = [json.loads(file.read_text()) for file in sorted(job.folder.glob("result-*"))]
+    if failure is None or failure.is_consequence:  # A rank that skips leaves the others waiting.
+        for outcome, reason in filter(None, skips_and_xfails):
             getattr(pytest, outcome)(reason)
     if failure:
         item.stash[report] = f"rank {failure.rank} of {size} failed:\n{failure.text}"
-        error = life.exception_of(failure)  # For xfail(raises=...). But a rank's Ctrl-C must not end the session.
+        error = exception_of(failure)  # For xfail(raises=...). But a rank's Ctrl-C must not end the session.
         raise error if isinstance(error, Exception) else pytest.fail.Exception(failure.text)
 
 
@@ -54,7 +55,7 @@ def run_as_rank(item: pytest.Function, device: str, task: Any) -> NoReturn:
     item.funcargs.update({name: Path(path) for name, path in task["paths"].items()})
     os.chdir(task["cwd"])
     code = _be_rank(item, Path(task["folder"]), device)
-    life.flush_output()
+    flush_output()
     os._exit(code)
 
 
@@ -64,22 +65,22 @@ def _be_rank(item: pytest.Function, folder: Path, device: str) -> int:
 
     def work(result_file: Path) -> None:
         (folder / f"joined-{rank}").touch()
-        verdict = None
+        skip_or_xfail = None
         try:
             item.ihook.pytest_pyfunc_call(pyfuncitem=item)
         except (pytest.skip.Exception, pytest.xfail.Exception) as outcome:
-            verdict = "skip" if isinstance(outcome, pytest.skip.Exception) else "xfail", outcome.msg
-        result_file.write_text(json.dumps(verdict))
+            skip_or_xfail = "skip" if isinstance(outcome, pytest.skip.Exception) else "xfail", outcome.msg
+        result_file.write_text(json.dumps(skip_or_xfail))
 
     with (folder / f"stack-{rank}").open("w") as file:
         if sys.platform != "win32":
             faulthandler.register(signal.SIGQUIT, file, all_threads=False)
-        return life.live(
+        return join_and_run(
             folder, device, work, lambda error: str(item.repr_failure(pytest.ExceptionInfo.from_exception(error)))
         )
 
 
-def _alarm(job: Job, timeout: float) -> Callable[[], None]:
+def _timeout_check(job: Job, timeout: float) -> Callable[[], None]:
     """A check that fails the test if it hangs. The time that the ranks take to start does not count."""
     give_up, started = time.monotonic() + _SECONDS_TO_START + timeout, False
 

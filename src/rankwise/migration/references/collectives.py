@@ -13,8 +13,8 @@ import torch.distributed as dist
 from rankwise.migration.references.marks import ANY, any_messages, variant_of
 from rankwise.migration.references.queries import dev, get_rank, get_world_size
 
-_SORTS_THE_KEYS = "Ours sorts the keys."
-_ON_EVERY_RANK = "Ours gives the result on every rank, and not on rank 0 alone."
+_SORTS_THE_KEYS = "The drop-in sorts the keys."
+_ON_EVERY_RANK = "The drop-in gives the result on every rank, and not on rank 0 alone."
 
 
 def barrier() -> None:
@@ -77,7 +77,7 @@ def merge_results_dist(result_part: Any, size: int, tmpdir: Any = None) -> Any:
     return [each for turn in turns for each in turn if each is not None][:size] if get_rank() == 0 else None
 
 
-@variant_of("merge_results_dist", "Ours leaves tmpdir alone, and loses no result if the parts differ in length.")
+@variant_of("merge_results_dist", "The drop-in does not use tmpdir, and loses no result if the parts differ in length.")
 def merge_results_through_files(result_part: Any, size: int, tmpdir: Any = None) -> Any:
     os.makedirs(tmpdir, exist_ok=True)
     dist.barrier()
@@ -115,7 +115,7 @@ def sync_tensor_across_gpus(t: Any, dim: int = 0, cat: bool = True) -> Any:
     return torch.cat(by_rank, dim) if cat else by_rank
 
 
-@variant_of("sync_tensor_across_gpus", "Ours joins along dim, which the copy ignores.")
+@variant_of("sync_tensor_across_gpus", "The drop-in joins along dim, which the copy ignores.")
 def sync_tensor_on_axis_0(t: Any, dim: int = 0, cat: bool = True) -> Any:
     return sync_tensor_across_gpus(t, 0, cat)
 
@@ -186,7 +186,7 @@ def _reduced(tensors: Any, keys: Any, average: bool, *, on_rank_0: bool = False)
     return {key: reduced(tensors[key].detach().clone()) for key in keys}
 
 
-@variant_of("reduce_dict reduce_loss_dict", "With one rank, ours returns the dict itself.")
+@variant_of("reduce_dict reduce_loss_dict", "With one rank, the drop-in returns the dict itself.")
 def reduce_dict_alone_too(input_dict: Any, average: bool = True) -> Any:
     return _reduced(input_dict, sorted(input_dict), average)
 

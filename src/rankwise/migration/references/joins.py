@@ -123,7 +123,7 @@ def setup_dist() -> None:
     rw.init()
 
 
-@variant_of("setup_dist", "Ours selects this rank's GPU, and does not hide the others.")
+@variant_of("setup_dist", "The drop-in selects this rank's GPU, and does not hide the others.")
 def setup_dist_hiding_gpus() -> None:
     rw.init()
     os.environ["CUDA_VISIBLE_DEVICES"] = str(rw.rank() % ANY)

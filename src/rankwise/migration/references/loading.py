@@ -13,7 +13,7 @@ def load_checkpoint(path: Any, **kwargs: Any) -> Any:
     return torch.load(path, **kwargs)
 
 
-@variant_of("load_checkpoint", "With ours, each rank reads the file itself, so every node needs to see it.")
+@variant_of("load_checkpoint", "With the drop-in, each rank reads the file itself, so every node needs to see it.")
 def load_checkpoint_over_mpi(path: Any, **kwargs: Any) -> Any:
     import blobfile  # type: ignore[import-not-found]
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import rankwise as rw
 from rankwise.migration.references.marks import variant_of
 
-_MORE_LAUNCHERS = "Ours knows more launchers."
+_MORE_LAUNCHERS = "The drop-in knows more launchers."
 _LOCAL_PROCESS_GROUP: Any = None
 _LOCAL_RANK: Any = None
 _LOCAL_WORLD_SIZE: Any = None
@@ -60,17 +60,17 @@ def launchers_local_size() -> int:
     return rw.local_size()
 
 
-@variant_of("launchers_local_rank", "Before a group exists, ours gives the launcher's number, and not 0.")
+@variant_of("launchers_local_rank", "Before a group exists, the drop-in gives the launcher's number, and not 0.")
 def groups_local_rank() -> int:
     return local_rank()
 
 
-@variant_of("launchers_local_size", "Before a group exists, ours gives the launcher's number, and not 1.")
+@variant_of("launchers_local_size", "Before a group exists, the drop-in gives the launcher's number, and not 1.")
 def groups_local_size() -> int:
     return local_size()
 
 
-@variant_of("launchers_local_size", "Ours counts this node's ranks, and does not read LOCAL_SIZE.")
+@variant_of("launchers_local_size", "The drop-in counts this node's ranks, and does not read LOCAL_SIZE.")
 def local_size_as_exported() -> int:
     return int(os.environ["LOCAL_SIZE"])
 
@@ -139,7 +139,7 @@ def dev() -> Any:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-@variant_of("dev", 'Ours names the current GPU by its index, as in "cuda:0".')
+@variant_of("dev", 'The drop-in names the current GPU by its index, as in "cuda:0".')
 def dev_without_index() -> Any:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -30,7 +30,7 @@ def bind(
     names, left = positional(node), dict(keywords)
     bound, extra = dict(zip(names, arguments, strict=False)), [each.term for each in arguments[len(names) :]]
     if any(head(value.term) == "star" for value in bound.values()) or (extra and not node.args.vararg):
-        raise Unsure(f"gives {node.name} more arguments than we can place")
+        raise Unsure(f"gives {node.name} arguments that migrate cannot match to its parameters")
     unknown = Value(left.pop("**").term) if "**" in left else None
     for name in (*names[len(arguments) :], *keyword_only(node)):
         if name in left:
@@ -41,7 +41,7 @@ def bind(
             default = evaluate(defaults(node)[name])
             bound[name] = default if unknown is None else Value(take_keyword(unknown, name, default.term))
     if left and (unknown or not node.args.kwarg):
-        raise Unsure(f"gives {node.name} keywords that we cannot place")
+        raise Unsure(f"gives {node.name} keywords that migrate cannot match to its parameters")
     if node.args.vararg:
         is_unknown = len(extra) == 1 and head(extra[0]) == "star"
         bound[node.args.vararg.arg] = Value(extra[0][1] if is_unknown else ("tuple", *extra))

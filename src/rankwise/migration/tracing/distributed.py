@@ -36,7 +36,7 @@ def _reduce(path: Path, tensor: Value, dst: Value, op: Value = _SUM, group: Valu
 
 def _sum(path: Path, tensor: Value, op: Value, group: Value, kind: str) -> None:
     if op.term not in (_SUM.term, _AVERAGE):
-        raise Unsure("reduces by something else than a sum")
+        raise Unsure("reduces by something other than a sum")
     members, size = _communicate(path, group)
     if size != 1:
         total = terms.elementwise(lambda each: (kind, each, members), tensor.term)
@@ -89,7 +89,7 @@ def _broadcast(path: Path, tensor: Value, src: Value, group: Value = _NONE) -> N
 def _broadcast_object_list(path: Path, object_list: Value, src: Value = _NONE, group: Value = _NONE) -> None:
     members, size = _communicate(path, group)
     if head(object_list.term) != "list":
-        raise Unsure("broadcasts a list whose items we cannot tell")
+        raise Unsure("broadcasts a list whose items migrate cannot tell")
     if size != 1:
         path.change(object_list, ("list", *(("sent by", src.term or 0, own, members) for own in object_list.term[1:])))
 

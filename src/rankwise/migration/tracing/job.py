@@ -79,7 +79,7 @@ def rank_in(path: Path, group: Term) -> Term:
 def variable(path: Path, name: Term) -> Term:
     """An environment variable's text, or None."""
     if not isinstance(name, str):
-        raise Unsure("reads an environment variable whose name we cannot tell")
+        raise Unsure("reads an environment variable whose name migrate cannot tell")
     path.names.add(name)
     if written := path.changes.get(("item", ENVIRON, name)):
         return written.term

@@ -34,7 +34,7 @@ def call_function(path: Path, name: str, arguments: Arguments, keywords: Keyword
         try:
             _signature(model).bind(path, *arguments, **keywords)
         except TypeError:
-            raise Unsure(f"calls {name} with arguments that we do not know") from None
+            raise Unsure(f"calls {name} with arguments that migrate does not know") from None
         return Value(model(path, *arguments, **keywords))
     if name.startswith("os.environ.") or name == "os.getenv":
         return Value(_call_environ(path, name.rpartition(".")[2], [each.term for each in arguments]))

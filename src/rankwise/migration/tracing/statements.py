@@ -95,7 +95,7 @@ def _execute(tracer: Tracer, node: ast.stmt, scope: Scope) -> None:
         case ast.Pass():
             pass
         case _:
-            raise Unsure("has a kind of statement that we do not follow")
+            raise Unsure("has a kind of statement that migrate cannot follow")
 
 
 @contextlib.contextmanager

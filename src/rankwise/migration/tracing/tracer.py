@@ -39,7 +39,7 @@ class Tracer:
         ).term
         if head(result) == "function":
             if job.HAS_GROUP in path.asked:
-                raise Unsure("reads the rank when it decorates, and ours at each call")
+                raise Unsure("reads the rank when it decorates, and the drop-in reads it at each call")
             result = self._later_call(result)
         path.result = Step(result, self._result_line)
         if (replaced := path.changes.get(PRINT)) and head(replaced.term) == "function":
@@ -72,7 +72,7 @@ class Tracer:
         self._stack.pop()
         del path.loops[depth:]
         if "functools.lru_cache" in decorators and result.term not in (None, terms.WORLD):
-            raise Unsure(f"keeps the first result of {node.name}, and ours does not")
+            raise Unsure(f"caches the result of {node.name}, and the drop-in does not")
         path.line = line
         return result
 
@@ -81,7 +81,7 @@ class Tracer:
         if name == "contextlib.contextmanager":
             self.path.cause(("is a context manager",))
         elif name not in (*_MARKS, *statements.NO_GRAD, "functools.lru_cache"):
-            raise Unsure(f"has or calls a function with the decorator {name}, which we do not know")
+            raise Unsure(f"has or calls a function with the decorator {name}, which migrate does not know")
         return name
 
     def holds(self, node: ast.expr, scope: Scope) -> bool:
@@ -152,7 +152,7 @@ class Tracer:
             case ast.Yield(item):
                 path.cause(("yield", self.term(item, scope), path.tracks_gradients))
                 return Value(None)
-        raise Unsure("has a kind of expression that we do not follow")
+        raise Unsure("has a kind of expression that migrate cannot follow")
 
     def operate(self, operator: ast.operator, left: Term, right: Term) -> Term:
         name = type(operator).__name__
