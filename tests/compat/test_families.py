@@ -1,4 +1,4 @@
-"""The drop-ins beyond the released ones. tests/migration/test_references.py compares their results with plain torch."""
+"""The drop-ins of the other families. tests/migration/test_references.py compares their results with plain torch."""
 
 import json
 import re
@@ -7,11 +7,11 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-from support.families import JOINS, joining
+from support.families import JOINS, cases, joining
 
 import rankwise as rw
 from rankwise import compat
-from rankwise.compat import comm, detr, dino, guided_diffusion, mmcv, timm
+from rankwise.compat import comm, detr, dino, guided_diffusion, mae, mmcv, timm
 
 FIELDS = {
     "dino": lambda rank, size: {"rank": rank, "world_size": size, "gpu": rank},
@@ -25,8 +25,12 @@ def seen_by(ranks):
     return [json.loads(rank.stderr.splitlines()[-1]) for rank in ranks]
 
 
-@pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("name", JOINS)
+# Every way runs at one size at least. The tests below also join with detr and mae on two ranks.
+ALONE = ["detr.init_distributed_mode", "mae.init_distributed_mode", "dino.init_distributed_mode", "comm.setup_slurm"]
+ALONE += ["mmcv.init_dist", "open_clip.init_distributed_device", "guided_diffusion.setup_dist", "edm.init"]
+
+
+@pytest.mark.parametrize(("name", "size"), cases(alone=ALONE, together=JOINS.keys() - ALONE))
 def test_joining(jobs, name, size):
     source = joining(name, "cpu")
     ranks = jobs.run_ranks(source, size) if size > 1 else [jobs.start(source).wait()]
@@ -70,7 +74,16 @@ def test_a_second_call_and_a_wrong_launcher(jobs):
     assert jobs.start(source).wait().returncode == 0
 
 
-@pytest.mark.parametrize(("size", "printing"), [(2, 1), (9, 9)])
+@pytest.mark.ranks(1)
+def test_maes_print_is_muted_with_8_ranks_and_not_with_9(monkeypatch, capsys):
+    for size in (8, 9):
+        monkeypatch.setattr(mae, "get_world_size", lambda size=size: size)
+        mae.setup_for_distributed(is_master=False)
+        print(size)
+    assert capsys.readouterr().out.split()[1:] == ["9"]
+
+
+@pytest.mark.parametrize(("size", "printing"), [(2, 1), pytest.param(9, 9, marks=pytest.mark.thorough)])
 def test_maes_print_shows_the_time_and_is_muted_up_to_8_ranks(jobs, size, printing):
     lines = "".join(rank.stdout for rank in jobs.run_ranks(joining("mae.init_distributed_mode", "cpu"), size))
     assert re.fullmatch(r"(\[\d\d:\d\d:\d\d[.\d]*\] hello\n)" + f"{{{printing}}}", lines)
@@ -150,8 +163,10 @@ def test_node_groups_and_turns(tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_rank_0_alone_may_load_and_print(tmp_path):
-    if mmcv.master_only(lambda: torch.save({"a": torch.ones(1)}, tmp_path / "a.pt") or True)():
+def test_rank_0_alone_may_save_and_load(tmp_path):
+    saved = mmcv.master_only(lambda: torch.save({"a": torch.ones(1)}, tmp_path / "a.pt") or True)()
+    assert saved is (True if rw.is_main() else None)
+    if saved:
         assert guided_diffusion.load_state_dict(str(tmp_path / "a.pt"), map_location="meta")["a"].is_meta
     assert guided_diffusion.dev() == rw.device()
 

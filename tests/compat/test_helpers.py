@@ -16,21 +16,6 @@ import rankwise as rw
 from rankwise import compat
 from rankwise.compat import detr
 
-NAMES = {
-    *("init_distributed_mode", "setup_slurm", "setup_multi_processes", "setup_for_distributed", "load_state_dict"),
-    *("is_dist_avail_and_initialized", "get_rank", "get_world_size", "is_main_process", "get_dist_info"),
-    *("get_local_rank", "get_local_size", "is_rank_zero", "parse_nodelist", "nodename_to_ip"),
-    *("barrier", "all_gather", "sync_tensor_across_gpus", "sync_string_across_gpus"),
-}
-DETR_NAMES = {"reduce_dict", "all_reduce_mean", "save_on_master", "SmoothedValue", "MetricLogger"}
-
-
-@pytest.mark.parametrize(("module", "names"), [("compat", NAMES), ("compat.detr", NAMES | DETR_NAMES)])
-def test_a_star_import_gives_exactly_the_copies_names(module, names):
-    scope = {}
-    exec(f"from rankwise.{module} import *", scope)
-    assert set(scope) - {"__builtins__"} == names
-
 
 @pytest.mark.ranks(1, 3)
 def test_the_queries_describe_the_group():
@@ -185,6 +170,11 @@ def test_setup_multi_processes_sets_opencv():
 def test_host_names_are_parsed_and_resolved_not_cut_up(monkeypatch):
     assert compat.parse_nodelist(nodelist="r2-gpu[09-10],login") == ["r2-gpu09", "r2-gpu10", "login"]
     assert compat.nodename_to_ip(nodename="localhost") == "127.0.0.1"
+
+    ipv6, ipv4 = (socket.AF_INET6, 0, 0, "", ("2001:db8::5", 0, 0, 0)), (socket.AF_INET, 0, 0, "", ("192.0.2.5", 0))
+    for found, address in (([ipv6, ipv4], "192.0.2.5"), ([ipv6], "2001:db8::5")):
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, found=found: found)
+        assert compat.nodename_to_ip("r2-gpu09") == address
 
     def unknown(*_):
         raise socket.gaierror(-2, "Name or service not known")

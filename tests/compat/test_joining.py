@@ -52,8 +52,9 @@ def test_torchs_variables_form_the_job_and_only_rank_0_prints(jobs):
     assert [rank.stderr for rank in ranks] == ["main only\n", ""]  # So no environment was printed either.
 
 
-@pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("scheme", ["tcp", "file"])
+@pytest.mark.parametrize(
+    ("scheme", "size"), [("tcp", 1), ("tcp", 2), pytest.param("file", 1, marks=pytest.mark.thorough), ("file", 2)]
+)
 def test_args_alone_form_a_job(jobs, scheme, size):
     url = f"tcp://127.0.0.1:{jobs.free_port()}" if scheme == "tcp" else f"file://{jobs.folder}/store"
     ranks = [start(jobs, world_size=size, dist_url=url, **({"rank": r} if size > 1 else {})) for r in range(size)]
@@ -168,14 +169,18 @@ def test_everything_works_on_the_users_own_group(jobs):
         assert process.returncode == 0, process
 
 
-@pytest.mark.slow
-def test_the_example_learns_the_same_under_python_and_torchrun(jobs):
-    alone = jobs.start(EXAMPLE, "--output_dir", "one")
-    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={jobs.free_port()}"]
-    together = jobs.command([*torchrun, EXAMPLE, "--output_dir", "two"])
-    for process, size in ((alone, 1), (together, 2)):
-        assert process.wait(120).returncode == 0, process
-        assert process.stdout.count(f"Averaged loss of epoch 2 on {size} rank(s)") == 1
+@pytest.mark.parametrize("launcher", ["env", pytest.param("torchrun", marks=[pytest.mark.slow, pytest.mark.thorough])])
+def test_the_example_learns_the_same_on_one_rank_and_on_two(jobs, launcher):
+    alone = [jobs.start(EXAMPLE, "--output_dir", "one")]
+    if launcher == "torchrun":
+        torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={jobs.free_port()}"]
+        together = [jobs.command([*torchrun, EXAMPLE, "--output_dir", "two"])]
+    else:
+        together = jobs.start_ranks(EXAMPLE, 2, "--output_dir", "two")
+    for processes, size in ((alone, 1), (together, 2)):
+        assert [process.wait(120).returncode for process in processes] == [0] * len(processes), processes
+        output = "".join(process.stdout for process in processes)
+        assert output.count(f"Averaged loss of epoch 2 on {size} rank(s)") == 1
     one, two = (torch.load(jobs.folder / name / "checkpoint.pth")["model"] for name in ("one", "two"))
     torch.testing.assert_close(one, two)
     torch.testing.assert_close(two["weight"], torch.tensor([[1.0, -2.0, 3.0]]), atol=0.02, rtol=0)

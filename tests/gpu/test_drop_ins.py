@@ -2,12 +2,14 @@ import importlib
 import json
 
 import pytest
-from support.families import JOINS, joining
+from support.families import cases, joining
 from support.gpus import on_gpus, run_marked
 
+# The other families select their GPU through the same code as one of these.
+TOGETHER = ["detr.init_distributed_mode", "mmcv.with_options", "open_clip.init_distributed_device", "dinov2.enable"]
 
-@pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("name", JOINS)
+
+@pytest.mark.parametrize(("name", "size"), cases(alone=["timm.init_distributed_device"], together=TOGETHER))
 def test_each_family_joins_on_its_own_gpu(simulated, name, size):
     ranks = simulated.run_ranks(joining(name, "cuda"), size)
     for rank, process in enumerate(ranks):

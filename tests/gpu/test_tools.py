@@ -15,7 +15,7 @@ def test_the_doctor_shows_the_gpus_and_sums_over_nccl(gpu):
     assert all(rank["device_name"] and rank["versions"]["nccl"] for rank in report["ranks"])
 
 
-@pytest.mark.parametrize("when", ["init", "later"])
+@pytest.mark.parametrize("when", ["init", pytest.param("later", marks=pytest.mark.thorough)])
 def test_the_doctor_gives_up_on_a_link_that_does_not_work(simulated, when):
     source = f"""
         import os, rankwise.cli.doctor as doctor

@@ -57,9 +57,9 @@ def test_the_report(tmp_path, capfd):
     assert main(["migrate", str(write(tmp_path, {"comm.py": text, "old.py": "print 1"}))]) == 1
     assert capfd.readouterr().out.partition("\ncomm.py: ")[2].splitlines() == [
         "rankwise.compat.comm replaces 8 of 9.",
-        "  reduce_loss_dict: Ours gives the result on every rank, and not on rank 0 alone.",
-        "  reduce_loss_dict: Ours sorts the keys.",
-        f"  comm.py:{line}: reduce_sum stays: line {line + 1} does something that ours does not.",
+        "  reduce_loss_dict: The drop-in gives the result on every rank, and not on rank 0 alone.",
+        "  reduce_loss_dict: The drop-in sorts the keys.",
+        f"  comm.py:{line}: reduce_sum stays: line {line + 1} does something that the drop-in does not.",
         r"      total = upload(tensor)  # \x1b[2J",
         "  Nothing uses these any more, so you can delete them: _as_bytes.",
         "",

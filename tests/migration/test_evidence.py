@@ -6,6 +6,7 @@ import pytest
 from support.migrating import SAMPLES, migrate, sample, write
 
 from rankwise.migration import catalog
+from rankwise.migration.tracing import paths
 
 FAMILIES = sorted(file.stem for file in SAMPLES.glob("*.py"))
 INIT = "init_distributed_mode"
@@ -165,7 +166,7 @@ def test_the_reason_gives_the_line_and_the_case(tmp_path):
     text = sample("detr", "    return 0\n", "    return -1\n")
     line = text.splitlines().index("    return -1") + 1
     reason = migrate(write(tmp_path, {"utils.py": text}))["staying"]["get_rank"]
-    assert reason == f"line {line} may not return what ours returns (before a group exists)"
+    assert reason == f"line {line} may not return what the drop-in returns (before a group exists)"
 
 
 @pytest.mark.parametrize(("timeout", "goes"), [("minutes=30", True), ("seconds=60 * 31", False), ("days=365", False)])
@@ -227,7 +228,7 @@ def test_what_a_user_has_mended_goes_on_the_next_run(tmp_path):
     [
         "x = (dist, dist)\n" + "    x = (x, x)\n" * 60,
         "x = 'ab'\n" + "    x = x + x\n" * 60,
-        "x = [0, 0, 0]\n" + "    x[0], y = x[1], x[0].z = x\n" * 60,
+        "x = [0, 0]\n" + "    x.append((*x, *x))\n" * 60,
         "x = 2**2**2**2**99 * 0x" + "f" * 9000 + "\n",
         "pass\n" + "".join(f"    if flags.f{n}: pass\n" for n in range(60)),
         "pass\n" + "".join(f"{'    ' * n}for i{n} in range(30):\n" for n in range(1, 12)) + "    " * 12 + "pass\n",
@@ -235,9 +236,10 @@ def test_what_a_user_has_mended_goes_on_the_next_run(tmp_path):
     ],
     ids=["tuples", "text", "changes", "numbers", "branches", "loops", "depth"],
 )
-def test_a_function_that_is_too_much_to_follow_stays(tmp_path, body):
-    text = f"import torch.distributed as dist\ndef should_stop():\n    {body}    return dist.x\ndef print0(): pass"
-    assert "should_stop" in migrate(write(tmp_path, {"utils.py": text}))["staying"]
+def test_a_function_that_is_too_much_to_follow_stays(tmp_path, monkeypatch, body):
+    monkeypatch.setattr(paths, "_MOST_STEPS", 10_000)  # The real limit takes seconds to reach.
+    text = f"import torch.distributed as dist\ndef should_stop():\n    {body}    return False\ndef print0(): pass"
+    assert migrate(write(tmp_path, {"utils.py": text}))["staying"]["should_stop"].endswith(" to follow")
 
 
 def test_what_was_swapped_by_hand_and_a_copy_of_rankwise_are_left_alone(tmp_path):

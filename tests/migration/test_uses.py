@@ -1,4 +1,4 @@
-"""What the rest of the repo does with a pasted file's names, and the faults that no swap cures."""
+"""What the rest of the repo does with a pasted file's names, and the faults that the drop-ins do not fix."""
 
 import pytest
 from support.migrating import migrate, sample, write
@@ -152,7 +152,7 @@ FAULTS = """
 """
 
 
-def test_what_no_swap_cures_is_pointed_at_and_leaves_the_swap_safe(tmp_path):
+def test_what_the_drop_ins_do_not_fix_is_pointed_at_and_leaves_the_swap_safe(tmp_path):
     found = migrate(write(tmp_path, {"a.py": FAULTS, "utils.py": sample("edm")}))
     marked = {(line.partition("  # ")[2], "a.py", n) for n, line in enumerate(FAULTS.splitlines(), 1) if "  # " in line}
     assert {(hint["rule"], hint["file"], hint["line"]) for hint in found["hints"]} == marked

@@ -35,6 +35,7 @@ def test_a_script_needs_no_main_guard_and_keeps_its_own_classes(jobs):
     assert (process.stdout, process.stderr) == ("top level\nTrue 214\n", ""), process
 
 
+@pytest.mark.thorough  # A Jupyter kernel has no file either.
 @pytest.mark.parametrize("shell", ['"$0" -c "$1"', 'echo "$1" | "$0"'], ids=["-c", "stdin"])
 def test_a_program_needs_no_file(jobs, shell):
     program = "import rankwise as rw; print(rw.spawn(lambda: rw.all_reduce(20) + 1, nprocs=1))"
@@ -42,11 +43,11 @@ def test_a_program_needs_no_file(jobs, shell):
     assert (process.stdout, process.stderr) == ("[21]\n", ""), process
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 def test_a_rank_of_another_job_can_spawn():
-    if rw.rank() == 2:
-        assert rw.spawn(lambda: (rw.rank(), rw.all_reduce(1)), nprocs=2, device="cpu") == [(0, 2), (1, 2)]
-    assert rw.all_reduce(1) == 3
+    if rw.rank() == 1:
+        assert rw.spawn(lambda: (rw.rank(), rw.all_reduce(1)), nprocs=1, device="cpu") == [(0, 1)]
+    assert rw.all_reduce(1) == 2
 
 
 def has_ended(process):

@@ -1,5 +1,7 @@
 """A script for each way in which a family of pasted files joins a job."""
 
+import pytest
+
 JOINS = {
     "detr.init_distributed_mode": "args",
     "mae.init_distributed_mode": "args",
@@ -16,6 +18,17 @@ JOINS = {
     "dinov2.enable": "",
     "edm.init": "",
 }
+
+
+def cases(*, alone, together):
+    """Each way to join, with one rank and with two. `make test` runs the ways that are named for that size."""
+    assert {*alone, *together} <= JOINS.keys()
+    usual = {1: alone, 2: together}
+    return [
+        pytest.param(name, size, marks=() if name in usual[size] else pytest.mark.thorough)
+        for name in JOINS
+        for size in usual
+    ]
 
 
 def joining(name, device, **fields):

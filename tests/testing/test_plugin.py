@@ -65,7 +65,7 @@ def test_each_size_and_parameter_is_a_test_with_ordinary_fixtures(run, pytester)
 
 
 @pytest.mark.parametrize("wait", ["rw.barrier()", "torch.distributed.barrier()", "time.sleep(600)"])
-def test_a_failure_shows_the_guilty_ranks_assertion_and_no_echo(run, wait):
+def test_a_failure_shows_that_ranks_assertion_and_not_its_consequences(run, wait):
     result = run(f"""
         @pytest.mark.ranks(3)
         def test_it():
@@ -228,6 +228,7 @@ def test_without_fork_each_rank_is_a_new_pytest_with_the_same_options(run, pytes
 
 
 @pytest.mark.slow
+@pytest.mark.thorough  # `make test` itself runs marked tests under xdist.
 def test_it_works_under_xdist(pytester):
     pytester.makepyfile(f"{HEADER}@pytest.mark.ranks(1, 2)\ndef test_it(): assert rw.all_reduce(1) + rw.rank() < 3")
     result = pytester.runpytest_subprocess("-n1")
