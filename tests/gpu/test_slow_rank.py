@@ -40,7 +40,7 @@ def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
         for _ in range(12):  # DDP itself waits in its first ten.
             step()
         monitor = rw.runtime.current().monitor
-        monitor._take_timings = dict
+        monitor._timings.take = dict
         torch.cuda.set_sync_debug_mode("error")
         for _ in range(5):
             torch.cuda._sleep(10**8)

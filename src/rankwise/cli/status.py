@@ -18,7 +18,7 @@ from rankwise.monitor.status.folder import Entry
 from rankwise.timeouts import Deadline
 
 _SECONDS_TO_ANSWER = 2.75  # On top of the poll's own.
-_SECONDS_OF_HOPE = 30.0  # A job that has not written for this much longer than it should is not asked.
+_MOST_SECONDS_OVERDUE = 30.0  # A job whose next write is later than this is not asked.
 _MOST_LISTED = 20
 
 
@@ -28,6 +28,11 @@ class Record(NamedTuple):
     path: Path
     entries: Sequence[Entry]
     damage: str = ""
+    """Why one of its files cannot be read."""
+
+    @property
+    def id(self) -> str:
+        return self.path.name.removeprefix("job-")
 
     @property
     def best(self) -> Entry:
@@ -39,7 +44,7 @@ class Record(NamedTuple):
 
     def may_answer(self, now: float) -> bool:
         limits = (entry.written + 2 * entry.interval for entry in self.entries if entry.interval)
-        return any(now < limit + _SECONDS_OF_HOPE for limit in limits)
+        return any(now < limit + _MOST_SECONDS_OVERDUE for limit in limits)
 
     def state(self, now: float) -> str:
         """As far as the files show it."""
@@ -50,7 +55,15 @@ class Record(NamedTuple):
         return "running" if any(now < each.written + 2 * each.interval + 1 for each in self.entries) else "silent"
 
 
+class Answer(NamedTuple):
+    entry: Entry
+    """The freshest that there is."""
+    age: float
+    is_silent: bool
+
+
 def show_status(name: str | None, *, as_json: bool) -> int:
+    """Print the job with this id, or a list if it is not clear which job is meant. Returns the exit code."""
     root = folder.status_folder(Variables(os.environ).text("RANKWISE_STATUS_DIR"))
     records = _matching(_read_all(root), name, root)
     now = folder.server_time(root)
@@ -110,16 +123,15 @@ def _matching(records: Sequence[Record], name: str | None, root: Path) -> list[R
     if name is not None and (damaged := [record.damage for record in records if not record.entries]):
         raise RankwiseError(printable(f"There is no job {name}, unless it is this one: {damaged[0]}"))
     what = "There is no job" if name is None else f"There is no job {name}"
-    advice = "A job is there once it has called rankwise.init(), unless RANKWISE_STATUS or stall_warning is 0."
-    raise RankwiseError(
-        printable(f"{what} in {root}. {'Run `rankwise status` to list the jobs.' if records else advice}")
-    )
+    advice = "A job appears there when it calls rankwise.init(), unless RANKWISE_STATUS or stall_warning is 0."
+    if records:
+        advice = "Run `rankwise status` to list the jobs."
+    raise RankwiseError(printable(f"{what} in {root}. {advice}"))
 
 
 def _names(record: Record) -> list[str]:
-    """Ours comes first."""
     others = record.best.overview.job.scheduler_ids if record.entries else ()
-    return [record.path.name.removeprefix("job-"), *map(str, others)]
+    return [record.id, *map(str, others)]
 
 
 def _choose(records: Sequence[Record], now: float, *, is_named: bool) -> Record | None:
@@ -130,16 +142,15 @@ def _choose(records: Sequence[Record], now: float, *, is_named: bool) -> Record 
     return records[0] if not running and (is_named or len(records) == 1) else None
 
 
-def _ask(record: Record, now: float) -> tuple[Entry, float, bool]:
-    """The freshest entry, its age, and whether the job has gone silent."""
+def _ask(record: Record, now: float) -> Answer:
     if record.may_answer(now):
         with contextlib.suppress(OSError):  # A full or read-only folder takes no request.
             folder.write_request(record.path, os.urandom(8).hex())
             return _wait_for_answer(record, now)
-    return record.best, record.age(now), record.state(now) == "silent"
+    return Answer(record.best, record.age(now), is_silent=record.state(now) == "silent")
 
 
-def _wait_for_answer(before: Record, now: float) -> tuple[Entry, float, bool]:
+def _wait_for_answer(before: Record, now: float) -> Answer:
     """An answer to someone else's request is as good."""
     answered = {"", *(entry.request for entry in before.entries)}
     record, deadline = before, Deadline(poll_seconds(before.best.overview.job.size) + _SECONDS_TO_ANSWER)
@@ -147,13 +158,13 @@ def _wait_for_answer(before: Record, now: float) -> tuple[Entry, float, bool]:
         time.sleep(0.02)
         record = newer if (newer := _read(before.path)).entries else record
         if answer := next((entry for entry in record.entries if entry.request not in answered), None):
-            return answer, 0.0, False
+            return Answer(answer, 0.0, is_silent=False)
     has_written = record.best.written > before.best.written and bool(record.best.interval)
-    return record.best, record.age(now + deadline.elapsed), not has_written
+    return Answer(record.best, record.age(now + deadline.elapsed), is_silent=not has_written)
 
 
 def _list_as_json(records: Sequence[Record], now: float) -> str:
-    jobs: list[dict[str, object]] = [{"id": _names(record)[0], "state": record.state(now)} for record in records]
+    jobs: list[dict[str, object]] = [{"id": record.id, "state": record.state(now)} for record in records]
     for job, record in zip(jobs, records, strict=True):
         if record.entries:
             job |= {**dataclasses.asdict(record.best.overview.job), "age": round(record.age(now), 1)}
@@ -165,6 +176,6 @@ def _list_as_text(records: Sequence[Record], now: float) -> str:
     for record in records:
         seen = f"{duration(record.age(now))} ago" if record.entries else ""
         about = text.name_job(record.best.overview.job) if record.entries else record.damage
-        lines.append([printable(cell) for cell in (_names(record)[0], record.state(now), seen, about)])
-    lead = f"There are {len(records)} jobs. Name one, as in `rankwise status {lines[0][0]}`."
+        lines.append([printable(cell) for cell in (record.id, record.state(now), seen, about)])
+    lead = f"There are {len(records)} jobs. Name one, as in `rankwise status {records[0].id}`."
     return f"{lead}\n{table(lines, _MOST_LISTED)}"

@@ -23,7 +23,7 @@ REFUSED_SECONDS = 3.0
 _SECONDS_BETWEEN_ATTEMPTS = 0.2
 _SECONDS_TO_CONNECT = 2.0
 _LONGEST_LINE = 1 << 22
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have made that signal fatal.
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have made that signal fatal.
 
 
 class EventLoop:
@@ -54,7 +54,7 @@ class EventLoop:
     def wake(self) -> None:
         """From any thread."""
         with contextlib.suppress(OSError):
-            self._waker.send(b"!", _NO_SIGPIPE)
+            self._waker.send(b"!", NO_SIGPIPE)
 
     def close(self) -> None:
         """Close all sockets. It unregisters none, as a forked child shares the kernel's list with its parent."""
@@ -103,13 +103,13 @@ class Link:
     def flush(self) -> None:
         if self._outgoing:
             with contextlib.suppress(OSError):  # Reading tells what happened, after what the peer last said.
-                self._outgoing = self._outgoing[self.socket.send(self._outgoing, _NO_SIGPIPE) :]
+                self._outgoing = self._outgoing[self.socket.send(self._outgoing, NO_SIGPIPE) :]
 
     def send_urgent_byte(self) -> None:
         """For this the peer's kernel raises SIGURG, whatever Python is doing there."""
         if not self._outgoing:
             with contextlib.suppress(OSError):
-                self.socket.send(b" ", socket.MSG_OOB | _NO_SIGPIPE)
+                self.socket.send(b" ", socket.MSG_OOB | NO_SIGPIPE)
 
     def close(self) -> None:
         if self.is_open:
@@ -136,7 +136,7 @@ class Link:
                 self._on_line(self, line.strip())
 
 
-class Redial:
+class Reconnector:
     """Connects to a process again and again, until it accepts. The kernel does that for one that is stopped too."""
 
     def __init__(self, loop: EventLoop, address: Address, on_connected: Callable[[socket.socket], None]) -> None:
@@ -155,14 +155,17 @@ class Redial:
             self._finish(errno.ETIMEDOUT)
             return
         self._next_attempt = self._loop.now + _SECONDS_TO_CONNECT
+        host, _ = self._address
         try:
-            self._attempt = socket.socket(socket.AF_INET6 if ":" in self._address[0] else socket.AF_INET)
+            self._attempt = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError:  # No file descriptor is free.
             return
         attempt = self._attempt
-        self._loop.add(
-            attempt, lambda: self._finish(attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)), selectors.EVENT_WRITE
-        )
+
+        def on_result() -> None:
+            self._finish(attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+
+        self._loop.add(attempt, on_result, selectors.EVENT_WRITE)
         if (code := attempt.connect_ex(self._address)) not in (0, errno.EINPROGRESS, errno.EWOULDBLOCK):
             self._finish(code)
 

@@ -6,6 +6,7 @@ rank 0 is silent or gone.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from rankwise.monitor import policy
 from rankwise.monitor.connections import EventLoop
@@ -33,6 +34,13 @@ class _Poll:
     has_asked_for_stacks: bool = False
 
 
+class _Recovery(NamedTuple):
+    """A stall has ended, and the user has not been told yet."""
+
+    seen_at: float
+    stalled_for: float
+
+
 class Coordinator:
     def __init__(self, loop: EventLoop, rank: int, size: int, token: str, threshold: float) -> None:
         self.roster = Roster(loop, size, token, self._on_state, self._alert)
@@ -46,12 +54,12 @@ class Coordinator:
         self._has_new_trouble = False
         self._examined: dict[tuple[int, int], float] = {}  # how long each wait had lasted at the last poll
         self._history = policy.History()
-        self._recovery: tuple[float, str] | None = None
+        self._recovery: _Recovery | None = None
         self._suspended = 0.0
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._poll or self._needs_poll or self._listeners or self._recovery or self.roster.is_checking)
+        return bool(self._poll or self._wants_poll or self._recovery) or self.roster.is_checking
 
     @property
     def all_have_ended(self) -> bool:
@@ -66,9 +74,12 @@ class Coordinator:
         """Ask every rank for all its facts. The `listener` gets them in a later `tick`."""
         self._listeners.append(listener)
 
-    def speaks(self, snapshot: Snapshot) -> bool:
+    def should_report(self, snapshot: Snapshot) -> bool:
+        """The second coordinator reports only if the first cannot."""
+        if self.rank == 0:
+            return True
         first = snapshot.states.get(0)
-        return self.rank == 0 or first is None or bool(first.silent) or first.has_ended
+        return first is None or bool(first.silent) or first.has_ended
 
     def tick(self) -> None:
         now = self._loop.now
@@ -81,21 +92,25 @@ class Coordinator:
             self._continue_poll(self._poll)
         if self._has_new_trouble and not self._poll:
             self._review_waits()
-        if (self._needs_poll or self._listeners) and not self._poll:
+        if self._wants_poll and not self._poll:
             self._start_poll()
-        if self._recovery and now >= self._recovery[0] + _SECONDS_TO_CONFIRM_A_RECOVERY:
+        if self._recovery and now >= self._recovery.seen_at + _SECONDS_TO_CONFIRM_A_RECOVERY:
             self._report_recovery()
 
-    def close(self, farewell: RankState) -> bool:
-        """Without the `farewell`, the ranks would take the closed sockets for a death.
+    def close(self, final_state: RankState) -> bool:
+        """Without the `final_state`, the ranks would take the closed sockets for a death.
 
         Returns whether all ranks leave together: all have ended, and none has gone yet. The ranks are told that too.
         """
-        self.roster.record(farewell)
+        self.roster.record(final_state)
         self._report_recovery()
         together = self.all_have_ended and len(self.roster.links) == self._size
-        self.roster.close({"farewell": farewell, "together": together})
+        self.roster.close({"final_state": final_state, "together": together})
         return together
+
+    @property
+    def _wants_poll(self) -> bool:
+        return self._needs_poll or bool(self._listeners)
 
     def _on_state(self, state: RankState, poll: int) -> None:
         if self._poll and (poll == self._poll.number or state.has_ended):
@@ -103,7 +118,7 @@ class Coordinator:
             self._poll.answers[state.rank] = state
         self._note_trouble(state)
         self._note_recovery(state)
-        if not state.has_ended and any(self._needs_a_look(state.rank, each) for each in state.operations):
+        if not state.has_ended and any(self._wait_needs_poll(state.rank, each) for each in state.operations):
             self._needs_poll = True
 
     def _note_trouble(self, state: RankState) -> None:
@@ -123,6 +138,7 @@ class Coordinator:
             self.roster.tell(self.roster.links, {"alert": True})
 
     def _review_waits(self) -> None:
+        """A rank has just ended or failed. Poll if a wait that is already known depends on it."""
         self._has_new_trouble, self._examined = False, {}
         living = (state for state in self.roster.states.values() if not state.has_ended)
         longest: dict[tuple[str, str], Operation] = {}
@@ -130,7 +146,7 @@ class Coordinator:
             longest[operation.group, operation.error] = operation
         self._needs_poll |= any(policy.concerns(each, self._troubles) for each in longest.values())
 
-    def _needs_a_look(self, rank: int, operation: Operation) -> bool:
+    def _wait_needs_poll(self, rank: int, operation: Operation) -> bool:
         if operation.is_overdue(self._threshold) and self._loop.now >= self._history.quiet_until:
             return True
         if not policy.concerns(operation, self._troubles):
@@ -163,14 +179,16 @@ class Coordinator:
         for rank, operation, decision in policy.decide(snapshot, self._threshold):
             self.roster.tell([rank], {"wait": operation.identity, "decision": decision})
         if any(seconds >= self._threshold for seconds in self._examined.values()):
-            text, history = policy.stall_report(snapshot, self._loop.now, self._threshold, self._history)
-            if not self.speaks(snapshot):
-                self._history = replace(self._history, quiet_until=self._loop.now + self._threshold / 2)
-                return
-            self._history = history
-            if text:
-                self._report_recovery()
-                notify_in_time(text)
+            self._report_stall(snapshot)
+
+    def _report_stall(self, snapshot: Snapshot) -> None:
+        if not self.should_report(snapshot):
+            self._history = replace(self._history, quiet_until=self._loop.now + self._threshold / 2)
+            return
+        text, self._history = policy.stall_report(snapshot, self._loop.now, self._threshold, self._history)
+        if text:
+            self._report_recovery()
+            notify_in_time(text)
 
     def _note_recovery(self, state: RankState) -> None:
         history = self._history
@@ -179,10 +197,9 @@ class Coordinator:
         elif history.has_moved(state):
             self._history = policy.History()
             if history.stalled_since is not None:
-                seconds = self._loop.now - history.stalled_since
-                self._recovery = self._loop.now, f"the job moves again, after {seconds:.0f} s."
+                self._recovery = _Recovery(self._loop.now, self._loop.now - history.stalled_since)
 
     def _report_recovery(self) -> None:
         if self._recovery:
-            notify_in_time(self._recovery[1])
+            notify_in_time(f"the job moves again, after {self._recovery.stalled_for:.0f} s.")
             self._recovery = None

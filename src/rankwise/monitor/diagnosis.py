@@ -1,11 +1,15 @@
 """Who waits for whom, and which waits can never end. Pure functions of a snapshot."""
 
 import enum
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rankwise.messages import ranks_by
 from rankwise.monitor.records import Cause, Operation, RankState, Snapshot, Thread
+
+
+class Wait(NamedTuple):
+    rank: int
+    operation: Operation
 
 
 class Stall(NamedTuple):
@@ -41,11 +45,23 @@ class Obstacle(NamedTuple):
     """What a member that has given the group up says of it."""
 
 
-def waits(snapshot: Snapshot) -> Iterator[tuple[int, Operation]]:
+def waits(snapshot: Snapshot) -> Iterator[Wait]:
     """The operations of the ranks that still run and answer."""
     for rank, state in sorted(snapshot.states.items()):
         if not state.silent and not state.has_ended:
-            yield from ((rank, operation) for operation in state.operations)
+            yield from (Wait(rank, operation) for operation in state.operations)
+
+
+def group_waits(found: Iterable[Wait], key: Callable[[Operation], Hashable]) -> list[list[Wait]]:
+    """Those with the same key together, in order of first appearance."""
+    groups: dict[Hashable, list[Wait]] = {}
+    for wait in found:
+        groups.setdefault(key(wait.operation), []).append(wait)
+    return list(groups.values())
+
+
+def longest_of(found: Iterable[Wait]) -> Operation:
+    return max((wait.operation for wait in found), key=lambda operation: operation.seconds)
 
 
 def seconds_without_progress(snapshot: Snapshot) -> float:
@@ -65,7 +81,9 @@ def members_of(operation: Operation, snapshot: Snapshot) -> Sequence[int]:
 
 def has_made(state: RankState | None, operation: Operation) -> bool | None:
     """Whether a member has started its part of the call. None if there are no current facts."""
-    if state is None or state.silent or (state.ending and state.ending.kind == "vanished"):
+    if state is None or state.silent:
+        return None
+    if state.ending and state.ending.kind == "vanished":
         return None
     if state.has_ended and not _has_left(state, operation):
         return None
@@ -87,16 +105,18 @@ def find_obstacle(operation: Operation, snapshot: Snapshot) -> Obstacle | None:
     ended = [state for state in ending if _has_left(state, operation)]
     missing = [state for state in ended if has_made(state, operation) is False]
     unaccounted = [state for state in ended if _may_be_missing(state, operation)]
-    living = [has_made(state, operation) for state in states.values() if not (state and state.has_ended)]
+    made_by_living = [has_made(state, operation) for state in states.values() if not (state and state.has_ended)]
 
-    if operation.needs_every_member and (missing or (unaccounted and False in living)):
+    has_late_member = False in made_by_living
+    surely_lacks_a_part = missing or (unaccounted and has_late_member)
+    if operation.needs_every_member and surely_lacks_a_part:
         return Obstacle(Evidence.PROOF, ended)  # Nobody can have finished it.
     if missing:
         return Obstacle(Evidence.PROOF, missing)
     if not operation.group:  # As after `work.wait()`. Of all that have ended, some may only have finished early.
         unaccounted = _behind(unaccounted, snapshot) or unaccounted
     if unaccounted:
-        return Obstacle(Evidence.ONLY_EXPLANATION if all(living) else Evidence.POSSIBLE, unaccounted)
+        return Obstacle(Evidence.ONLY_EXPLANATION if all(made_by_living) else Evidence.POSSIBLE, unaccounted)
     if leaving := [state for state in ending if not _has_left(state, operation) and not has_made(state, operation)]:
         return Obstacle(Evidence.POSSIBLE, leaving)
     return None
@@ -104,14 +124,12 @@ def find_obstacle(operation: Operation, snapshot: Snapshot) -> Obstacle | None:
 
 def find_stalls(snapshot: Snapshot, threshold: float) -> list[Stall]:
     """The waits of `threshold` seconds or more, longest first."""
-    found = list(waits(snapshot))
-    places = ranks_by((index, (call_key(each), each.name, each.site)) for index, (_, each) in enumerate(found))
     blame = Blame(snapshot, threshold)
     stalls = []
-    for indices in places.values():
-        longest = max((found[index][1] for index in indices), key=lambda operation: operation.seconds)
+    for at_one_line in group_waits(waits(snapshot), lambda each: (call_key(each), each.name, each.site)):
+        longest = longest_of(at_one_line)
         if longest.is_overdue(threshold) and (longest.is_certain or blame.late_for(longest)):
-            stalls.append(blame.stall(sorted({found[index][0] for index in indices}), longest))
+            stalls.append(blame.stall(sorted({wait.rank for wait in at_one_line}), longest))
     # A rank that others surely wait for is more likely slow than waiting itself.
     awaited = {rank for stall in stalls if stall.operation.surely_waits for rank in stall.late}
     stalls = [stall for stall in stalls if stall.operation.surely_waits or not awaited.issuperset(stall.ranks)]
@@ -192,7 +210,10 @@ def _has_left(state: RankState, operation: Operation) -> bool:
 
 def _behind(states: Sequence[RankState], snapshot: Snapshot) -> list[RankState]:
     """Those in one of whose groups another rank has started more collectives."""
-    most = dict(sorted(count for state in snapshot.states.values() for count in state.started.items()))
+    most: dict[str, int] = {}
+    for state in snapshot.states.values():
+        for group, count in state.started.items():
+            most[group] = max(count, most.get(group, count))
     return [state for state in states if any(own < most[group] for group, own in state.started.items())]
 
 

@@ -4,11 +4,10 @@ import contextlib
 import json
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rankwise.monitor import stack_dump
-from rankwise.monitor.connections import REFUSED_SECONDS, EventLoop, Link, Redial
+from rankwise.monitor.connections import REFUSED_SECONDS, EventLoop, Link, Reconnector
 from rankwise.monitor.records import Ending, RankState, decode_state
 
 _BEATS_PER_SECOND = 400  # The most that a coordinator hears. In larger jobs, each rank beats less often.
@@ -47,9 +46,9 @@ class Heartbeat:
         self._address = connection.getpeername()[:2]
         self._last_state = own
         self._poll = self._answered_poll = 0
-        self._farewell: RankState | None = None
+        self._final_state: RankState | None = None
         self._link: Link | None = None
-        self._redial: Redial | None = None
+        self._reconnector: Reconnector | None = None
         self._has_given_up = False
         self._connected(connection)
 
@@ -62,15 +61,18 @@ class Heartbeat:
         return self._poll != self._answered_poll
 
     @property
-    def coordinators_end(self) -> RankState | None:
-        """The coordinator's last state, if its rank has ended."""
-        if self._farewell or not (self._has_given_up or (self._redial and self._redial.refused_for >= REFUSED_SECONDS)):
-            return self._farewell
-        return replace(RankState(*self.coordinator[:3]), ending=Ending("vanished"))
+    def coordinators_final_state(self) -> RankState | None:
+        """None unless the coordinator's rank has ended."""
+        if self._final_state:
+            return self._final_state
+        is_refused = self._reconnector is not None and self._reconnector.refused_for >= REFUSED_SECONDS
+        if not (is_refused or self._has_given_up):
+            return None
+        return RankState(self.coordinator.rank, self.coordinator.host, self.coordinator.pid, ending=Ending("vanished"))
 
     @property
     def is_reconnecting(self) -> bool:
-        return self._redial is not None and self.coordinators_end is None
+        return self._reconnector is not None and self.coordinators_final_state is None
 
     def send(self, state: RankState, timings: Mapping[str, object], *, thorough: bool) -> None:
         """Only a thorough state answers a poll."""
@@ -83,11 +85,11 @@ class Heartbeat:
     def tick(self) -> None:
         if self._link:
             self._link.flush()
-        elif self._redial and self._redial.refused_for >= _SECONDS_TO_GIVE_UP:
-            self._redial.cancel()
-            self._redial, self._has_given_up = None, True
-        elif self._redial:
-            self._redial.tick()
+        elif self._reconnector and self._reconnector.refused_for >= _SECONDS_TO_GIVE_UP:
+            self._reconnector.cancel()
+            self._reconnector, self._has_given_up = None, True
+        elif self._reconnector:
+            self._reconnector.tick()
 
     def close(self) -> None:
         if link := self._link:
@@ -99,7 +101,8 @@ class Heartbeat:
             stack_dump.disable(self._link.socket)
 
     def _connected(self, connection: socket.socket) -> None:
-        self._link, self._redial = Link(connection, self._loop, self._on_line, self._on_close), None
+        self._link = Link(connection, self._loop, self._on_line, self._on_close)
+        self._reconnector = None
         self._link.send({"token": self.coordinator.token, "listens_at": self._listens_at, "state": self._last_state})
         if self.coordinator.rank != self._last_state.rank:
             stack_dump.enable(connection)
@@ -111,12 +114,12 @@ class Heartbeat:
         if not isinstance(message, dict):
             return
         self._poll = message.get("poll", self._poll)
-        if "farewell" in message:
-            self._farewell = decode_state(message["farewell"])
+        if "final_state" in message:
+            self._final_state = decode_state(message["final_state"])
         self._on_message(message)
 
     def _on_close(self, link: Link) -> None:
         self.stop_dumps()
         self._link = None
-        if self._farewell is None:
-            self._redial = Redial(self._loop, self._address, self._connected)
+        if self._final_state is None:
+            self._reconnector = Reconnector(self._loop, self._address, self._connected)

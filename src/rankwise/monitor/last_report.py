@@ -46,7 +46,7 @@ class LastReport:
         with contextlib.suppress(OSError):  # No process or descriptor is free, or there is no shell or /dev/shm.
             self._printer = self._printer or _Printer()
             is_due = text and not self._has_reported and not log.is_muted()
-            lead = f"rankwise: rank {self._rank} was ended during a stall, as by SIGTERM."
+            lead = f"rankwise: rank {self._rank} was ended during a stall, for example by SIGTERM."
             self._printer.set_text(f"{lead} {text}\n" if is_due else "")
 
     def close(self) -> None:
@@ -56,7 +56,8 @@ class LastReport:
     def leave_to_parent(self) -> None:
         """In a forked child."""
         if _signal_sockets.cache_info().currsize:
-            _replace_wakeup(_signal_sockets()[1].fileno(), -1)
+            _, writer = _signal_sockets()
+            _replace_wakeup(writer.fileno(), -1)
             _signal_sockets.cache_clear()
         if self._printer:
             self._printer.leave_to_parent()

@@ -10,16 +10,22 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from rankwise import torch_internals
 from rankwise.monitor import stacks, threads
+from rankwise.monitor.connections import NO_SIGPIPE
 from rankwise.monitor.records import LoaderWorker
 from rankwise.timeouts import ServiceThread
 
 _SECONDS_BETWEEN_STACKS = 1.0
 _SECONDS_TO_FORGET = 3.0
 _MOST_WORKERS = 4
+
+
+class _Heard(NamedTuple):
+    time: float
+    stack: Sequence[str]
 
 
 class WorkerStacks:
@@ -29,20 +35,20 @@ class WorkerStacks:
         self._receiver, self.sender = socket.socketpair(type=socket.SOCK_DGRAM)
         self._receiver.setblocking(False)
         self.sender.setblocking(False)
-        self._heard: dict[int, tuple[float, Sequence[str]]] = {}  # by pid
+        self._heard: dict[int, _Heard] = {}  # by pid
 
     def receive(self, now: float) -> None:
         with contextlib.suppress(OSError, ValueError):
             while True:
                 pid, stack = json.loads(self._receiver.recv(1 << 16))
-                self._heard[pid] = now, stack
-        self._heard = {pid: heard for pid, heard in self._heard.items() if now - heard[0] < _SECONDS_TO_FORGET}
+                self._heard[pid] = _Heard(now, stack)
+        self._heard = {pid: heard for pid, heard in self._heard.items() if now - heard.time < _SECONDS_TO_FORGET}
 
     def describe(self, workers: Sequence[tuple[int, int]]) -> list[LoaderWorker]:
         """Of these ids and pids, the first, whose batch is awaited, and the others that are loading."""
-        known = [LoaderWorker(number, pid) for number, pid in workers]
-        heard = [replace(each, stack=self._heard[each.pid][1]) if each.pid in self._heard else each for each in known]
-        return [*heard[:1], *(worker for worker in heard[1:] if worker.stack)][:_MOST_WORKERS]
+        stack_of = {pid: heard.stack for pid, heard in self._heard.items()}
+        known = [LoaderWorker(number, pid, stack_of.get(pid, ())) for number, pid in workers]
+        return [*known[:1], *(worker for worker in known[1:] if worker.stack)][:_MOST_WORKERS]
 
     def close(self) -> None:
         self._receiver.close()
@@ -63,7 +69,7 @@ def send_stacks(sender: socket.socket) -> None:
             if frames := torch_internals.frames_of_loading(threads.frames_of_main_thread()):
                 with contextlib.suppress(OSError):  # The rank may have left the job.
                     message = json.dumps([os.getpid(), stacks.condense(frames)]).encode()
-                    sender.send(message, socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
+                    sender.send(message, socket.MSG_DONTWAIT | NO_SIGPIPE)
 
     with contextlib.suppress(RuntimeError):  # No thread is free.
         ServiceThread(run, "rankwise-stacks").start()

@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rankwise.messages import ranks_by
 from rankwise.monitor import diagnosis, report
 from rankwise.monitor.diagnosis import Evidence, Obstacle
 from rankwise.monitor.records import Cause, Operation, RankState, Snapshot
@@ -61,18 +60,17 @@ def concerns(operation: Operation, troubled: Collection[int]) -> bool:
 
 def decide(snapshot: Snapshot, threshold: float) -> list[tuple[int, Operation, Decision]]:
     """For each wait that needs one, with its rank."""
-    waits = [(rank, each) for rank, each in diagnosis.waits(snapshot) if each.error or each.seconds >= SETTLE_SECONDS]
+    waits = [wait for wait in diagnosis.waits(snapshot) if _may_need_decision(wait.operation)]
     timed_out = {operation.group: operation for _, operation in waits if operation.error == "timeout"}
-    alike = ranks_by((index, (diagnosis.call_key(each), each.error)) for index, (_, each) in enumerate(waits))
     decisions = []
-    for indices in alike.values():
-        longest = max((waits[index][1] for index in indices), key=lambda operation: operation.seconds)
+    for alike in diagnosis.group_waits(waits, lambda each: (diagnosis.call_key(each), each.error)):
+        longest = diagnosis.longest_of(alike)
         if longest.error:
             decision = _answer(longest, timed_out.get(longest.group), snapshot, threshold)
         else:
             decision = _act(longest, snapshot)
         if decision:
-            decisions += [(*waits[index], decision) for index in indices]
+            decisions += [(rank, operation, decision) for rank, operation in alike]
     return decisions
 
 
@@ -83,7 +81,7 @@ def stall_report(snapshot: Snapshot, now: float, threshold: float, history: Hist
     """
     if now < history.quiet_until:
         return None, history
-    stalls = [stall for stall in diagnosis.find_stalls(snapshot, threshold) if not _is_settled(stall, snapshot)]
+    stalls = [stall for stall in diagnosis.find_stalls(snapshot, threshold) if not _will_raise(stall, snapshot)]
     history = replace(history, quiet_until=now + threshold / 2)
     if not stalls:
         return None, history
@@ -101,6 +99,10 @@ def stall_report(snapshot: Snapshot, now: float, threshold: float, history: Hist
         stalled_since=None if longest.is_patient else now - longest.seconds,
         unexplained=history.unexplained,
     )
+
+
+def _may_need_decision(operation: Operation) -> bool:
+    return bool(operation.error) or operation.seconds >= SETTLE_SECONDS
 
 
 def _act(operation: Operation, snapshot: Snapshot) -> Decision | None:
@@ -140,13 +142,15 @@ def _answer(operation: Operation, timed_out: Operation | None, snapshot: Snapsho
 
 
 def _confirmed_obstacle(operation: Operation, snapshot: Snapshot) -> Obstacle | None:
-    """While a member may just have died, those that end after it may only be its victims."""
+    """While a member may just have died, those that end after it may end only because of that."""
     obstacle = diagnosis.find_obstacle(operation, snapshot)
-    is_open = any(rank in snapshot.disconnected for rank in diagnosis.members_of(operation, snapshot))
-    return None if is_open and not (obstacle and obstacle.cause) else obstacle
+    if obstacle is None or obstacle.cause:
+        return obstacle
+    may_have_died = any(rank in snapshot.disconnected for rank in diagnosis.members_of(operation, snapshot))
+    return None if may_have_died else obstacle
 
 
-def _is_settled(stall: diagnosis.Stall, snapshot: Snapshot) -> bool:
+def _will_raise(stall: diagnosis.Stall, snapshot: Snapshot) -> bool:
     """Whether the ranks are about to raise an error that says the same."""
     operation = stall.operation
     if operation.error or any(rank in snapshot.disconnected for rank in stall.late):

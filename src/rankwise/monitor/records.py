@@ -16,6 +16,14 @@ class Cause:
     ranks: Sequence[int] = ()
 
 
+class WaitId(NamedTuple):
+    """It tells one of a rank's waits from its others."""
+
+    thread: int
+    group: str
+    serial: int
+
+
 @dataclass(frozen=True)
 class Operation:
     """A call that a rank has started, and that has not finished."""
@@ -32,7 +40,7 @@ class Operation:
     """Which of the group's collectives it is. 0 if that is not known, and for a send or a receive."""
     seconds: float = 0
     serial: int = 0
-    """With `thread` and `group`, it tells this wait from the rank's others."""
+    """A part of its `identity`."""
     is_certain: bool = True
     """If not, it is the group's last collective and the thread stands still, but the collective may be done."""
     is_asynchronous: bool = False
@@ -57,8 +65,8 @@ class Operation:
         return self.seconds >= threshold + self.quiet_for
 
     @property
-    def identity(self) -> tuple[int, str, int]:
-        return self.thread, self.group, self.serial
+    def identity(self) -> WaitId:
+        return WaitId(self.thread, self.group, self.serial)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from rankwise.messages import NCCL_ADVICE, name_ranks, ranks_by
 from rankwise.monitor import diagnosis
 from rankwise.monitor.diagnosis import Obstacle, Stall
-from rankwise.monitor.records import Cause, LoaderWorker, Operation, RankState, Snapshot
+from rankwise.monitor.records import Cause, Ending, LoaderWorker, Operation, RankState, Snapshot
 
 _MOST_STALLS = 3
 _MOST_STATES = 3
+_MOST_LINES_BEFORE_A_STACK = 8
 _MUTED = "Its last muted print, "
 
 
@@ -30,11 +31,11 @@ def describe_stalls(stalls: Sequence[Stall], snapshot: Snapshot) -> Cause:
         if not stall.late:
             lines.append(f"{lead}. {_without_a_late_rank(stall, snapshot)}")
         elif stall.operation.is_patient:
-            lines.append(f"{lead} for {_briefly(stall.late, snapshot)}")
-        elif shown and (len(lines) > 8 or shown.issuperset(stall.late)):
+            lines.append(f"{lead} for {_describe_late_briefly(stall.late, snapshot)}")
+        elif shown and (len(lines) > _MOST_LINES_BEFORE_A_STACK or shown.issuperset(stall.late)):
             lines.append(f"{lead} for {name_ranks(stall.late)}")
         else:
-            lines += f"{lead} for {_whereabouts(stall.late, snapshot)}".splitlines()
+            lines += f"{lead} for {_describe_late(stall.late, snapshot)}".splitlines()
             shown.update(stall.late)
     if others := [rank for stall in stalls[_MOST_STALLS:] for rank in stall.ranks]:
         lines.append(f"Other waits of {name_ranks(others)} are not shown.")
@@ -49,7 +50,14 @@ def describe_obstacle(obstacle: Obstacle) -> Cause:
 def describe_endings(states: Sequence[RankState]) -> Cause:
     """The first rank that ended for a reason of its own, and those that ended in the same way."""
     endings = [(state, state.ending) for state in states if state.ending]
-    first, ending = min(endings, key=lambda pair: (pair[1].kind == "left" and not pair[1].cause, bool(pair[1].cause)))
+
+    def most_telling_first(ended: tuple[RankState, Ending]) -> int:
+        _, ending = ended
+        if ending.cause:  # It has only followed another rank.
+            return 1
+        return 2 if ending.kind == "left" else 0
+
+    first, ending = min(endings, key=most_telling_first)
     if ending.cause:
         return ending.cause
     alike = [
@@ -79,7 +87,9 @@ def describe_worker(worker: LoaderWorker) -> str:
 
 def _lead(stall: Stall) -> str:
     operation = stall.operation
-    verb = "may have" if not operation.surely_waits else "has" if len(stall.ranks) == 1 else "have"
+    verb = "has" if len(stall.ranks) == 1 else "have"
+    if not operation.surely_waits:
+        verb = "may have"
     lead = f"{name_ranks(stall.ranks)} {verb} waited {operation.seconds:.0f} s in {operation.name} at {operation.site}"
     return f"{lead}, through other ranks," if stall.is_indirect else lead
 
@@ -116,11 +126,12 @@ def _shared_group(stall: Stall, snapshot: Snapshot) -> list[str]:
     ]
 
 
-def _whereabouts(late: Mapping[int, str], snapshot: Snapshot) -> str:
+def _describe_late(late: Mapping[int, str], snapshot: Snapshot) -> str:
     states = {rank: _state(rank, snapshot) for rank in late}
     groups = ranks_by((rank, _condition(states[rank], group, exact=False)) for rank, group in late.items())
-    # The odd one out is the likeliest culprit, and so is one that waits for nobody.
-    ordered = [ranks for _, ranks in sorted(groups.items(), key=lambda item: (item[0].is_waiting, len(item[1])))]
+    # The likeliest cause is a rank that waits for nobody, and one that differs from most others.
+    conditions = sorted(groups, key=lambda condition: (condition.is_waiting, len(groups[condition])))
+    ordered = [groups[condition] for condition in conditions]
     lines = []
     for ranks in ordered[:_MOST_STATES]:
         words, stack, _ = _condition(states[ranks[0]], late[ranks[0]], many=len(ranks) > 1)
@@ -133,13 +144,14 @@ def _whereabouts(late: Mapping[int, str], snapshot: Snapshot) -> str:
     return "\n".join([f"{name_ranks(late)}:", *lines])
 
 
-def _briefly(late: Mapping[int, str], snapshot: Snapshot) -> str:
+def _describe_late_briefly(late: Mapping[int, str], snapshot: Snapshot) -> str:
     states = [_state(rank, snapshot) for rank in late]
     words, stack, _ = _condition(states[0], late[states[0].rank], many=len(states) > 1)
     return f"{_who(states)}, which {words} {' > '.join(stack[-3:])}".rstrip()
 
 
 def _state(rank: int, snapshot: Snapshot) -> RankState:
+    """A rank that was never heard is silent, for an unknown time."""
     return snapshot.states.get(rank) or RankState(rank, "unknown host", 0, silent=-1)
 
 
@@ -153,30 +165,36 @@ def _who(states: Sequence[RankState]) -> str:
 
 
 def _condition(state: RankState, group: str, *, many: bool = False, exact: bool = True) -> _Condition:
-    is_, has, was = ("are", "have", "were") if many else ("is", "has", "was")
-    ending, thread = state.ending, diagnosis.thread_for(state, group)
+    """`many` asks for the plural. Unless `exact`, what differs between ranks in the same state is left out."""
+    is_, has = ("are", "have") if many else ("is", "has")
+    thread = diagnosis.thread_for(state, group)
     stack = tuple(thread.stack if thread else ())
-    calls = [each for each in state.operations if thread and each.thread == thread.id and each.is_certain]
-    handling = f" handling {thread.handling}," if thread and thread.handling else ""
-    if ending and ending.kind == "raised":
-        stack, link = tuple(ending.stack), " at"
-        words = f"raised {ending.error}" if state.has_ended else f"{has} not exited yet, but raised {ending.error}"
-    elif ending and ending.kind == "left":
-        words, stack = f"{has} left the job", tuple(ending.stack)
-        muted = (f"{_MUTED}{ending.muted}",) if ending.muted else ()
-        return _Condition(words + " at" * bool(stack), stack + muted)
-    elif ending:
-        words, link = f"{was} killed or crashed, with no Python exception", "; last seen at"
-    elif state.silent:
+    if state.ending:
+        return _condition_of_ended(state.ending, stack, many=many)
+    if state.silent:
         since = f" for {state.silent:.0f} s" if exact and state.silent > 0 else ""
-        words, link = f"{has} not answered{since} (stopped, cut off, or holding the GIL)", "; last seen at"
-    elif thread and thread.inside == "debugger":
-        words, link = f"{is_} in the debugger", " at"
-    elif state.workers:
-        words, link = f"{is_} waiting for {'their DataLoaders' if many else 'its DataLoader'}", " at"
-        stack = (*stack[:-2], *map(describe_worker, state.workers[:1] if exact else ()))
-    elif calls:
-        return _Condition(f"{is_}{handling} in {calls[0].name}" + (" at" if stack else ""), stack, is_waiting=True)
-    else:
-        words, link = (f"{is_}{handling}", " at") if stack else (f"{is_} outside Python", "")
-    return _Condition(words + link if stack else words, stack)
+        return _at(f"{has} not answered{since} (stopped, cut off, or holding the GIL)", stack, link="; last seen at")
+    if thread and thread.inside == "debugger":
+        return _at(f"{is_} in the debugger", stack)
+    if state.workers:
+        awaited = [describe_worker(state.workers[0])] if exact else []
+        return _at(f"{is_} waiting for {'their DataLoaders' if many else 'its DataLoader'}", (*stack[:-2], *awaited))
+    handling = f" handling {thread.handling}," if thread and thread.handling else ""
+    if calls := [each for each in state.operations if thread and each.thread == thread.id and each.is_certain]:
+        return _at(f"{is_}{handling} in {calls[0].name}", stack)._replace(is_waiting=True)
+    return _at(f"{is_}{handling}", stack) if stack else _Condition(f"{is_} outside Python", ())
+
+
+def _condition_of_ended(ending: Ending, last_seen: Sequence[str], *, many: bool) -> _Condition:
+    has, was = ("have", "were") if many else ("has", "was")
+    if ending.kind == "raised":
+        not_yet = f"{has} not exited yet, but " if ending.has_left == "nothing" else ""
+        return _at(f"{not_yet}raised {ending.error}", ending.stack)
+    if ending.kind == "left":
+        left = _at(f"{has} left the job", ending.stack)
+        return left._replace(stack=(*left.stack, f"{_MUTED}{ending.muted}")) if ending.muted else left
+    return _at(f"{was} killed or crashed, with no Python exception", last_seen, link="; last seen at")
+
+
+def _at(words: str, stack: Sequence[str], *, link: str = " at") -> _Condition:
+    return _Condition(words + link if stack else words, tuple(stack))

@@ -98,20 +98,28 @@ class Reporter:
         return Entry(whole, self._answered_request, self._write_interval)
 
     def _look(self, snapshot: Snapshot, now: float) -> None:
-        speaks = self._coordinator.speaks(snapshot)
-        finding = self._tracker.review(now)
+        should_report = self._coordinator.should_report(snapshot)
+        self._report_slow_rank(snapshot, now)
+        if should_report:
+            self._report_standstill(snapshot)
+        if self._last_report:
+            is_stalled = should_report and standstill.is_stalled(snapshot, min(self._threshold, text.SECONDS_TO_STALL))
+            self._last_report.prepare(_describe_stall(snapshot) if is_stalled else "")
+
+    def _report_slow_rank(self, snapshot: Snapshot, now: float) -> None:
+        finding = self._tracker.review(now)  # The second coordinator needs this too, for its status file.
         if self._coordinator.rank == 0:
             self._ask_for_lines()
             if finding:
                 notify_in_time(self._describe(finding, snapshot))
-        if speaks and len(self._standstills) < _MOST_STANDSTILLS and not self._settings.is_interactive:
-            notice = standstill.notice_of_standstill(snapshot, self._threshold, is_first=not self._standstills)
-            if notice and notice.topic not in self._standstills:
-                self._standstills.add(notice.topic)
-                notify_in_time(notice.text)
-        if self._last_report:
-            is_stalled = speaks and standstill.is_stalled(snapshot, min(self._threshold, text.SECONDS_TO_STALL))
-            self._last_report.prepare(_describe_stall(snapshot) if is_stalled else "")
+
+    def _report_standstill(self, snapshot: Snapshot) -> None:
+        if len(self._standstills) >= _MOST_STANDSTILLS or self._settings.is_interactive:
+            return
+        notice = standstill.notice_of_standstill(snapshot, self._threshold, is_first=not self._standstills)
+        if notice and notice.topic not in self._standstills:
+            self._standstills.add(notice.topic)
+            notify_in_time(notice.text)
 
     def _ask_for_lines(self) -> None:
         if (wanted := self._tracker.sampled) != self._sampled:

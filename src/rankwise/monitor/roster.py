@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rankwise.monitor import stacks
-from rankwise.monitor.connections import REFUSED_SECONDS, Address, EventLoop, Link, Redial
+from rankwise.monitor.connections import REFUSED_SECONDS, Address, EventLoop, Link, Reconnector
 from rankwise.monitor.records import Ending, LineCounts, RankState, Snapshot, StepTime, Thread, decode_state
 
 _SECONDS_TO_FIRST_REFUSALS = 1.0
@@ -34,7 +34,7 @@ class Roster:
         self._ranks: dict[Link, int | None] = {}  # None until it has shown the token
         self._heard: dict[int, float] = {}
         self._listens_at: dict[int, Address] = {}
-        self._checks: dict[int, Redial] = {}  # of the ranks whose connection is lost
+        self._checks: dict[int, Reconnector] = {}  # of the ranks whose connection is lost
         self._gone: dict[int, None] = {}  # the ranks that have an ending or no connection, earliest first
         self._dumps: dict[int, list[stacks.Frame]] = {}
 
@@ -50,8 +50,14 @@ class Roster:
         states = {}
         for rank, last in self.states.items():
             is_recent = self._loop.now - self._heard[rank] < patience
-            current = answers.get(rank) if answers is not None else last if is_recent else None
-            states[rank] = last if last.has_ended else current if current and rank in self.links else self._silent(last)
+            if last.has_ended:
+                states[rank] = last
+            elif rank not in self.links:
+                states[rank] = self._silent(last)
+            elif answers is not None:
+                states[rank] = answers.get(rank) or self._silent(last)
+            else:
+                states[rank] = last if is_recent else self._silent(last)
         endings = [rank for rank in self._gone if states[rank].ending]
         return Snapshot(self._size, states, endings, set(filter(self._is_unconfirmed, self._checks)))
 
@@ -101,7 +107,7 @@ class Roster:
 
     def _on_line(self, link: Link, line: bytes) -> None:
         rank = self._ranks[link]
-        if rank is not None and not line.startswith(b"{"):
+        if rank is not None and not line.startswith(b"{"):  # See stack_dump.py.
             frame = stacks.frame_in_dump(line.decode(errors="replace"))
             if frame and rank in self._dumps:
                 self._dumps[rank].insert(0, frame)
@@ -112,7 +118,7 @@ class Roster:
             if rank is None:
                 self._admit(link, state.rank, message)
         except (ValueError, LookupError, TypeError, AttributeError, OSError):
-            if rank is None:  # A stranger.
+            if rank is None:  # It is no rank of this job.
                 del self._ranks[link]
                 link.close()
             return
@@ -123,7 +129,7 @@ class Roster:
 
     def _admit(self, link: Link, rank: int, greeting: Mapping[str, Any]) -> None:
         if greeting["token"] != self._token:
-            raise ValueError("not this job's token")
+            raise ValueError("wrong token")
         address, port = greeting["listens_at"]
         self._listens_at[rank] = address or link.socket.getpeername()[0], port
         if earlier := self.links.get(rank):  # Only the rank has noticed that it was lost.
@@ -141,7 +147,7 @@ class Roster:
         if not self.states[rank].has_ended:
             self._gone.setdefault(rank)
             self._on_loss()
-            self._checks[rank] = Redial(self._loop, self._listens_at[rank], socket.socket.close)
+            self._checks[rank] = Reconnector(self._loop, self._listens_at[rank], socket.socket.close)
 
 
 def _vanished(state: RankState) -> RankState:

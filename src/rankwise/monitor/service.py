@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 import socket
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rankwise.log import notify
 from rankwise.messages import summarize
@@ -20,29 +16,25 @@ from rankwise.monitor.coordinator import Coordinator, poll_seconds
 from rankwise.monitor.heartbeat import Contact, Heartbeat, beat_interval
 from rankwise.monitor.policy import Decision
 from rankwise.monitor.probe import Probe
-from rankwise.monitor.records import Cause, Ending, Operation, RankState, Snapshot
+from rankwise.monitor.questions import Questions
+from rankwise.monitor.records import Cause, Ending, Operation, RankState, Snapshot, WaitId
 from rankwise.monitor.reporter import Reporter, Settings
 from rankwise.monitor.status.overview import Job
-from rankwise.monitor.timing.lines import LineSampler
-from rankwise.timeouts import Deadline, ServiceThread
-
-Wait = tuple[int, str, int]
-"""An operation's identity."""
+from rankwise.monitor.timing.outbox import TimingOutbox
+from rankwise.timeouts import ServiceThread
 
 _BUSY_TICK = 0.05
 _SECONDS_TO_STOP = 3.0
-_LINE_SAMPLES = 1500  # in `stall_warning`
-_LEAST_SECONDS_BETWEEN_LINES = 0.005
 
 
-@dataclass(eq=False)
-class _Question:
-    """Why has a call failed? The monitor's thread describes the call."""
+class _Interruption(NamedTuple):
+    due: float
+    decision: Decision
 
-    describe: Callable[[], Operation]
-    operation: Operation | None = None
-    cause: Cause | None = None
-    is_closed: threading.Event = field(default_factory=threading.Event)
+
+class _StopRequest(NamedTuple):
+    ending: Ending
+    linger: float
 
 
 class Monitor:
@@ -60,31 +52,33 @@ class Monitor:
         if listener:
             self._loop.add(listener, self._accept)
         self._reporter: Reporter | None = None
-        self._line_sampler: LineSampler | None = None
+        self._timings = TimingOutbox(activity, threshold)
         self._coordinator: Coordinator | None = None
         self._heartbeats: list[Heartbeat] = []
         self._thread = ServiceThread(self._run, "rankwise-monitor")
-        self._is_running = False
         self._is_alert = self._job_has_failed = False
         self._state = self._last_sent = self._probe.identity
         self._sampled_at = self._sent_at = 0.0
-        self._questions: list[_Question] = []
-        self._serials = itertools.count(-1, -1)  # The probe's are positive.
-        self._interruptions: dict[Wait, tuple[float, Decision]] = {}  # with the time that each is due
+        self._questions = Questions(activity, REFUSED_SECONDS + poll_seconds(size) + 1, self._loop.wake)
+        self._interruptions: dict[WaitId, _Interruption] = {}
         self._told: set[str] = set()
         self.obstacle: Cause | None = None
         """Why a wait in torch may never end, once the user has been told. Our own waits for torch then give up."""
         self.all_leave_together = False
         """After `stop`: whether every other rank is known to be leaving right now too."""
-        self._farewell: tuple[Ending, float] | None = None
+        self._stop_request: _StopRequest | None = None
 
     # Before the thread starts
+
+    @property
+    def port(self) -> int:
+        return self._listener.getsockname()[1] if self._listener else 0
 
     def coordinate(self, token: str) -> None:
         self._coordinator = Coordinator(self._loop, self._state.rank, self._size, token, self._threshold)
 
     def report_to(self, coordinator: Contact, connection: socket.socket, own_address: str | None) -> None:
-        listens_at = own_address, self._listener.getsockname()[1] if self._listener else 0
+        listens_at = own_address, self.port
         self._heartbeats.append(Heartbeat(self._loop, coordinator, connection, self._state, listens_at, self._receive))
 
     def report_to_itself(self, coordinator: Contact) -> None:
@@ -96,7 +90,7 @@ class Monitor:
     def start(self, job: Job, settings: Settings) -> None:
         if self._coordinator:
             self._reporter = Reporter(self._loop, self._coordinator, job, self._threshold, settings)
-        self._is_running = True
+        self._questions.can_be_answered = True
         self._thread.start()
 
     # For other threads
@@ -108,13 +102,13 @@ class Monitor:
 
     def explain(self, operation: Operation) -> Cause | None:
         """Why one of our calls has failed, if the job can tell within a few seconds."""
-        return self._ask(_Question(lambda: operation))
+        return self._questions.ask(lambda: operation)
 
     def explain_torch_error(self, error: BaseException) -> Cause | None:
         """The same for a connection error from torch."""
         known: dict[str, Cause | None] = vars(error)  # The excepthook asks, and then the exit.
         if "_rankwise_cause" not in known:
-            known["_rankwise_cause"] = self._ask(_Question(functools.partial(self._probe.failed_call, error)))
+            known["_rankwise_cause"] = self._questions.ask(functools.partial(self._probe.failed_call, error))
         return known["_rankwise_cause"]
 
     def is_news(self, cause: Cause) -> bool:
@@ -125,14 +119,14 @@ class Monitor:
 
     def stop(self, ending: Ending, linger: float) -> None:
         """Tell the job how this rank ends, and wait up to `linger` seconds for the other ranks to end too."""
-        self._farewell = ending, linger
+        self._stop_request = _StopRequest(ending, linger)
         self._loop.wake()
         self._thread.wait_for_end(linger + _SECONDS_TO_STOP)
 
     def leave_to_parent(self) -> None:
         """In a forked child, whose copies of the sockets would hide its parent's death."""
         self.close_sockets()
-        for part in (self._reporter, self._line_sampler, self._probe.worker_stacks):
+        for part in (self._reporter, self._timings, self._probe.worker_stacks):
             if part:
                 part.leave_to_parent()
 
@@ -141,33 +135,23 @@ class Monitor:
             heartbeat.stop_dumps()
         self._loop.close()
 
-    def _ask(self, question: _Question) -> Cause | None:
-        deadline = Deadline(REFUSED_SECONDS + poll_seconds(self._size) + 1)
-        try:
-            self._questions.append(question)
-            self._loop.wake()
-            while self._is_running and deadline.left > 0 and not question.is_closed.wait(0.25):
-                pass
-        finally:
-            self._questions.remove(question)
-        return question.cause
-
     # The thread
 
     def _run(self) -> None:
         try:
-            while self._farewell is None:
+            while self._stop_request is None:
                 self._serve(self._sampled_at + self._sample_interval - self._loop.now)
                 self._beat()
                 self._interrupt_if_due()
-            self._leave(*self._farewell)
+            self._leave(*self._stop_request)
         except Exception as error:  # The sockets stay open, so that the others do not take this rank for dead.
             notify(
-                f"the monitor of rank {self._state.rank} has failed, and is off ({summarize(error)}). The job goes on."
+                f"the monitor of rank {self._state.rank} has failed, and is off ({summarize(error)}). The job goes on. "
+                "Please report this as a bug in rankwise."
             )
         finally:
-            self._is_running = False
-            self._sample_lines(False)
+            self._questions.can_be_answered = False
+            self._timings.sample_lines(False)
             if self._reporter:
                 self._reporter.close()
 
@@ -175,10 +159,17 @@ class Monitor:
     def _sample_interval(self) -> float:
         return min(beat_interval(self._size, self._threshold), policy.SETTLE_SECONDS)
 
+    @property
+    def _is_busy(self) -> bool:
+        """Whether something is under way that no socket will wake the thread for."""
+        if self._questions.are_waiting or self._interruptions:
+            return True
+        if self._coordinator and self._coordinator.is_busy:
+            return True
+        return any(heartbeat.is_reconnecting for heartbeat in self._heartbeats)
+
     def _serve(self, timeout: float) -> None:
-        is_busy = self._questions or self._interruptions or (self._coordinator and self._coordinator.is_busy)
-        is_redialing = any(heartbeat.is_reconnecting for heartbeat in self._heartbeats)
-        self._loop.run_once(min(timeout, _BUSY_TICK) if is_busy or is_redialing else timeout)
+        self._loop.run_once(min(timeout, _BUSY_TICK) if self._is_busy else timeout)
         for heartbeat in self._heartbeats:
             heartbeat.tick()
         if self._coordinator:
@@ -192,14 +183,15 @@ class Monitor:
             accept_all(self._listener, self._coordinator.roster.adopt if self._coordinator else socket.socket.close)
 
     def _beat(self) -> None:
-        now, has_new_question = self._loop.now, self._take_questions()
+        now, has_new_question = self._loop.now, self._questions.review()
         thorough = has_new_question or any(heartbeat.is_polled for heartbeat in self._heartbeats)
         if not thorough and now < self._sampled_at + self._sample_interval:
             return
         state = self._sample(thorough=thorough)
         is_due = now >= self._sent_at + beat_interval(self._size, self._threshold)
         if thorough or is_due or _news_in(state, self._is_alert) != _news_in(self._last_sent, self._is_alert):
-            self._last_sent, self._sent_at, timings = state, now, self._take_timings()
+            self._last_sent, self._sent_at = state, now
+            timings = self._timings.take()
             for heartbeat in self._heartbeats:
                 heartbeat.send(state, timings, thorough=thorough)
         if not any(heartbeat.is_connected for heartbeat in self._heartbeats):
@@ -208,81 +200,42 @@ class Monitor:
     def _sample(self, *, thorough: bool) -> RankState:
         patience = policy.SETTLE_SECONDS if self._is_alert else self._threshold / 2
         state = self._probe.sample(self._loop.now, patience=patience, thorough=thorough)
-        failed = [question.operation for question in self._questions.copy() if question.operation]
+        failed = self._questions.failed_calls
         others = [each for each in state.operations if all(each.group != call.group for call in failed)]
         self._state, self._sampled_at = replace(state, operations=[*failed, *others]), self._loop.now
         return self._state
 
-    def _take_timings(self) -> dict[str, object]:
-        timer, timings = self._activity.timer, dict[str, object]()
-        if timer and timer.times:
-            timings["times"] = [timer.times.popleft() for _ in range(len(timer.times))]
-        if self._line_sampler:
-            timings["lines"] = self._line_sampler.counts()
-        return timings
-
-    def _sample_lines(self, is_wanted: bool) -> None:
-        if sampler := self._line_sampler:
-            self._line_sampler = None
-            sampler.stop()
-        if is_wanted and self._activity.timer:
-            interval = max(_LEAST_SECONDS_BETWEEN_LINES, self._threshold / _LINE_SAMPLES)
-            with contextlib.suppress(RuntimeError):  # No thread is free.
-                self._line_sampler = LineSampler(self._activity.timer, interval)
-
-    def _take_questions(self) -> bool:
-        """Describe the new ones, and answer those whose group has a known failure. Whether any new one is left."""
-        has_new = False
-        for question in self._questions.copy():
-            is_new = question.operation is None
-            operation = question.operation = question.operation or replace(
-                question.describe(), serial=next(self._serials)
-            )
-            if cause := self._activity.failures.get(operation.group):
-                self._answer(question, cause)
-            has_new |= is_new and cause is None
-        return has_new
-
-    def _answer(self, question: _Question, cause: Cause | None) -> None:
-        if cause and question.operation and question.operation.group and question.operation.surely_waits:
-            cause = self._activity.failures.setdefault(question.operation.group, cause)
-        question.cause = cause
-        question.is_closed.set()
-
     def _decide_alone(self) -> None:
         """With no coordinator, a rank knows only itself, and how the coordinators' ranks have ended."""
-        ended = {state.rank: state for each in self._heartbeats if (state := each.coordinators_end)}
+        ended = {state.rank: state for each in self._heartbeats if (state := each.coordinators_final_state)}
         unconfirmed = {each.coordinator.rank for each in self._heartbeats if each.is_reconnecting}
         self._is_alert |= bool(ended)
         snapshot = Snapshot(self._size, ended | {self._state.rank: self._state}, list(ended), unconfirmed)
         for _, operation, decision in policy.decide(snapshot, self._threshold):
             if operation.error != "timeout":  # It would blame every rank that it cannot hear.
                 self._carry_out(operation.identity, decision)
-        for question in self._questions.copy():
-            if question.operation and not unconfirmed:
-                question.is_closed.set()
+        if not unconfirmed:
+            self._questions.give_up()
 
     def _receive(self, message: dict[str, Any]) -> None:
         self._is_alert |= bool(message.get("alert"))
         self._job_has_failed |= "failed" in message
         self.all_leave_together |= bool(message.get("together"))
         if "sample_lines" in message:
-            self._sample_lines(message["sample_lines"])
+            self._timings.sample_lines(message["sample_lines"])
         if decision := message.get("decision"):
-            thread, group, serial = message["wait"]
-            self._carry_out((thread, group, serial), Decision(**{**decision, "cause": Cause(**decision["cause"])}))
+            cause = Cause(**decision["cause"])
+            self._carry_out(WaitId(*message["wait"]), Decision(**{**decision, "cause": cause}))
 
-    def _carry_out(self, wait: Wait, decision: Decision) -> None:
+    def _carry_out(self, wait: WaitId, decision: Decision) -> None:
         if decision.action == "answer":
-            for question in self._questions.copy():
-                if question.operation and question.operation.identity == wait:
-                    self._answer(question, decision.cause)
+            self._questions.answer(wait, decision.cause)
         elif decision.action == "announce":
             for operation in self._state.operations:
                 if operation.identity == wait:
                     self._announce(operation, decision.cause, is_sure=decision.is_sure)
         elif wait not in self._interruptions or decision.peers is None:
-            self._interruptions[wait] = self._loop.now + decision.delay, decision
+            self._interruptions[wait] = _Interruption(self._loop.now + decision.delay, decision)
 
     def _interrupt_if_due(self) -> None:
         for wait, (due, decision) in list(self._interruptions.items()):
@@ -309,15 +262,15 @@ class Monitor:
         self.obstacle = cause
 
     def _leave(self, ending: Ending, linger: float) -> None:
-        farewell = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)
+        final_state = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)
         for heartbeat in self._heartbeats:
-            heartbeat.send(farewell, {}, thorough=True)
+            heartbeat.send(final_state, {}, thorough=True)
         leave_at = self._loop.now + linger
         while self._loop.now < leave_at and not self._job_is_over():
             self._serve(_BUSY_TICK)
         if self._coordinator:
             self._accept()
-            self.all_leave_together |= self._coordinator.close(farewell)
+            self.all_leave_together |= self._coordinator.close(final_state)
         for heartbeat in self._heartbeats:
             heartbeat.close()
         if self._probe.worker_stacks:
@@ -329,7 +282,7 @@ class Monitor:
             return True
         if self._coordinator:
             return self._coordinator.all_have_ended
-        return all(heartbeat.coordinators_end for heartbeat in self._heartbeats)
+        return all(heartbeat.coordinators_final_state for heartbeat in self._heartbeats)
 
 
 def _news_in(state: RankState, is_alert: bool) -> object:

@@ -1,7 +1,6 @@
 """Python stacks, cut down to the lines that a user would look for."""
 
 import functools
-import itertools
 import os
 import re
 import traceback
@@ -58,7 +57,9 @@ def before_debugger(frames: Sequence[Frame]) -> list[Frame]:
     """The program's part of a stack that has stopped in a debugger, and all of any other."""
     if not any(function == "interaction" and file.endswith(_PDB) for file, _, function in frames):
         return list(frames)
-    return list(itertools.takewhile(lambda frame: frame[2] not in ("trace_dispatch", "interaction"), frames))
+    functions = [function for _, _, function in frames]
+    first = min(functions.index(name) for name in ("trace_dispatch", "interaction") if name in functions)
+    return list(frames[:first])
 
 
 def traceback_outside_rankwise(error: BaseException) -> str:
@@ -77,11 +78,12 @@ def frame_in_dump(line: str) -> Frame | None:
 
 def condense(frames: Sequence[Frame]) -> list[str]:
     """The user's own frames, then the innermost of the libraries that they called."""
+    files = [file for file, _, _ in frames]
     # "<string>" is the `python -c` with which multiprocessing starts a process.
-    own = [index for index, (file, _, _) in enumerate(frames) if _library(file) is None and file != "<string>"]
-    ours = [index for index, (file, _, _) in enumerate(frames) if _library(file) == "rankwise"]
+    own = [index for index, file in enumerate(files) if _library(file) is None and file != "<string>"]
+    ours = [index for index, file in enumerate(files) if _library(file) == "rankwise"]
     inner = list(frames[max(own + ours, default=-1) + 1 :])
-    if ours and frames[ours[-1]][0].startswith(_MONITOR):  # It is only asking why its call failed.
+    if ours and files[ours[-1]].startswith(_MONITOR):  # It is only asking why its call failed.
         inner = []
     shown = [frames[index] for index in own[-5:]] + inner[-2 if own else -5 :]
     return [f"{_short(file)}:{line} in {function}" for file, line, function in shown]
@@ -90,12 +92,16 @@ def condense(frames: Sequence[Frame]) -> list[str]:
 def site(frames: Sequence[Frame]) -> str:
     """The line that called into rankwise or torch, as in "train.py:88"."""
     index = index_of_site(frames)
-    return "an unknown line" if index is None else f"{_short(frames[index][0])}:{frames[index][1]}"
+    if index is None:
+        return "an unknown line"
+    file, line, _ = frames[index]
+    return f"{_short(file)}:{line}"
 
 
 def index_of_site(frames: Sequence[Frame]) -> int | None:
     for index in reversed(range(len(frames))):
-        if _library(frames[index][0]) not in ("rankwise", "torch", "python"):
+        file, _, _ = frames[index]
+        if _library(file) not in ("rankwise", "torch", "python"):
             return index
     return None
 

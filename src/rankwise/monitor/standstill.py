@@ -16,7 +16,7 @@ class Notice(NamedTuple):
 
 
 def notice_of_standstill(snapshot: Snapshot, threshold: float, *, is_first: bool) -> Notice | None:
-    """It cannot be told from long honest work, so it claims no fault."""
+    """A long computation looks the same, so the notice claims no fault."""
     seconds = diagnosis.seconds_without_progress(snapshot)
     if seconds < threshold or _someone_waits(snapshot, threshold):
         return None
@@ -51,13 +51,13 @@ def is_stalled(snapshot: Snapshot, seconds: float) -> bool:
 
 
 def _all_stand_still(places: list[overview.Place], first: Thread, seconds: float) -> Notice:
-    lead, comfort = f"no rank has moved for {seconds:.0f} s", "That is fine if this step takes so long."
+    lead, note = f"no rank has moved for {seconds:.0f} s", "That is fine if this step takes so long."
     lines = text.describe_places(places, is_stalled=True)
     running = [place for place in places if place.kind != "finished"]
     if len(running) > 1 or running[0].workers:
-        return Notice(first.site, "\n".join([f"{lead}. {comfort}", *lines]))
+        return Notice(first.site, "\n".join([f"{lead}. {note}", *lines]))
     who = "all" if len(places) == 1 else "all that still run"
-    return Notice(first.site, f"{lead}: {who} are at {_place_of(first)}. {comfort}")
+    return Notice(first.site, f"{lead}: {who} are at {_place_of(first)}. {note}")
 
 
 def _place_of(thread: Thread) -> str:

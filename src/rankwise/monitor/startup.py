@@ -35,7 +35,7 @@ def start_monitor(
             listener = listen(meeting.address, 0) if size > 1 else None
             monitor = Monitor(rank, size, threshold, activity, listener)
             if rank in coordinators:
-                host, port = socket.gethostname(), listener.getsockname()[1] if listener else 0
+                host, port = socket.gethostname(), monitor.port
                 contact = Contact(rank, host, os.getpid(), meeting.address or host, port, os.urandom(16).hex())
                 monitor.coordinate(contact.token)
     except OSError as error:
@@ -62,7 +62,10 @@ def _connect(monitor: Monitor, rank: int, coordinator: Contact, own_address: str
         connection = socket.create_connection((coordinator.address, coordinator.port), _SECONDS_TO_CONNECT)
         monitor.report_to(coordinator, connection, own_address)
     except OSError as error:
-        notify(f"rank {rank} cannot send heartbeats to {coordinator.address} ({error}); reports will lack it.")
+        notify(
+            f"rank {rank} cannot send heartbeats to {coordinator.address} ({error}), so reports may not show this "
+            f"rank. The job goes on. Check whether a firewall blocks port {coordinator.port} there."
+        )
 
 
 def _describe_job(coordinators: Sequence[Contact], size: int, nodes: int) -> Job:

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from rankwise import torch_internals
 from rankwise.torch_internals import RecordedCall
 
-Marks = tuple[int, int]
+Progress = tuple[int, int]
+"""Marks of the call that a backend has last started, and of the one that it has last finished."""
 
 
 class GroupFacts(NamedTuple):
@@ -95,11 +96,11 @@ class Recorder:
     """gloo's flight recorder. Its summary is cheap, but its entries are not, so they are read only when needed."""
 
     def __init__(self) -> None:
-        self.progress: Mapping[int, Marks] = {}
+        self.progress: Mapping[int, Progress] = {}
         self.last: dict[str, RecordedCall] = {}
         """By torch's name of the group, the most recent last. As of the last `read_entries`."""
         self._unfinished: list[RecordedCall] = []
-        self._progress_when_read: Mapping[int, Marks] = {}
+        self._progress_when_read: Mapping[int, Progress] = {}
 
     def read_progress(self) -> None:
         self.progress = torch_internals.gloo_progress()
@@ -116,7 +117,8 @@ class Recorder:
             self.last.pop(call.group_name, None)
             self.last[call.group_name] = call
         # A group that was destroyed leaves entries under a name that the next default group takes again.
-        self._unfinished = [c for c in calls if not c.is_done and c.backend_id == self.last[c.group_name].backend_id]
+        current = (call for call in calls if call.backend_id == self.last[call.group_name].backend_id)
+        self._unfinished = [call for call in current if not call.is_done]
 
     def unfinished(self) -> list[RecordedCall]:
         """Of each thread on each group, the first, which holds up the rest."""

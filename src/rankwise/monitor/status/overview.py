@@ -67,6 +67,8 @@ class Overview:
 
 
 class _Spot(NamedTuple):
+    """What the ranks of one place have in common."""
+
     kind: Kind
     text: str
     threads: tuple[str, ...] = ()
@@ -97,10 +99,9 @@ def places_in(snapshot: Snapshot) -> list[Place]:
     def by_size(spot: _Spot) -> tuple[int, bool]:
         return -len(by_spot[spot]), spot.kind != "waiting"
 
-    spots = sorted(by_spot, key=by_size)
-    kept = (
-        spots[:1] + sorted(spots[1:], key=lambda spot: culprit_first(spot.kind, len(by_spot[spot])))[: _MOST_PLACES - 1]
-    )
+    most_common, *others = sorted(by_spot, key=by_size)
+    others.sort(key=lambda spot: culprit_first(spot.kind, len(by_spot[spot])))
+    kept = [most_common, *others[: _MOST_PLACES - 1]]
     places = [_place(spot, by_spot.pop(spot), snapshot) for spot in sorted(kept, key=by_size)]
     if rest := [rank for ranks in by_spot.values() for rank in ranks]:
         places.append(Place(runs_of(rest), "working", "elsewhere"))
@@ -134,7 +135,9 @@ def _place(spot: _Spot, ranks: Sequence[int], snapshot: Snapshot) -> Place:
     if first is None:
         return Place(runs_of(ranks), spot.kind, spot.text)
     thread = diagnosis.thread_for(first, "")
-    stack = first.ending.stack if first.ending and first.ending.stack else thread.stack if thread else ()
+    stack = thread.stack if thread else ()
+    if first.ending and first.ending.stack:
+        stack = first.ending.stack
     hosts = {snapshot.states[rank].host for rank in ranks}
     return Place(
         runs_of(ranks), spot.kind, spot.text, first.host, len(hosts), first.pid, stack, spot.threads, first.workers
@@ -180,9 +183,8 @@ def _activity(thread: Thread, operation: Operation | None) -> tuple[Kind, str]:
 
 def _spot_of_ending(ending: Ending) -> _Spot:
     if ending.cause:
-        return _Spot(
-            "finished", f"ended because of {name_ranks(ending.cause.ranks) if ending.cause.ranks else 'a failed call'}"
-        )
+        reason = name_ranks(ending.cause.ranks) if ending.cause.ranks else "a failed call"
+        return _Spot("finished", f"ended because of {reason}")
     if ending.kind == "raised":
         return _Spot("failed", f"raised {_first_line(ending.error)}")
     if ending.kind == "vanished":

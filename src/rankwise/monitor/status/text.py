@@ -15,14 +15,15 @@ SECONDS_TO_STALL = 3.0
 
 def describe(overview: Overview, age: float, *, is_silent: bool) -> str:
     """`age` is that of the facts, in seconds."""
-    lines = [
-        f"{name_job(overview.job)}, {_describe_state(overview, age, is_silent)}",
-        *overview.cause.split("\n")[: _MOST_LINES_OF_CAUSE if overview.cause else 0],
-        *(describe_places(overview.places, _is_stalled(overview)) if overview.state != "finished" else ()),
-        *_describe_speed(overview, is_past=is_silent or overview.state != "running" or _is_stalled(overview)),
-        *_describe_memory(overview),
-    ]
-    if overview.state == "running" and not is_silent:
+    is_running, is_stalled = overview.state == "running" and not is_silent, _is_stalled(overview)
+    lines = [f"{name_job(overview.job)}, {_describe_state(overview, age, is_silent)}"]
+    if overview.cause:
+        lines += overview.cause.split("\n")[:_MOST_LINES_OF_CAUSE]
+    if overview.state != "finished":
+        lines += describe_places(overview.places, is_stalled)
+    lines += _describe_speed(overview, is_past=is_stalled or not is_running)
+    lines += _describe_memory(overview)
+    if is_running:
         lines.append(f"These facts are {duration(age)} old.")
     return "\n".join(map(printable, lines))
 
@@ -33,7 +34,7 @@ def name_job(job: Job) -> str:
 
 
 def describe_places(places: Sequence[Place], is_stalled: bool) -> list[str]:
-    """The place with the most ranks, and then the odd ones out, with their details."""
+    """The place with the most ranks, and then those that differ from it, with their details."""
     usual, *odd = places
     odd.sort(key=lambda place: (place.text == "elsewhere", culprit_first(place.kind, _rank_count(place))))
     shown, hidden = odd[: _MOST_PLACES - 1], odd[_MOST_PLACES - 1 :]

@@ -24,6 +24,8 @@ class StatusWriter:
         self._newest: Entry | None = None
         self._has_news = threading.Event()
         self._busy_since: float | None = None
+        self._request = ""
+        self._requested_at: float | None = None  # until the request is dealt with
         self._thread = ServiceThread(self._run, "rankwise-status")
         self._thread.start()
 
@@ -44,23 +46,27 @@ class StatusWriter:
                 folder.remove_old_jobs(folder.status_folder(self._root))
             self._busy_since = None
         written: Entry | None = None
-        request, requested_at = "", None
         while written is None or written.interval:
             self._has_news.wait(_SECONDS_BETWEEN_LOOKS)
             self._has_news.clear()
             self._busy_since = time.monotonic()
             before, written = written, self._newest
-            with contextlib.suppress(OSError, RuntimeError, ValueError):  # Full, read-only or missing: it may mend.
+            with contextlib.suppress(OSError, RuntimeError, ValueError):  # Full, read-only or missing, maybe briefly.
                 own = folder.job_folder(folder.status_folder(self._root), self._job_id)
                 if written and written is not before:
                     folder.write_entry(own / (folder.FIRST if self._is_first else folder.SECOND), written)
-                if (word := folder.read_request(own)) not in ("", request):
-                    request, requested_at = word, time.monotonic()
-                if requested_at and (self._is_first or time.monotonic() >= requested_at + _SECONDS_FOR_THE_FIRST):
-                    requested_at = None
-                    if self._is_first or not _first_has_answered(own, request):
-                        self._on_request(request)
+                self._look_for_request(own)
             self._busy_since = None
+
+    def _look_for_request(self, own: Path) -> None:
+        if (word := folder.read_request(own)) not in ("", self._request):
+            self._request, self._requested_at = word, time.monotonic()
+        if self._requested_at is None:
+            return
+        if self._is_first or time.monotonic() >= self._requested_at + _SECONDS_FOR_THE_FIRST:
+            self._requested_at = None
+            if self._is_first or not _first_has_answered(own, self._request):
+                self._on_request(self._request)
 
 
 def _first_has_answered(own: Path, request: str) -> bool:

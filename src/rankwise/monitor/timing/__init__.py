@@ -1,1 +1,4 @@
-"""Which rank slows the job down: hooks -> timer -> tracker -> balance (pure), and lines for where its time goes."""
+"""Which rank slows the job down: hooks -> timer -> outbox -> tracker -> balance (pure).
+
+lines.py finds where its time goes.
+"""

@@ -18,6 +18,9 @@ _WORTH_A_MENTION = 0.05
 _MOST_OF_THE_LOSS = 0.75
 _BEYOND_CHANCE = 4.5  # In standard deviations. Even work gets there less than once in 20,000 times.
 
+Culprit = tuple[str, int | None]
+"""A host, and one of its ranks or None for all."""
+
 
 class Step(NamedTuple):
     """One timed step of the whole job."""
@@ -45,17 +48,21 @@ class Balance:
     line: str = ""
     """Where its extra time goes, if that is known."""
 
+    @property
+    def culprit(self) -> Culprit:
+        return self.host, self.rank
+
 
 def compare(times: Mapping[int, StepTime], hosts: Mapping[int, str]) -> Step | None:
     """One step of all ranks. None if they have not waited equally often, and so cannot be compared."""
     counts = {time.waits for time in times.values()}
     if len(counts) > 1 or counts == {0}:
         return None
-    (least, rank), *others = sorted((time.waited, rank) for rank, time in times.items())
+    (least, rank), (second_least, _), *_ = sorted((time.waited, rank) for rank, time in times.items())
     elsewhere = min((time.waited for other, time in times.items() if hosts[other] != hosts[rank]), default=0)
     at_home = max(time.waited for other, time in times.items() if hosts[other] == hosts[rank])
     seconds, waited = fmean(time.seconds for time in times.values()), fmean(time.waited for time in times.values())
-    return Step(seconds, waited - least, rank, others[0][0] - least, hosts[rank], max(0, elsewhere - at_home))
+    return Step(seconds, waited - least, rank, second_least - least, hosts[rank], max(0, elsewhere - at_home))
 
 
 def assess(steps: Sequence[Step]) -> Balance | None:
@@ -68,8 +75,8 @@ def assess(steps: Sequence[Step]) -> Balance | None:
 
 def suspect(steps: Sequence[Step]) -> Balance | None:
     """The rank or host that has caused most of the loss, if there is one."""
-    by_rank: dict[tuple[str, int | None], float] = collections.defaultdict(float)
-    by_host: dict[tuple[str, int | None], float] = collections.defaultdict(float)
+    by_rank: dict[Culprit, float] = collections.defaultdict(float)
+    by_host: dict[Culprit, float] = collections.defaultdict(float)
     for step in steps:
         by_rank[step.host, step.rank] += step.rank_lead
         by_host[step.host, None] += step.host_lead
@@ -77,7 +84,8 @@ def suspect(steps: Sequence[Step]) -> Balance | None:
     losses = by_host if is_whole_host else by_rank
     if not any(losses.values()):
         return None
-    (host, rank), loss = max(losses.items(), key=lambda item: item[1])
+    host, rank = max(losses, key=losses.__getitem__)
+    loss = losses[host, rank]
     if loss < _MOST_OF_THE_LOSS * sum(losses.values()):
         return None
     leads = _leads(Balance(0, host, rank), steps)

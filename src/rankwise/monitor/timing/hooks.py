@@ -23,7 +23,7 @@ from rankwise.monitor.timing.timer import StepEnd, StepTimer
 class TorchHooks:
     def __init__(self, timer: StepTimer, *, times_waits: bool) -> None:
         self._timer, self._undo = timer, contextlib.ExitStack()
-        self._leader: int | None = None  # the id of the optimizer whose steps count
+        self._counted_optimizer: int | None = None  # by id
         self._other_optimizers: set[int] = set()  # those that have stepped since it did
         self._watched: weakref.WeakSet[Module] = weakref.WeakSet()
         self._looks_for_fsdp = times_waits
@@ -46,10 +46,10 @@ class TorchHooks:
 
     def _count_step(self, optimizer: int) -> None:
         """A step with several optimizers is one step."""
-        if optimizer != self._leader and optimizer not in self._other_optimizers:
+        if optimizer != self._counted_optimizer and optimizer not in self._other_optimizers:
             self._other_optimizers.add(optimizer)
             return
-        self._leader = optimizer
+        self._counted_optimizer = optimizer
         self._other_optimizers.clear()
         if self._looks_for_fsdp and torch_internals.fsdp_is_loaded():  # It takes a second to import.
             self._looks_for_fsdp = False

@@ -1,5 +1,6 @@
 """At which lines a rank spends its time. Only a rank that seems slow is sampled, and one to compare it with."""
 
+import collections
 import random
 import sys
 import threading
@@ -30,7 +31,7 @@ class LineSampler:
         _change_switch_interval(_USUAL_SWITCH_INTERVAL, _SHORT_SWITCH_INTERVAL)
 
     def counts(self) -> LineCounts:
-        most_seen = sorted(self._seconds_at.copy().items(), key=lambda item: -item[1])[:_MOST_LINES]
+        most_seen = collections.Counter(self._seconds_at.copy()).most_common(_MOST_LINES)
         samples, total = self._samples, self._seconds
         return LineCounts(samples, {line: round(samples * seconds / total) for line, seconds in most_seen})
 

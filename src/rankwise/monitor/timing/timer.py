@@ -11,7 +11,7 @@ import itertools
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,16 @@ class StepEnd(enum.IntEnum):
     RANKWISE_CALL = 0
     BACKWARD = 1
     OPTIMIZER = 2
+
+
+class _StepCount(NamedTuple):
+    time: float
+    steps: int
+
+
+class _TimedStep(NamedTuple):
+    number: int
+    marks: list[Any]
 
 
 class StepTimer:
@@ -54,8 +64,8 @@ class StepTimer:
         self._module: Any = None if device.index is None else torch.get_device_module(device)
         self._least_interval = self._interval = interval
         self._marks: list[Any] | None = None  # Of a timed step: its start, and each wait's start and end.
-        self._unread: collections.deque[tuple[int, list[Any]]] = collections.deque()
-        self._counts: collections.deque[tuple[float, int]] = collections.deque(maxlen=_SECONDS_OF_RATE)
+        self._unread: collections.deque[_TimedStep] = collections.deque()
+        self._counts: collections.deque[_StepCount] = collections.deque(maxlen=_SECONDS_OF_RATE)
         self._share_to_time = 0.0
         self._number = self._restarts = 0  # The step's number is the same on all ranks.
         self._main_thread = threading.main_thread().ident
@@ -102,11 +112,11 @@ class StepTimer:
             self._counts.clear()
         self._mark()
         if marks := self._marks:
-            self._unread.append((self._number, marks))
+            self._unread.append(_TimedStep(self._number, marks))
         self.steps += 1
         self._number += 1
         now = time.monotonic()
-        if not self._counts or now >= self._counts[-1][0] + 1:
+        if not self._counts or now >= self._counts[-1].time + 1:
             self._update_figures(now)
         if self._unread:
             self._read_marks()
@@ -115,8 +125,9 @@ class StepTimer:
         self._mark()
 
     def _update_figures(self, now: float) -> None:
-        self._counts.append((now, self.steps))
-        spans = sorted((end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(self._counts))
+        self._counts.append(_StepCount(now, self.steps))
+        pairs = itertools.pairwise(self._counts)
+        spans = sorted((end.time - start.time, end.steps - start.steps) for start, end in pairs)
         if spans := spans[:-1] or spans:  # The longest may hold an evaluation.
             rate = sum(steps for _, steps in spans) / sum(seconds for seconds, _ in spans)
             # A pipeline's first stage ends last in every step, and we do not see for whom it has waited.
@@ -148,7 +159,7 @@ class StepTimer:
 
     def _read_marks(self) -> None:
         try:
-            while self._unread and self._have_passed(self._unread[0][1]):
+            while self._unread and self._have_passed(self._unread[0].marks):
                 step, marks = self._unread.popleft()
                 times = [marks[0].elapsed_time(mark) / 1000 for mark in marks] if self._module else marks
                 waits = [end - start for start, end in zip(times[1:-1:2], times[2::2], strict=False)]

@@ -2,13 +2,14 @@
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from rankwise.monitor.records import LineCounts, StepTime
 from rankwise.monitor.timing import balance
-from rankwise.monitor.timing.balance import Balance, Step
+from rankwise.monitor.timing.balance import Balance, Culprit, Step
 
 _PERIODS = 3  # in `stall_warning`
 _FEWEST_STEPS = 8  # in a period
@@ -42,8 +43,8 @@ class Tracker:
         self._steps: list[Step] = []  # since the last period
         self._period_start = 0.0
         self._lines: dict[int, LineCounts] = {}
-        self._suspect: tuple[str, int | None] | None = None
-        self._reported: dict[tuple[str, int | None], str] = {}  # with the line
+        self._suspect: Culprit | None = None
+        self._reported: dict[Culprit, str] = {}  # with the line
 
     def add(self, rank: int, host: str, times: Sequence[StepTime], lines: LineCounts | None) -> None:
         self._hosts[rank] = host
@@ -60,7 +61,7 @@ class Tracker:
     def balance(self) -> Balance | None:
         """Of about the last `stall_warning`."""
         found = balance.assess([*_steps_in([*self._periods][-_PERIODS:]), *self._steps])
-        return found and replace(found, line=self._reported.get((found.host, found.rank), ""))
+        return found and replace(found, line=self._reported.get(found.culprit, ""))
 
     def review(self, now: float) -> Finding | None:
         """Call it often. Each slow rank or host is returned once."""
@@ -72,7 +73,7 @@ class Tracker:
         self._steps, self._period_start = [], now
         finding = self._lasting()
         if finding:
-            self._reported[finding.slow.host, finding.slow.rank] = finding.slow.line
+            self._reported[finding.slow.culprit] = finding.slow.line
         self._choose_sampled()
         return finding
 
@@ -80,29 +81,32 @@ class Tracker:
         """It must be slow in one period more than are needed, since it may have become so in the middle of that one."""
         recent = [*self._periods][-_PERIODS:]
         slow = balance.suspect(_steps_in(recent))
-        if slow is None or (slow.host, slow.rank) in self._reported:
+        if slow is None or slow.culprit in self._reported:
             return None
         costly = _last_costly(slow, self._periods)
         if len(costly) <= _PERIODS or not balance.is_beyond_chance(slow, _steps_in(costly)):
             return None
         counts = [self._lines[rank] for rank in self.sampled if rank in self._lines]
-        if self._suspect == (slow.host, slow.rank) and len(counts) == 2:
-            slow = replace(slow, line=balance.extra_line(counts[0], counts[1], slow.cost))
+        if self._suspect == slow.culprit and len(counts) == 2:
+            of_slow, of_usual = counts
+            slow = replace(slow, line=balance.extra_line(of_slow, of_usual, slow.cost))
         return Finding(slow, sum(period.seconds for period in costly[:-1]))
 
     def _choose_sampled(self) -> None:
         steps = self._periods[-1].steps
         slow = balance.suspect(steps)
-        if slow is None or slow.cost <= balance.WORTH_A_REPORT or (slow.host, slow.rank) in self._reported:
+        if slow is None or slow.cost <= balance.WORTH_A_REPORT or slow.culprit in self._reported:
             self._suspect, self.sampled, self._lines = None, (), {}
-        elif self._suspect != (slow.host, slow.rank):
+        elif self._suspect != slow.culprit:
             ranks = self.ranks_of(slow)
-            slowest = collections.Counter(step.rank for step in steps if step.rank in ranks).most_common(1)[0][0]
+            slowest = statistics.mode(step.rank for step in steps if step.rank in ranks)
             usual = max(self._hosts.keys() - ranks)  # Rank 0 often has more to do.
-            self._suspect, self.sampled, self._lines = (slow.host, slow.rank), (slowest, usual), {}
+            self._suspect, self.sampled, self._lines = slow.culprit, (slowest, usual), {}
 
     def ranks_of(self, slow: Balance) -> set[int]:
-        return _ranks_on(slow.host, self._hosts) if slow.rank is None else {slow.rank}
+        if slow.rank is not None:
+            return {slow.rank}
+        return {rank for rank, host in self._hosts.items() if host == slow.host}
 
 
 def _steps_in(periods: Sequence[Period]) -> list[Step]:
@@ -116,7 +120,3 @@ def _last_costly(slow: Balance, periods: Sequence[Period]) -> list[Period]:
         return balance.cost_of(slow, period.steps) > balance.WORTH_A_REPORT
 
     return [*itertools.takewhile(is_costly, reversed(periods))]
-
-
-def _ranks_on(host: str, hosts: Mapping[int, str]) -> set[int]:
-    return {rank for rank, own in hosts.items() if own == host}

@@ -1,0 +1,197 @@
+"""The torch.distributed calls that this rank has not finished, whoever has made them: the user, DDP or a library.
+
+No one source shows them all. They come from the flight recorders, the groups' counters, and the threads' stacks.
+"""
+
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rankwise import torch_internals
+from rankwise.monitor import stacks, threads
+from rankwise.monitor.records import Operation
+from rankwise.monitor.stopwatch import Stopwatch
+from rankwise.monitor.threads import ThreadSample
+from rankwise.monitor.torch_groups import GroupFacts, Recorder, TorchGroups
+from rankwise.torch_internals import CallArguments, RecordedCall
+
+_SOME_CALL = "a torch.distributed call"
+
+
+class Moment(NamedTuple):
+    """This process at one sample. Do not keep it: the threads' samples would keep groups alive."""
+
+    now: float
+    groups: Sequence[GroupFacts]
+    samples: dict[int, ThreadSample]
+    still_since: Mapping[int, float]
+    """By thread: since when it has been at the same instruction."""
+
+    def locate(self, operation: Operation, thread: int, since: float) -> Operation:
+        """Add the thread, its line, and the time that it has waited."""
+        site = stacks.site(threads.whole_stack(self.samples, thread))
+        seconds = round(self.now - since, 2)
+        return replace(operation, thread=thread, site=site, seconds=seconds, serial=round(since * 1000))
+
+
+class TorchCalls:
+    """For the monitor's thread alone. Each sample begins with `read_recorder`."""
+
+    def __init__(self, rank: int, groups: TorchGroups, stopwatch: Stopwatch) -> None:
+        self._rank, self._groups, self._stopwatch = rank, groups, stopwatch
+        self._recorder = Recorder()
+        self._unchanged_since: dict[int, float] = {}  # by gloo backend: since it has started or finished a call
+
+    def read_recorder(self, patience: float, thorough: bool) -> None:
+        """Its entries are costly. Unless `thorough`, they are read only for a call that has taken `patience`."""
+        recorder, self._unchanged_since = self._recorder, {}
+        recorder.read_progress()
+        for backend_id, (started, done) in recorder.progress.items():
+            since = self._unchanged_since[backend_id] = self._stopwatch.since("backend", backend_id, started, done)
+            is_overdue = started != done and self._stopwatch.now - since >= patience
+            if thorough or (is_overdue and not recorder.is_current(backend_id)):
+                recorder.read_entries()
+
+    def calling_threads(self) -> set[int]:
+        """Those that have started an unfinished gloo collective."""
+        return {call.thread for call in self._recorder.unfinished()}
+
+    def counts(self, groups: Sequence[GroupFacts], *, exact: bool) -> dict[str, int]:
+        """By group: how many collectives this rank has started."""
+        counts = {}
+        for group in groups:
+            if group.started is not None:
+                last = self._recorder.last.get(group.torch_name) if exact and group.is_gloo else None
+                counts[group.name] = min(group.started, last.number) if last else group.started
+        return counts
+
+    def callers(self, groups: Sequence[GroupFacts]) -> dict[str, int]:
+        """By group: the thread that has started the last collective."""
+        recorded = self._recorder.last
+        known = (group for group in groups if group.is_gloo and group.torch_name in recorded)
+        return {group.name: recorded[group.torch_name].thread for group in known}
+
+    def recorded(self, moment: Moment) -> Iterator[Operation]:
+        """The unfinished collectives in gloo's flight recorder."""
+        by_name = {group.torch_name: group for group in moment.groups if group.is_gloo}
+        for call in self._recorder.unfinished():
+            # The thread that started it may have ended, or may be autograd's, which shows no Python.
+            thread = call.thread if call.thread in moment.samples else threading.main_thread().ident or 0
+            if call.group_name in by_name and thread in moment.samples:
+                name = torch_internals.waiting_call(moment.samples[thread].frames)
+                operation = self._operation(name or f"an asynchronous {call.name}", by_name[call.group_name])
+                operation = replace(_numbered(operation, call), is_asynchronous=not name)
+                since = max(self._unchanged_since[call.backend_id], moment.still_since[thread])
+                yield moment.locate(operation, thread, since)
+
+    def unrecorded(self, moment: Moment, thread: int, *, is_working: bool, patience: float) -> Iterator[Operation]:
+        """What gloo's flight recorder does not show: sends and receives, new groups, and calls on other backends.
+
+        `is_working` says that this is the thread that runs the program.
+        """
+        sample = moment.samples[thread]
+        name, arguments = torch_internals.waiting_call(sample.frames), sample.arguments
+        candidates = [group for group in moment.groups if not (group.is_gloo and self._recorder.progress)]
+
+        def since(group: GroupFacts | None) -> float:
+            mark = (group.name, group.started) if group else ("groups", len(moment.groups))
+            return max(moment.still_since[thread], self._stopwatch.since(*mark))
+
+        def located(operation: Operation, group: GroupFacts | None) -> Operation:
+            return moment.locate(operation, thread, since(group))
+
+        if name and arguments and arguments.group is None:  # It makes a group.
+            yield located(self._operation(name, None, arguments.peers), None)
+            return
+        if name and arguments and arguments.group:
+            backends = self._groups.facts_of(arguments.group)
+            if arguments.peers is not None:  # It sends or receives.
+                if backends and is_working:  # Another thread may listen for messages for as long as the job runs.
+                    yield located(self._operation(name, backends[0], arguments.peers), backends[0])
+                return
+            names = {group.name for group in candidates}
+            candidates = [group for group in backends if group.name in names]
+            if len(backends) == len(candidates) == 1:
+                yield located(_counted(self._operation(name, backends[0]), backends[0]), backends[0])
+                return
+        for group in candidates:
+            # gloo blocks only inside torch. nccl's calls return at once, so the wait for them can be on any line.
+            may_wait_here = name or (is_working and not group.is_gloo)
+            if group.started and may_wait_here:
+                is_overdue = moment.now - since(group) >= patience
+                if operation := self._last_collective(name, group, is_overdue):
+                    yield located(operation, group)
+
+    def failed(self, error: BaseException) -> Operation:
+        """The call in which torch has raised a connection error. After `work.wait()`, its group is not known."""
+        frames, seconds = stacks.frames_of_error(error), torch_internals.seconds_waited(error)
+        name = torch_internals.waiting_call(frames)
+        arguments = torch_internals.call_arguments(stacks.chain_of_error(error))
+        self._recorder.read_progress()
+        self._recorder.read_entries()
+        recorded = self._recorder.last
+
+        is_on_unknown_group = name and not arguments
+        if is_on_unknown_group and not recorded and seconds is not None:  # A timeout, with no flight recorder.
+            in_use = [group for group in self._groups.all() if group.started]
+            if len(in_use) == 1:
+                last = self._last_collective(name, in_use[0], is_overdue=False)
+                assert last is not None
+                return replace(last, site=stacks.site(frames), seconds=seconds, error="timeout")
+
+        is_from_gloo = torch_internals.is_from_gloo(error)
+        group = next((each for each in self._backends_of_call(name, arguments) if each.is_gloo == is_from_gloo), None)
+        peers = arguments.peers if arguments else None
+        operation = self._operation(name or _SOME_CALL, group, peers)
+        if group and peers is None:
+            call = recorded.get(group.torch_name) if group.is_gloo else None
+            operation = _numbered(operation, call) if call else _counted(operation, group)
+        return replace(
+            operation,
+            site=stacks.site(frames),
+            seconds=seconds or 0,
+            error="closed" if seconds is None else "timeout",
+            is_asynchronous=not arguments and len(recorded) > 1,  # Another group's call may be the one that failed.
+        )
+
+    def _backends_of_call(self, name: str | None, arguments: CallArguments | None) -> list[GroupFacts]:
+        if arguments and arguments.group:
+            return self._groups.facts_of(arguments.group)
+        if name and not arguments:  # As in backward: the stack does not tell the group, but its call was the last.
+            last_used = next(reversed(self._recorder.last), None)
+            return [group for group in self._groups.all() if group.torch_name == last_used]
+        return []
+
+    def _last_collective(self, name: str | None, group: GroupFacts, is_overdue: bool) -> Operation | None:
+        """Unless it is known to be done. Looking can cost some milliseconds, so only an overdue one is looked at."""
+        is_unfinished = self._groups.is_in_a_collective(group) if is_overdue else None
+        if is_unfinished is False:
+            return None
+        return replace(
+            self._operation(name or _SOME_CALL, group),
+            number=group.started or 0,
+            is_certain=bool(is_unfinished),
+            is_asynchronous=not name,
+            can_be_interrupted=False,
+        )
+
+    def _operation(self, name: str, group: GroupFacts | None, peers: Collection[int] | None = None) -> Operation:
+        members = group.members if group else None
+        return Operation(
+            name,
+            owner="torch",
+            group=group.name if group else "",
+            members=members if peers is None else sorted({self._rank, *peers}),
+            can_be_interrupted=bool(group and group.is_gloo and not torch_internals.torchs_gloo_is_lazy()),
+            is_nccl=bool(group and torch_internals.is_nccl(group.backend)),
+        )
+
+
+def _numbered(operation: Operation, call: RecordedCall) -> Operation:
+    return replace(operation, number=call.number, needs_every_member=call.needs_every_member, elements=call.elements)
+
+
+def _counted(operation: Operation, group: GroupFacts) -> Operation:
+    """A call in progress is the group's last. But gloo's count includes sends, so it is not that call's number."""
+    return operation if group.is_gloo else replace(operation, number=group.started or 0)
