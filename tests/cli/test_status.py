@@ -3,10 +3,11 @@
 import functools
 import json
 import os
+import signal
 import sys
 
 import pytest
-from monitor.matrix import at, script
+from monitor.matrix import at, script, thorough
 from support.status import run_status, shown_with, status
 
 TRAIN = script("""
@@ -24,7 +25,7 @@ def test_without_a_job_it_says_so_and_loads_no_torch(jobs):
     assert (command.stdout, f"There is no job in {jobs.status_folder}." in command.stderr) == ("1 False\n", True)
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [thorough(1), 2])
 def test_a_job_runs_and_has_finished(jobs, size):
     ranks = jobs.start_ranks(TRAIN, size, "--token=hunter2", env={"SECRET": "hunter2"})
     shown = shown_with(functools.partial(run_status, jobs), "at train.py:", "These facts are 0 s old")
@@ -37,7 +38,9 @@ def test_a_job_runs_and_has_finished(jobs, size):
     assert not any(b"hunter" in file.read_bytes() for file in jobs.status_folder.glob("*/*"))
 
 
-@pytest.mark.parametrize(("end", "words"), [("1 / 0", "raised ZeroDivisionError"), ("sys.exit(3)", "has left the job")])
+@pytest.mark.parametrize(
+    ("end", "words"), [thorough("1 / 0", "raised ZeroDivisionError"), ("sys.exit(3)", "has left the job")]
+)
 @pytest.mark.slow
 def test_a_failed_job_shows_its_cause(jobs, end, words):
     source = script(f"""
@@ -73,23 +76,31 @@ def test_of_several_jobs_the_one_that_runs_is_meant_and_else_they_are_listed(job
     assert (unknown.returncode, r"There is no job ../\x1b[2J in" in unknown.stderr) == (1, True), unknown
 
 
-@pytest.mark.parametrize(
-    ("damage", "words"),
-    [
-        (lambda text: text[:50], "is damaged"),
-        (lambda text: "[" * 10**6, "is damaged"),
-        (lambda text: text.replace('"places": [', '"places": [7, '), "is damaged"),
-        (lambda text: text.replace('"size": 1', '"size": 1, "nodes": 1}, "x": {"size": 1'), "is damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "another release"),
-    ],
-)
-def test_a_damaged_file_is_named(jobs, damage, words):
+@pytest.mark.slow
+def test_a_job_that_is_killed_as_a_whole_leaves_its_last_state(jobs):
+    rank = jobs.start(script("rw.init()\nuntil('never')"))
+    shown_with(functools.partial(run_status, jobs), "at train.py:")
+    rank.signal(signal.SIGKILL)
+    rank.wait()
+    shown = status(jobs)
+    assert ("went silent" in shown, "Last seen:" in shown, "at train.py:" in shown) == (True, True, True), shown
+
+
+def test_a_damaged_file_is_named(jobs):
     jobs.start(script("rw.init()")).wait()
     shown_with(functools.partial(run_status, jobs), "job ")
     (file,) = jobs.status_folder.glob("*/first.json")
-    file.write_text(damage(file.read_text()))
-    command = run_status(jobs)
-    assert (command.returncode, str(file) in command.stderr, words in command.stderr) == (1, True, True), command
+    text = file.read_text()
+    for damaged, words in [
+        (text[:50], "is damaged"),
+        ("[" * 10**6, "is damaged"),
+        (text.replace('"places": [', '"places": [7, '), "is damaged"),
+        (text.replace('"size": 1', '"size": 1, "nodes": 1}, "x": {"size": 1'), "is damaged"),
+        (text.replace('"version": 1', '"version": 2'), "another release"),
+    ]:
+        file.write_text(damaged)
+        command = run_status(jobs)
+        assert (command.returncode, str(file) in command.stderr, words in command.stderr) == (1, True, True), command
 
 
 def test_it_can_be_switched_off(jobs):
@@ -97,7 +108,7 @@ def test_it_can_be_switched_off(jobs):
     assert not jobs.status_folder.exists()
 
 
-@pytest.mark.parametrize("fault", ["no folder", "full", "dead"])
+@pytest.mark.parametrize("fault", [thorough("no folder"), "full", "dead"])
 def test_a_bad_folder_does_no_harm(jobs, fault):
     source = script("""
         from rankwise.monitor.status import folder
@@ -123,7 +134,7 @@ def test_a_bad_folder_does_no_harm(jobs, fault):
     [
         ("rw.TrainLoader(Data(), 1, num_workers=1, multiprocessing_context='spawn')", True),
         ("torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context='fork')", True),
-        ("torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context='spawn')", False),
+        thorough("torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context='spawn')", False),
     ],
 )
 def test_the_worker_that_a_rank_waits_for_is_shown(jobs, loader, has_stack):
@@ -138,7 +149,7 @@ def test_the_worker_that_a_rank_waits_for_is_shown(jobs, loader, has_stack):
             rw.init()
             print(len(list({loader})))
     """)
-    rank = jobs.start(source, cold=True)
+    rank = jobs.start(source)
     stack = f"{at(source, 'until(')} in __getitem__" if has_stack else "no stack"
     shown_with(functools.partial(run_status, jobs), "waiting for its DataLoader", "worker 0 (pid ", stack)
     (jobs.folder / "go").touch()

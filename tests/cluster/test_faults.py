@@ -3,11 +3,12 @@
 import re
 
 import pytest
-from monitor.matrix import script
+from monitor.matrix import script, thorough
 
 SRUN = "srun -N3 -n3 python"
 
 
+@pytest.mark.thorough
 def test_a_killed_task_ends_the_step_and_is_named(cluster, jobs):
     source = script("""
         rw.init()
@@ -51,6 +52,7 @@ def test_a_node_that_is_cut_off_is_reported_and_the_job_goes_on_when_it_is_back(
     )
 
 
+@pytest.mark.thorough
 def test_scancel_with_a_signal_ends_in_an_agreed_stop(cluster, jobs):
     source = script("""
         import itertools
@@ -76,7 +78,11 @@ def test_scancel_with_a_signal_ends_in_an_agreed_stop(cluster, jobs):
 
 @pytest.mark.parametrize(
     ("node", "verdict", "seconds"),
-    [("gpu-a01", "reject with tcp reset", 2), ("gpu-a02", "reject with tcp reset", 2), ("gpu-b7", "drop", 20)],
+    [
+        ("gpu-a01", "reject with tcp reset", 2),
+        thorough("gpu-a02", "reject with tcp reset", 2),
+        thorough("gpu-b7", "drop", 20),
+    ],
 )
 def test_heartbeats_reconnect_after_a_fault_in_the_network(cluster, jobs, node, verdict, seconds):
     """gloo is idle meanwhile, so plain torch would not notice. Rank 1 is late, and the others wait for it."""

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from differential import programs
-from monitor.matrix import blamed, side_by_side
+from monitor.matrix import blamed, side_by_side, thorough_except
 from support.processes import eventually
 
 pytestmark = pytest.mark.slow
 INTERPRETER = Path(__file__).with_name("interpreter.py")
 SEEDS = range(int(os.environ.get("PROGRAMS", 2 * len(programs.FAULTS))))
+EARLY_FINISH = 181  # This seed has a rank that finishes early, and a `work.wait()`.
 
 
 def start(jobs, seed, kind):
@@ -33,7 +34,7 @@ started, job = side_by_side(start, at_once=4)
 
 
 @pytest.mark.parametrize("kind", ["healthy"])
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", thorough_except(SEEDS[:3], SEEDS))
 def test_a_healthy_program_ends_as_under_plain_torch(job, seed, kind):
     plain, ours = ([(rank.wait(120).returncode, rank.stdout) for rank in ranks] for ranks in job)
     assert [code for code, _ in plain] == [0] * len(plain), job[0]
@@ -43,7 +44,7 @@ def test_a_healthy_program_ends_as_under_plain_torch(job, seed, kind):
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo has no flight recorder")
 @pytest.mark.parametrize("kind", ["faulty"])
-@pytest.mark.parametrize("seed", sorted({*SEEDS, 181}))  # That one has a rank that finishes early, and a `work.wait()`.
+@pytest.mark.parametrize("seed", thorough_except([0, EARLY_FINISH], sorted({*SEEDS, EARLY_FINISH})))
 def test_only_the_culprit_is_named(job, seed, kind):
     (folder, ranks), (program, culprit, fault) = job, programs.with_a_culprit(seed)
     spoiled = next(after for step, after in itertools.pairwise(program["steps"]) if step["do"] == "fault")

@@ -2,13 +2,13 @@
 
 import pytest
 from monitor import slow_jobs
-from monitor.matrix import at, script
+from monitor.matrix import at, script, thorough
 from support.status import status
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("model", "where"), [("ddp", "backward"), ("buffers", "loader")])
+@pytest.mark.parametrize(("model", "where"), [("ddp", "backward"), thorough("buffers", "loader")])
 def test_it_is_named(simulated, model, where):
     """Ranks that share a real GPU slow each other down."""
     ranks = slow_jobs.start(simulated, model, 1, where)

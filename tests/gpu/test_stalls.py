@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from monitor.matrix import alarms, at, blamed, last_words, script
+from monitor.matrix import alarms, at, blamed, last_words, script, thorough, thorough_except
 
 pytestmark = pytest.mark.slow
 QUICK = {"RANKWISE_STALL_WARNING": 4, "TORCH_FR_BUFFER_SIZE": 2000}  # The recorder is off by default before 2.11.
@@ -26,7 +26,7 @@ def program(call, fault, backend="nccl"):
     """)
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", thorough_except(["ddp"], CALLS))
 def test_a_late_rank_is_named_and_the_job_goes_on(gpu, call):
     source = program(call, 'until("go")')
     ranks = gpu.start_ranks(source, 3, env=QUICK)
@@ -71,7 +71,7 @@ ENDS = {
 }
 
 
-@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize("end", thorough_except(["raises"], ENDS))
 def test_our_call_raises_when_a_rank_ends(gpu, end):
     fault, code, words = ENDS[end]
     first, second = gpu.run_ranks(program("ours", fault), 2)
@@ -79,7 +79,7 @@ def test_our_call_raises_when_a_rank_ends(gpu, end):
     assert (blamed(last_words(first)), words in last_words(first)) == ({1}, True), first
 
 
-@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize("end", thorough_except(["is killed"], ENDS))
 def test_a_rank_that_waits_on_nccl_says_who_has_ended(gpu, end):
     fault, code, words = ENDS[end]
     first, second = gpu.start_ranks(program("ddp", fault), 2)
@@ -118,7 +118,8 @@ def test_a_program_does_not_go_on_with_the_garbage_of_an_aborted_call(gpu):
     assert last_words(first).startswith("PeerError: this rank's queued work on the GPU was aborted"), first
 
 
-def test_a_rank_that_fails_with_an_unfinished_collective_exits_while_the_others_live(gpu):
+@pytest.mark.parametrize(("how", "code"), [("raise", 1), ("exit in a block", 7), thorough("exit", 7)])
+def test_a_rank_that_fails_with_an_unfinished_collective_exits_while_the_others_live(gpu, how, code):
     source = script("""
         world = rw.init(timeout=30 if sys.argv[1] == "exit" else None)
         if rw.rank() == 1:
@@ -129,5 +130,5 @@ def test_a_rank_that_fails_with_an_unfinished_collective_exits_while_the_others_
             sys.exit(7) if sys.argv[1] == "exit" else 1 / 0
         until("go")
     """)
-    jobs = [gpu.start_ranks(source, 2, how) for how in ("exit", "exit in a block", "raise")]
-    assert [ranks[1].wait(90).returncode for ranks in jobs] == [7, 7, 1], jobs
+    ranks = gpu.start_ranks(source, 2, how)
+    assert ranks[1].wait(90).returncode == code, ranks

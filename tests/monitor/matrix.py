@@ -1,8 +1,10 @@
 """Many jobs side by side, since a job with a fault mostly waits."""
 
 import contextlib
+import itertools
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,8 +55,46 @@ def last_words(process):
     return text.rpartition("rankwise.errors.")[2]
 
 
-def side_by_side(start, at_once=6):
-    """A fixture that gives a test `start(jobs, **its parameters)`, and starts the next cases ahead of their turn."""
+def thorough(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def thorough_except(usual, cases):
+    """The `cases`, of which `make test` runs only the `usual` ones."""
+    assert set(usual) <= set(cases)
+    return [case if case in usual else thorough(*case if isinstance(case, tuple) else [case]) for case in cases]
+
+
+def ended(ranks):
+    return [rank.wait() for rank in ranks]
+
+
+def folder_of(ranks):
+    """The job's working directory, which holds its script."""
+    return Path(ranks[0].argv[0]).parent
+
+
+def started_by(start):
+    """For a test that has a `start` of its own. See `side_by_side`."""
+
+    def decorate(test):
+        test.start = start
+        return test
+
+    return decorate
+
+
+def with_job(size, source):
+    """For a test whose `job` is `size` ranks of this script."""
+    return started_by(lambda jobs: jobs.start_ranks(script(source), size))
+
+
+def side_by_side(start=None, at_once=6):
+    """A fixture that gives a test `start(jobs, **its parameters)`.
+
+    It also starts the jobs of the next tests ahead of their turn, up to the first test that does not use it.
+    """
 
     @pytest.fixture(scope="module")
     def started():
@@ -64,11 +104,14 @@ def side_by_side(start, at_once=6):
     @pytest.fixture
     def job(request, started, zygote, tmp_path_factory):
         running, stack = started
-        cases = [item for item in request.session.items if getattr(item, "function", None) is request.function]
-        for case in cases[cases.index(request.node) :][:at_once]:
+        upcoming = request.session.items[request.session.items.index(request.node) :][:at_once]
+        for case in itertools.takewhile(
+            lambda each: each.path == request.path and "job" in each.fixturenames, upcoming
+        ):
             if case not in running:
                 jobs = stack.enter_context(contextlib.closing(Jobs(tmp_path_factory.mktemp("job"), lambda: zygote)))
-                running[case] = jobs, start(jobs, **case.callspec.params)
+                parameters = case.callspec.params if hasattr(case, "callspec") else {}
+                running[case] = jobs, getattr(case.function, "start", start)(jobs, **parameters)
         jobs, ranks = running[request.node]
         with contextlib.closing(jobs):
             yield ranks

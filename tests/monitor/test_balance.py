@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from monitor.matrix import thorough
 
 from rankwise.monitor.records import LineCounts, StepTime
 from rankwise.monitor.timing.balance import compare, extra_line
@@ -64,14 +65,14 @@ def test_nobody_is_named(extra):
     assert follow(extra)[1] == {}
 
 
-@pytest.mark.parametrize(("size", "step_seconds"), [(2, 0.5), (2, 30), (8, 5)])
+@pytest.mark.parametrize(("size", "step_seconds"), [(2, 0.5), thorough(2, 30), thorough(8, 5)])
 def test_uneven_work_blames_nobody_in_a_week(size, step_seconds):
     lengths = random.Random(size)
     tracker, findings = follow(lambda *_: lengths.random(), size, 20_000 * step_seconds, step_seconds)
     assert (findings, tracker.balance().host) == ({}, "")
 
 
-@pytest.mark.parametrize("size", [9, 10, 12])
+@pytest.mark.parametrize("size", [9, thorough(10), thorough(12)])
 def test_a_host_is_not_blamed_for_having_more_ranks(size):
     lengths = random.Random(size)
     assert follow(lambda *_: lengths.random(), size, seconds=5000, per_host=8)[1] == {}

@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from monitor.matrix import at, blamed, last_words, script, side_by_side
+from monitor.matrix import (
+    at,
+    blamed,
+    ended,
+    folder_of,
+    last_words,
+    script,
+    side_by_side,
+    thorough,
+    thorough_except,
+    with_job,
+)
 
 pytestmark = pytest.mark.slow
 # Without gloo's flight recorder, its sends cannot be told from its collectives.
@@ -50,6 +61,7 @@ STALLS = {
     ),
     "a group's first call": ("late_on(1); rank < 2 and rw.barrier(group=pairs[0]); signal.pause()", 1, "barrier"),
 }
+VARIATIONS = {"raw, after sends", "ours, in a thread"}
 
 
 def start(jobs, name):
@@ -60,21 +72,156 @@ started, job = side_by_side(start, at_once=5)
 
 
 @needs_recorder
-@pytest.mark.parametrize("name", STALLS)
+@pytest.mark.parametrize("name", thorough_except(STALLS.keys() - VARIATIONS, STALLS))
 def test_a_stall(job, name):
     _, culprit, call = STALLS[name]
     job[0].wait_for(call).wait_for(f"{at(script(SET_UP), 'until(')} in late_on")
     assert blamed("".join(rank.stderr for rank in job)) == {culprit}, job
 
 
+FINALLY = """
+    rw.init(stall_warning=2)
+    try:
+        if rw.rank() == 1:
+            raise ValueError("BAD SAMPLE")
+        {work}
+    finally:
+        rw.barrier()
+"""
+
+
+@with_job(2, FINALLY.format(work="rw.all_reduce(1); os._exit(2)"))
+def test_an_exception_is_shown_beside_the_mismatch_that_it_causes(job):
+    other, culprit = ended(job)
+    assert 'raise ValueError("BAD SAMPLE")' in culprit.stderr
+    for rank in (other, culprit):
+        assert "MismatchError: ranks disagree on which call to make" in rank.stderr
+        assert "handling ValueError: BAD SAMPLE" in rank.stderr
+
+
+@with_job(2, FINALLY.format(work="os._exit(2)"))
+def test_an_exception_is_shown_beside_a_death(job):
+    _, culprit = ended(job)
+    assert 'raise ValueError("BAD SAMPLE")' in culprit.stderr
+    assert last_words(culprit).startswith("PeerError: barrier at")
+
+
+@with_job(2, FINALLY.format(work="dist.all_reduce(torch.ones(1))"))
+def test_an_exception_is_shown_in_the_deadlock_that_it_causes(job):
+    job[0].wait_for("which is handling ValueError: BAD SAMPLE, in barrier")
+
+
+@with_job(
+    2,
+    """
+    rw.init()
+    rw.is_main() or os._exit(2)
+    try:
+        dist.barrier()
+    except RuntimeError as error:
+        raise RuntimeError(f"step 17 has failed: {error}") from error
+    """,
+)
+def test_an_exception_that_quotes_torchs_is_shown_as_it_is(job):
+    stderr = ended(job)[0].stderr
+    assert "RuntimeError: step 17 has failed" in stderr
+    assert blamed(stderr) == {1}
+
+
+@with_job(
+    3,
+    """
+    rw.init()
+    pair = dist.new_group([0, 1])
+    if rw.is_main():
+        try:
+            rw.barrier(group=pair, timeout=1)
+        except rw.PeerError:
+            touch("failed")
+    until("failed")
+    rw.barrier()
+    rw.is_main() or rw.barrier()
+    """,
+)
+def test_a_failure_that_a_rank_has_survived_is_not_why_it_leaves(job):
+    for rank in ended(job)[1:]:
+        assert blamed(last_words(rank)) == {0}, rank
+
+
+@with_job(
+    2,
+    """
+    import atexit
+    rw.init()
+    if rw.rank() == 1:
+        atexit.register(until, "uploaded")
+        raise ValueError("bad batch")
+    rw.barrier()
+    """,
+)
+def test_a_rank_that_has_raised_but_not_exited_is_named_and_waited_for(job):
+    waiter, culprit = job
+    waiter.wait_for("has not exited yet, but raised ValueError: bad batch")
+    assert (waiter.returncode, culprit.returncode) == (None, None)
+    (folder_of(job) / "uploaded").touch()
+    assert f"pid {culprit.pid}) raised ValueError: bad batch" in last_words(waiter.wait())
+
+
+@with_job(
+    3,
+    """
+    rw.init()
+    rw.barrier()
+    if rw.rank() != 1:
+        os.fork() or signal.pause()  # The child keeps gloo's sockets open.
+        os.kill(os.getpid(), signal.SIGKILL)
+    rw.barrier()
+    """,
+)
+def test_with_both_coordinators_gone_a_death_is_still_named(job):
+    assert blamed(last_words(ended(job)[1])) == {0, 2}
+
+
+@pytest.mark.parametrize(
+    ("set_up", "prefix"),
+    [
+        thorough("", "rankwise: "),
+        ("logging.basicConfig(level=logging.ERROR)", "WARNING:rankwise:"),
+        thorough("logging.basicConfig(filename='rank-0.log')", "rankwise: "),
+        ("rw.configure_logging(directory='.')", "WARNING rankwise: "),
+    ],
+)
+def test_a_report_reaches_stderr_once_and_the_log_file(jobs, set_up, prefix):
+    source = script(f"""
+        import logging
+        rw.init(stall_warning=1)
+        {set_up}
+        rw.is_main() or until("go")
+        rw.barrier()
+    """)
+    main, _ = jobs.start_ranks(source, 2)
+    main.wait_for("for rank 1")
+    (jobs.folder / "go").touch()
+    assert main.wait().stderr.count("the job moves again") == main.stderr.count(f"{prefix}the job moves again") == 1
+    if "rank-0" in set_up or "directory" in set_up:
+        assert (jobs.folder / "rank-0.log").read_text().count("the job moves again") == 1
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
-    [("dist.all_reduce(one)", "ranks 0, 2 have waited"), ("model(torch.ones(2)).sum().backward()", "may have waited")],
+    [thorough("dist.all_reduce(one)", "rank 0 has waited"), ("model(one).sum().backward()", "may have waited")],
 )
 def test_without_the_flight_recorder_a_report_says_when_it_is_unsure(jobs, call, words):
     # DDP imports the compiler. In a cold process that can outlast stall_warning, and the slowest rank is then reported.
-    source = script("import torch._dynamo\n", SET_UP, f"late_on(1); {call}")
-    ranks = jobs.start_ranks(source, 3, env={"TORCH_FR_BUFFER_SIZE": 0}, cold=True)
+    source = script(f"""
+        import torch._dynamo
+        rw.init(stall_warning=3)
+        model, one = rw.ddp(torch.nn.Linear(1, 1)), torch.ones(1)
+        if rw.rank() == 1:
+            until("never")
+        {call}
+    """)
+    ranks = jobs.start_ranks(source, 2, env={"TORCH_FR_BUFFER_SIZE": 0}, cold=True)
     assert blamed(ranks[0].wait_for(words).stderr) == {1}
 
 
@@ -94,118 +241,4 @@ def test_two_threads_on_one_group_are_named_as_such(jobs):
     """)
     report = jobs.start_ranks(source, 2, env=RECORDED)[0].wait_for("saver: torch.distributed.gather_object").stderr
     assert "On ranks 0-1, two threads use one group at the same time" in report
-    assert (blamed(report), "network" in report) == (set(), False)
-
-
-FINALLY = """
-    rw.init(stall_warning=2)
-    try:
-        if rw.rank() == 1:
-            raise ValueError("BAD SAMPLE")
-        {work}
-    finally:
-        rw.barrier()
-"""
-
-
-def test_an_exception_is_shown_beside_the_mismatch_that_it_causes(jobs):
-    other, culprit = jobs.run_ranks(script(FINALLY.format(work="rw.all_reduce(1); os._exit(2)")), 2)
-    assert 'raise ValueError("BAD SAMPLE")' in culprit.stderr
-    for rank in (other, culprit):
-        assert "MismatchError: ranks disagree on which call to make" in rank.stderr
-        assert "handling ValueError: BAD SAMPLE" in rank.stderr
-
-
-def test_an_exception_is_shown_beside_a_death(jobs):
-    _, culprit = jobs.run_ranks(script(FINALLY.format(work="os._exit(2)")), 2)
-    assert 'raise ValueError("BAD SAMPLE")' in culprit.stderr
-    assert last_words(culprit).startswith("PeerError: barrier at")
-
-
-def test_an_exception_is_shown_in_the_deadlock_that_it_causes(jobs):
-    source = script(FINALLY.format(work="dist.all_reduce(torch.ones(1))"))
-    jobs.start_ranks(source, 2)[0].wait_for("which is handling ValueError: BAD SAMPLE, in barrier")
-
-
-def test_an_exception_that_quotes_torchs_is_shown_as_it_is(jobs):
-    source = script("""
-        rw.init()
-        rw.is_main() or os._exit(2)
-        try:
-            dist.barrier()
-        except RuntimeError as error:
-            raise RuntimeError(f"step 17 has failed: {error}") from error
-    """)
-    stderr = jobs.run_ranks(source, 2)[0].stderr
-    assert "RuntimeError: step 17 has failed" in stderr
-    assert blamed(stderr) == {1}
-
-
-def test_a_failure_that_a_rank_has_survived_is_not_why_it_leaves(jobs):
-    source = script("""
-        rw.init()
-        pair = dist.new_group([0, 1])
-        if rw.is_main():
-            try:
-                rw.barrier(group=pair, timeout=1)
-            except rw.PeerError:
-                touch("failed")
-        until("failed")
-        rw.barrier()
-        rw.is_main() or rw.barrier()
-    """)
-    for rank in jobs.run_ranks(source, 3)[1:]:
-        assert blamed(last_words(rank)) == {0}, rank
-
-
-def test_a_rank_that_has_raised_but_not_exited_is_named_and_waited_for(jobs):
-    source = script("""
-        import atexit
-        rw.init()
-        if rw.rank() == 1:
-            atexit.register(until, "uploaded")
-            raise ValueError("bad batch")
-        rw.barrier()
-    """)
-    waiter, culprit = jobs.start_ranks(source, 2)
-    waiter.wait_for("has not exited yet, but raised ValueError: bad batch")
-    assert (waiter.returncode, culprit.returncode) == (None, None)
-    (jobs.folder / "uploaded").touch()
-    assert f"pid {culprit.pid}) raised ValueError: bad batch" in last_words(waiter.wait())
-
-
-def test_with_both_coordinators_gone_a_death_is_still_named(jobs):
-    source = script("""
-        rw.init()
-        rw.barrier()
-        if rw.rank() != 1:
-            os.fork() or signal.pause()  # The child keeps gloo's sockets open.
-            os.kill(os.getpid(), signal.SIGKILL)
-        rw.barrier()
-    """)
-    assert blamed(last_words(jobs.run_ranks(source, 3)[1])) == {0, 2}
-
-
-@pytest.mark.parametrize(
-    ("set_up", "prefix"),
-    [
-        ("", "rankwise: "),
-        ("logging.basicConfig(level=logging.ERROR)", "WARNING:rankwise:"),
-        ("logging.basicConfig(filename='rank-0.log')", "rankwise: "),
-        ("rw.configure_logging(directory='.')", "WARNING rankwise: "),
-    ],
-)
-def test_a_report_reaches_stderr_once_and_the_log_file(jobs, set_up, prefix):
-    source = script(f"""
-        import logging
-        rw.init(stall_warning=1)
-        {set_up}
-        rw.is_main() or until("go")
-        rw.barrier()
-    """)
-    main, _ = jobs.start_ranks(source, 2)
-    main.wait_for("for rank 1")
-    (jobs.folder / "go").touch()
-    assert main.wait().stderr.count("the job moves again") == main.stderr.count(f"{prefix}the job moves again") == 1
-    if "rank-0" in set_up or "directory" in set_up:
-        assert (jobs.folder / "rank-0.log").read_text().count("the job moves again") == 1
+    assert (blamed(report), "cannot tell why" in report) == (set(), False)

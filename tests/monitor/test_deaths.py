@@ -4,7 +4,7 @@ import signal
 import socket
 
 import pytest
-from monitor.matrix import RECORDS_GLOO, at, last_words, script, side_by_side
+from monitor.matrix import RECORDS_GLOO, at, last_words, script, side_by_side, thorough_except
 
 pytestmark = pytest.mark.slow
 
@@ -42,13 +42,16 @@ RAISED = 1, f"raised ValueError: bad batch at\n  {at(SOURCE, 'load(step)')} in <
 ENDINGS = {"raise": RAISED, "exit": (0, "has left the job"), "kill": KILLED, "kill+child": KILLED}
 CASES = [(fault, culprit, call) for fault in ENDINGS for culprit in (0, 1) for call in ("ours", "ddp")]
 CASES += [("kill", 2, "raw"), ("exit", 1, "raw"), ("kill+child", 1, "raw"), ("raise", 1, "subgroup")]
+USUAL = [("raise", 0, "ddp"), ("exit", 1, "raw"), ("kill", 0, "ours"), ("kill+child", 1, "ours")]
+USUAL += [("kill+child", 1, "ddp"), ("raise", 1, "subgroup")]
 if not RECORDS_GLOO:  # Such a wait is then never interrupted.
-    CASES = [case for case in CASES if case[::2] != ("kill+child", "ddp")]
+    CASES = [(fault, culprit, call) for fault, culprit, call in CASES if (fault, call) != ("kill+child", "ddp")]
+    USUAL = [case for case in USUAL if case in CASES]
 
 started, job = side_by_side(lambda jobs, fault, culprit, call: jobs.start_ranks(SOURCE, 3, fault, culprit, call))
 
 
-@pytest.mark.parametrize(("fault", "culprit", "call"), CASES)
+@pytest.mark.parametrize(("fault", "culprit", "call"), thorough_except(USUAL, CASES))
 def test_survivors_name_the_first_cause(job, fault, culprit, call):
     code, what = ENDINGS[fault]
     assert [rank.wait().returncode for rank in job] == [code if rank == culprit else 1 for rank in range(3)], job

@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from monitor.matrix import alarms, script, side_by_side
+from monitor.matrix import alarms, script, side_by_side, thorough_except
 
 pytestmark = pytest.mark.slow
 
@@ -123,7 +123,7 @@ def busy_cores(jobs):
 
 
 @pytest.mark.usefixtures("busy_cores")
-@pytest.mark.parametrize("number", range(int(os.environ.get("SOAK_JOBS", len(ENDINGS)))))
+@pytest.mark.parametrize("number", thorough_except([0], range(int(os.environ.get("SOAK_JOBS", len(ENDINGS))))))
 def test_soak(jobs, number):
     """Every 20 jobs cover each ending at 2 to 5 ranks. SOAK_JOBS=200 is the long form."""
     size = 5 - number % 4

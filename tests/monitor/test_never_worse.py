@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from monitor.matrix import script, side_by_side
+from monitor.matrix import script, side_by_side, thorough, thorough_except
 
 # `start`, `barrier` and `total` are rankwise's calls, or what a user would write without it.
 EITHER_WAY = """
@@ -348,6 +348,11 @@ PROGRAMS = {
         ["3"] * 2,
     ),
 }
+VARIATIONS = {
+    "a subgroup goes on after rank 2 ends",
+    "a subgroup's first call comes after rank 0 has ended, at nine ranks",
+    "9 ranks leave together, while their children have their sockets",
+}
 
 
 def start(jobs, name, library):
@@ -359,8 +364,8 @@ started, job = side_by_side(start, at_once=14)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["torch", "rankwise"])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("library", [thorough("torch"), "rankwise"])  # The first only proves the program right.
+@pytest.mark.parametrize("name", thorough_except(PROGRAMS.keys() - VARIATIONS, PROGRAMS))
 def test_it_finishes(job, name, library):
     program = PROGRAMS[name]
     outcomes = [(rank.wait().returncode, rank.stdout.strip()) for rank in job]

@@ -45,6 +45,11 @@ def test_ranks_at_the_same_place_share_a_line():
     ]
 
 
+def test_a_worker_that_has_sent_no_stack_is_shown_with_the_likely_reasons():
+    own = at_line(1, 81, inside="DataLoader", workers=[LoaderWorker(0, 5)])
+    assert "    worker 0 (pid 5)  no stack (not forked" in describe(overview(job(3, WAIT, own)), 0, is_silent=False)
+
+
 def test_another_thread_that_communicates_is_shown():
     saving = replace(BARRIER, thread=2, site="save.py:7")
     own = state(1, saving, threads=[Thread(1, site="train.py:5"), Thread(2, name="saver")])

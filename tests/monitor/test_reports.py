@@ -9,60 +9,84 @@ import time
 
 import psutil
 import pytest
-from monitor.matrix import RECORDS_GLOO, at, last_words, script
+from monitor.matrix import (
+    RECORDS_GLOO,
+    at,
+    ended,
+    folder_of,
+    last_words,
+    script,
+    side_by_side,
+    started_by,
+    thorough,
+    with_job,
+)
 from support.processes import eventually
 
 pytestmark = pytest.mark.slow
+started, job = side_by_side(at_once=4)
+
+LONG_WORK = {
+    "stuck": ("open('pipe').read()", "no rank has moved for"),
+    "busy": (
+        "while not os.path.exists('go'): (time.sleep(0.3),\n time.sleep(0.3), time.sleep(0.3))",
+        "The ranks are busy",
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("work", "words"),
-    [
-        ("open('pipe').read()", "no rank has moved for"),
-        ("while not os.path.exists('go'): (time.sleep(0.3),\n time.sleep(0.3), time.sleep(0.3))", "The ranks are busy"),
-    ],
-    ids=["stuck", "busy"],
-)
-def test_a_standstill_gets_one_line_also_in_the_log_file(jobs, work, words):
-    source = script(
-        """
+def start_long_work(jobs, name):
+    work, _ = LONG_WORK[name]
+    set_up = """
         import logging
         rw.init(stall_warning=3)
         logging.getLogger().addHandler(logging.FileHandler(f"log{rw.rank()}"))
         rw.barrier()
-        """,
-        work,
-    )
+    """
     os.mkfifo(jobs.folder / "pipe")
-    first, second = jobs.start_ranks(source, 2)
+    return jobs.start_ranks(script(set_up, work), 2)
+
+
+@pytest.mark.parametrize("name", LONG_WORK)
+@started_by(start_long_work)
+def test_a_standstill_gets_one_line_also_in_the_log_file(job, name):
+    (first, second), (_, words) = job, LONG_WORK[name]
     first.wait_for(words)
-    time.sleep(7)  # Twice as long again.
+    log = folder_of(job) / "log0"
+    assert eventually(lambda: words in log.read_text())
+    time.sleep(max(0, log.stat().st_mtime + 7 - time.time()))  # Twice as long again, since the report.
     (line,) = first.stderr.splitlines()
     assert ("train.py:" in line, second.stderr) == (True, "")
-    assert line == "rankwise: " + (jobs.folder / "log0").read_text().strip()
+    assert line == "rankwise: " + log.read_text().strip()
 
 
-def test_a_log_file_that_hangs_keeps_nothing_from_stderr(jobs):
-    source = script("""
-        import logging
-        class Dead(logging.Handler):
-            def emit(self, record):
-                until("never")
-        logging.getLogger().addHandler(Dead())
-        rw.init(stall_warning=2)
-        until("go") if rw.rank() else rw.barrier()
-    """)
-    first, second = jobs.start_ranks(source, 2)
+@with_job(
+    2,
+    """
+    import logging
+    class Dead(logging.Handler):
+        def emit(self, record):
+            until("never")
+    logging.getLogger().addHandler(Dead())
+    rw.init(stall_warning=2)
+    until("go") if rw.rank() else rw.barrier()
+    """,
+)
+def test_a_log_file_that_hangs_keeps_nothing_from_stderr(job):
+    first, second = job
     first.wait_for("for rank 1", count=2)
     assert second.stderr == ""
 
 
-def test_a_deadlock_is_called_one(jobs):
-    source = script("""
-        rw.init(stall_warning=2)
-        rw.barrier() if rw.rank() else dist.all_reduce(torch.ones(1))
-    """)
-    first, _ = jobs.start_ranks(source, 2)
+@with_job(
+    2,
+    """
+    rw.init(stall_warning=2)
+    rw.barrier() if rw.rank() else dist.all_reduce(torch.ones(1))
+    """,
+)
+def test_a_deadlock_is_called_one(job):
+    first, _ = job
     first.wait_for("This is a deadlock" if RECORDS_GLOO else "a deadlock")
     assert ("in barrier at" in first.stderr, "in torch.distributed.all_reduce at" in first.stderr) == (True, True)
 
@@ -90,17 +114,31 @@ STALLED = script("""
 """)
 
 
-def stalled(jobs, how="plain", late=1):
+def start_stalled(jobs, how, late=1, **_):
     os.mkfifo(jobs.folder / "pipe")
-    ranks = jobs.start_ranks(STALLED, 3, how, late)
+    return jobs.start_ranks(STALLED, 3, how, late)
+
+
+def helpers_of(ranks):
+    """The processes that rank 0 has started for its last report."""
+    helpers = psutil.Process(ranks[0].wait_for("prepared").pid).children(recursive=True)
+    assert helpers
+    return helpers
+
+
+@pytest.mark.parametrize(
+    ("number", "name", "how", "late"),
+    [
+        (signal.SIGTERM, "SIGTERM", "fork", 1),
+        (signal.SIGINT, "Ctrl-C", "plain", 0),
+        thorough(signal.SIGTERM, "SIGTERM", "plain", 0),
+        thorough(signal.SIGINT, "Ctrl-C", "fork", 1),
+    ],
+)
+@started_by(start_stalled)
+def test_a_signal_during_a_stall_leaves_one_report_and_ends_the_job_as_ever(job, number, name, how, late):
+    ranks = job
     ranks[0].wait_for("prepared")
-    return ranks
-
-
-@pytest.mark.parametrize(("how", "late"), [("plain", 0), ("fork", 1)])
-@pytest.mark.parametrize(("number", "name"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGINT, "Ctrl-C")])
-def test_a_signal_during_a_stall_leaves_one_report_and_ends_the_job_as_ever(jobs, number, name, how, late):
-    ranks = stalled(jobs, how, late)
     # The signals go out one by one. If the second coordinator ran on after the first, it would rightly take over.
     ranks[2].signal(signal.SIGSTOP)
     assert eventually(lambda: psutil.Process(ranks[2].pid).status() == psutil.STATUS_STOPPED)
@@ -111,42 +149,30 @@ def test_a_signal_during_a_stall_leaves_one_report_and_ends_the_job_as_ever(jobs
     if how == "plain" or number == signal.SIGTERM:  # The child has gloo's sockets.
         assert all(rank.wait().returncode for rank in ranks), ranks
     place = f"pid {ranks[late].pid})  at {at(STALLED, 'pipe')}\n"
-    assert eventually(lambda: place in (jobs.folder / "log 0; $x").read_text()), ranks
+    assert eventually(lambda: place in (folder_of(job) / "log 0; $x").read_text()), ranks
     assert [rank.stderr.count("during a stall") for rank in ranks] == [1, 0, 0], ranks
     assert all(text in ranks[0].stderr for text in (name, place, f"in barrier at {at(STALLED, 'rw.barrier')}\n"))
 
 
-def test_a_program_with_its_own_handler_goes_on_and_nothing_is_left(jobs):
-    ranks = stalled(jobs, "handler")
-    helpers = psutil.Process(ranks[0].pid).children(recursive=True)
+@started_by(lambda jobs: start_stalled(jobs, "handler"))
+def test_a_program_with_its_own_handler_goes_on_and_nothing_is_left(job):
+    ranks, helpers = job, helpers_of(job)
     os.killpg(ranks[0].pid, signal.SIGTERM)
-    (jobs.folder / "pipe").write_text("")
+    (folder_of(job) / "pipe").write_text("")
     assert [(rank.wait().returncode, rank.stderr) for rank in ranks] == [(0, "")] * 3, ranks
-    assert ((jobs.folder / "handled").exists(), psutil.wait_procs(helpers, 30)[1]) == (True, [])
+    assert ((folder_of(job) / "handled").exists(), psutil.wait_procs(helpers, 30)[1]) == (True, [])
 
 
-def test_a_program_that_ends_itself_right_after_a_stall_leaves_no_report(jobs):
-    ranks = stalled(jobs, "os._exit")
-    helpers = psutil.Process(ranks[0].pid).children(recursive=True)
-    (jobs.folder / "pipe").write_text("")
+@started_by(lambda jobs: start_stalled(jobs, "os._exit"))
+def test_a_program_that_ends_itself_right_after_a_stall_leaves_no_report(job):
+    ranks, helpers = job, helpers_of(job)
+    (folder_of(job) / "pipe").write_text("")
     assert psutil.wait_procs(helpers, 30)[1] == []
     assert [(rank.wait().returncode, rank.stderr) for rank in ranks] == [(0, "")] * 3, ranks
 
 
-@pytest.mark.parametrize(
-    ("leave", "line"),
-    [
-        ("sys.exit(1)", "LEAVE"),
-        ("rw.shutdown(); return", "LEAVE"),
-        ("with world: sys.exit()", "LEAVE"),
-        ("return", "main()"),
-        ("with contextlib.suppress(SystemExit): sys.exit(1)\n        return", "main()"),
-    ],
-)
-@pytest.mark.parametrize("muted", ["rw.print", "print"])
-def test_a_rank_that_leaves_gives_its_line_and_its_last_muted_print(jobs, leave, line, muted):
-    source = script(
-        f"""
+def leaving(leave, muted):
+    return script(f"""
 import contextlib
 from rankwise.compat import setup_for_distributed
 def main():
@@ -157,9 +183,22 @@ def main():
         {leave}  # LEAVE
     rw.barrier()
 main()
-"""
-    )
-    first, _ = jobs.run_ranks(source, 2)
+""")
+
+
+@pytest.mark.parametrize(
+    ("leave", "line", "muted"),
+    [
+        ("sys.exit(1)", "LEAVE", "rw.print"),
+        ("rw.shutdown(); return", "LEAVE", "print"),
+        ("with world: sys.exit()", "LEAVE", "rw.print"),
+        ("return", "main()", "print"),
+        ("with contextlib.suppress(SystemExit): sys.exit(1)\n        return", "main()", "rw.print"),
+    ],
+)
+@started_by(lambda jobs, leave, line, muted: jobs.start_ranks(leaving(leave, muted), 2))
+def test_a_rank_that_leaves_gives_its_line_and_its_last_muted_print(job, leave, line, muted):
+    source, (first, _) = leaving(leave, muted), ended(job)
     *_, place, printed = last_words(first).splitlines()
     assert re.search(r"rank 1 \(.*\) has left the job at\n", last_words(first)), first
     assert place.startswith(f"  {at(source, line)} in "), first

@@ -5,9 +5,10 @@ import sys
 import time
 
 import pytest
-from monitor.matrix import script
+from monitor.matrix import ended, script, side_by_side, thorough, with_job
 
 pytestmark = pytest.mark.slow
+started, job = side_by_side()
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="collections no longer start inside C calls")
@@ -39,7 +40,7 @@ def test_looking_at_the_threads_never_starts_a_collection(jobs):
     assert process.stdout == "True 1\n", process
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [thorough(2), 3])
 def test_a_first_call_that_was_given_up_leaves_no_thread_that_could_wake_at_exit(jobs, size):
     """Such a thread would abort the process. At three ranks, one stays asleep for good in a store of our own."""
     source = script("""
@@ -65,7 +66,7 @@ def test_a_first_call_that_was_given_up_leaves_no_thread_that_could_wake_at_exit
     assert jobs.run_ranks(source, size)[0].returncode == 0
 
 
-@pytest.mark.parametrize("stall_warning", [0, 60])
+@pytest.mark.parametrize("stall_warning", [thorough(0), 60])
 def test_time_spent_suspended_does_not_count(jobs, stall_warning):
     source = script(f"""
         rw.init(stall_warning={stall_warning})
@@ -102,7 +103,9 @@ def test_a_groups_own_short_timeout_ends_only_that_group(jobs):
     ]
 
 
-@pytest.mark.parametrize("broken", ["probe.Probe.sample", "coordinator.Coordinator.tick", "probe.Probe.failed_call"])
+@pytest.mark.parametrize(
+    "broken", ["probe.Probe.sample", thorough("coordinator.Coordinator.tick"), thorough("probe.Probe.failed_call")]
+)
 def test_a_monitor_that_fails_says_so_once_and_the_job_goes_on(jobs, broken):
     source = script(f"""
         import threading
@@ -124,34 +127,40 @@ def test_a_monitor_that_fails_says_so_once_and_the_job_goes_on(jobs, broken):
     assert "Traceback" not in first.stderr
 
 
-def test_with_no_free_file_descriptor_there_is_one_traceback(jobs):
-    source = script("""
-        import resource, socket
-        rw.init()
-        rw.all_reduce(1)
-        for heartbeat in rw.runtime.current().monitor._heartbeats:  # They cannot reconnect now.
-            connection = heartbeat._link.socket
-            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
-            connection.shutdown(socket.SHUT_RDWR)
-        before = time.process_time()
-        time.sleep(2)
-        print(rw.all_reduce(1), time.process_time() - before < 1)
-        raise ValueError("the user's")
-    """)
-    for rank in jobs.run_ranks(source, 2):
+@with_job(
+    2,
+    """
+    import resource, socket
+    rw.init()
+    rw.all_reduce(1)
+    for heartbeat in rw.runtime.current().monitor._heartbeats:  # They cannot reconnect now.
+        connection = heartbeat._link.socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        connection.shutdown(socket.SHUT_RDWR)
+    before = time.process_time()
+    time.sleep(2)
+    print(rw.all_reduce(1), time.process_time() - before < 1)
+    raise ValueError("the user's")
+    """,
+)
+def test_with_no_free_file_descriptor_there_is_one_traceback(job):
+    for rank in ended(job):
         shown, _, later = rank.stderr.partition("ValueError: the user's\n")
         assert (rank.returncode, rank.stdout, shown.count("Traceback")) == (1, "2 True\n", 1), rank
         assert "src/rankwise" not in later, rank  # torch 2.6's own exit handlers fail.
         assert "rankwise:" not in later, rank
 
 
-def test_only_torchs_own_teardown_has_a_limit(jobs):
-    source = script("""
-        rw.init()
-        dist.destroy_process_group = signal.pause
-        raise ValueError("the user's")
-    """)
-    for rank in jobs.run_ranks(source, 2):
+@with_job(
+    2,
+    """
+    rw.init()
+    dist.destroy_process_group = signal.pause
+    raise ValueError("the user's")
+    """,
+)
+def test_only_torchs_own_teardown_has_a_limit(job):
+    for rank in ended(job):
         assert rank.returncode == 1
         assert rank.stderr.endswith(
             "the user's\nrankwise: torch has not closed its groups within 10 s, so they are left open.\n"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from monitor import slow_jobs
-from monitor.matrix import at, script, side_by_side
+from monitor.matrix import at, script, side_by_side, thorough
 from support.status import status
 
 pytestmark = pytest.mark.slow
@@ -19,11 +19,10 @@ started, job = side_by_side(start, at_once=2)
 @pytest.mark.parametrize(
     ("model", "late", "where"),
     [
-        ("ddp", 1, "loader"),
-        ("plain", 0, "backward"),
+        thorough("ddp", 1, "loader"),
+        thorough("plain", 0, "backward"),
         ("buffers", 2, "python"),
-        ("plain", 1, "gil"),
-        ("no optimizer", 1, "loader"),
+        ("no optimizer", 1, "gil"),
         ("calls", 2, "loader"),
         pytest.param(
             "fsdp", 1, "backward", marks=pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 needs a GPU")
@@ -41,7 +40,9 @@ def test_it_is_named_once_with_its_line(job, model, late, where):
     assert line == f"Its extra time goes to {place}.", ranks
 
 
-@pytest.mark.parametrize(("model", "late", "where"), [("ddp", "nobody", "loader"), ("ddp", "anybody", "loader")])
+@pytest.mark.parametrize(
+    ("model", "late", "where"), [thorough("ddp", "nobody", "loader"), ("ddp", "anybody", "loader")]
+)
 def test_nobody_is_named(job, model, late, where):
     jobs, ranks = job
     ranks[0].wait_for("step 150", 180)
@@ -79,7 +80,7 @@ def test_several_optimizers_make_one_step_and_nothing_stays_behind(jobs):
         assert (rank.returncode, rank.stdout, rank.stderr) == (0, "10\n", ""), rank
 
 
-@pytest.mark.parametrize("reducer", ["c++", "python"])
+@pytest.mark.parametrize("reducer", ["c++", thorough("python")])
 def test_compiled_code_has_the_graphs_that_it_has_without_the_monitor(jobs, reducer):
     source = script("""
         import contextlib

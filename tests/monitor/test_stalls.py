@@ -3,11 +3,9 @@
 import re
 import signal
 import socket
-from pathlib import Path
 
-import psutil
 import pytest
-from monitor.matrix import RECORDS_GLOO, at, last_words, script, side_by_side
+from monitor.matrix import RECORDS_GLOO, at, folder_of, last_words, script, side_by_side, thorough_except
 from support.processes import eventually
 
 pytestmark = pytest.mark.slow
@@ -81,14 +79,24 @@ def timeless(text):
 
 @pytest.mark.parametrize(
     ("fault", "culprit", "call"),
-    [*CASES, ("gil", 0, "ours"), ("gil", 1, "ddp"), ("sleep", 2, "raw"), ("stop", 2, "raw"), ("sleep", 1, "subgroup")],
+    thorough_except(
+        [("sleep", 1, "ddp"), ("stop", 2, "raw"), ("gil", 0, "ours"), ("sleep", 1, "subgroup")],
+        [
+            *CASES,
+            ("gil", 0, "ours"),
+            ("gil", 1, "ddp"),
+            ("sleep", 2, "raw"),
+            ("stop", 2, "raw"),
+            ("sleep", 1, "subgroup"),
+        ],
+    ),
 )
 def test_one_rank_reports_and_the_job_goes_on(job, fault, culprit, call):
     speaker = job[2 if culprit == 0 and fault != "sleep" else 0]
     eventually(lambda: facts(job, fault, culprit, call) in timeless(speaker.stderr), 30)
     assert facts(job, fault, culprit, call) in timeless(speaker.stderr), job
     assert [rank.stderr for rank in job if rank is not speaker] == ["", ""]
-    Path(psutil.Process(speaker.pid).cwd(), "go").touch()
+    (folder_of(job) / "go").touch()
     job[culprit].signal(signal.SIGCONT)
     assert [rank.wait().returncode for rank in job] == [0, 0, 0], job
     assert timeless(speaker.stderr).endswith("rankwise: the job moves again, after N s.\n"), job
@@ -96,7 +104,13 @@ def test_one_rank_reports_and_the_job_goes_on(job, fault, culprit, call):
 
 
 @pytest.mark.parametrize("limit", [5])
-@pytest.mark.parametrize(("fault", "culprit", "call"), [*CASES, ("sleep", 1, "reduce"), ("sleep", 2, "raw")])
+@pytest.mark.parametrize(
+    ("fault", "culprit", "call"),
+    thorough_except(
+        [("sleep", 1, "ours"), ("stop", 0, "ddp"), ("sleep", 1, "reduce")],
+        [*CASES, ("sleep", 1, "reduce"), ("sleep", 2, "raw")],
+    ),
+)
 def test_a_timeout_is_a_peer_error_with_the_same_facts(job, fault, culprit, call, limit):
     for waiter in (rank for rank in job if rank is not job[culprit]):
         assert waiter.wait().returncode == 1, job
