@@ -2,13 +2,13 @@
 
 import pytest
 from monitor import slow_jobs
-from monitor.matrix import at, script
+from monitor.matrix import at, script, thorough
 from support.status import status
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("model", "where"), [("ddp", "backward"), ("buffers", "loader")])
+@pytest.mark.parametrize(("model", "where"), [("ddp", "backward"), thorough("buffers", "loader")])
 def test_it_is_named(simulated, model, where):
     """Ranks that share a real GPU slow each other down."""
     ranks = slow_jobs.start(simulated, model, 1, where)
@@ -40,7 +40,7 @@ def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
         for _ in range(12):  # DDP itself waits in its first ten.
             step()
         monitor = rw.runtime.current().monitor
-        monitor._take_timings = dict
+        monitor._timings.take = dict
         torch.cuda.set_sync_debug_mode("error")
         for _ in range(5):
             torch.cuda._sleep(10**8)
