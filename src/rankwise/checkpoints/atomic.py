@@ -81,7 +81,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """A failed write does not say where."""
+    """Add the path to an OSError that has none, as that of a failed write."""
     try:
         yield
     except OSError as error:

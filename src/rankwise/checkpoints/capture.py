@@ -11,17 +11,18 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rankwise.checkpoints import dcp, pickles, stateful, trees
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.stateful import OURS
 from rankwise.checkpoints.trees import Leaf
+from rankwise.collectives.checksums import pieces
 from rankwise.collectives.structure import Path, name_path
 from rankwise.training import models, seeds
 
 INDEX = f"{OURS}.index"
-_MOST_BYTES_IN_A_CHUNK = 16 << 20  # Ranks can then share the writing of one tensor, and reading needs little room.
 
 
 class Capture(NamedTuple):
@@ -37,6 +38,10 @@ class Capture(NamedTuple):
 
 def own_path(rank: int, *rest: str) -> Path:
     return OURS, f"rank_{rank}", *rest
+
+
+def own_buffer_path(rank: int, key: str) -> Path:
+    return own_path(rank, "buffers", key)
 
 
 def key_of(path: Path) -> str:
@@ -61,19 +66,26 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, si
     own_nodes = {name: describe(owner, own_path(rank, "per_rank", name), own) for name, owner in per_rank.items()}
 
     items = {key: [*_items(key, leaf, "state", leaf.path)] for key, leaf in shared.items()}
-    own_items = [item for key, leaf in own.items() for item in _items(key, leaf, "per_rank", leaf.path[3:])]
+    hidden = len(own_path(rank, "per_rank"))  # Messages show only the user's part of a path.
+    own_items = [item for key, leaf in own.items() for item in _items(key, leaf, "per_rank", leaf.path[hidden:])]
     own_items.append(_index(own_path(rank, "index"), {"random": seeds.capture(), "per_rank": own_nodes}))
     if rank == 0:
         own_items.append(_index((OURS, "index"), {"world_size": size, "state": nodes, "bucket_orders": orders}))
-    buffers = {(name, key) for name, owner in state.items() for key in stateful.buffer_names(owner)}
-    may_differ = buffers | stateful.ignored_paths(state, names)
-    is_buffer = (key for key, leaf in shared.items() if leaf.path[:3] in may_differ and leaf.kind == "tensor")
-    return Capture(shared, frozenset(is_buffer), items, own_items)
+    return Capture(shared, _keys_that_may_differ(state, names, shared), items, own_items)
 
 
 def as_own_buffer(item: Item, rank: int) -> Item:
-    path = own_path(rank, "buffers", item.key)
+    path = own_buffer_path(rank, item.key)
     return item._replace(key=key_of(path), place=tuple(map(str, path)))
+
+
+def _keys_that_may_differ(
+    state: Mapping[str, Any], names: stateful.ParameterNames, leaves: Mapping[str, Leaf]
+) -> frozenset[str]:
+    buffers = {(name, key) for name, owner in state.items() for key in stateful.buffer_names(owner)}
+    paths = buffers | stateful.ignored_paths(state, names)
+    # An optimizer's tensors lie below (name, "state", parameter), so only three parts of a path are compared.
+    return frozenset(key for key, leaf in leaves.items() if leaf.kind == "tensor" and leaf.path[:3] in paths)
 
 
 def _index(path: Path, content: Any) -> Item:
@@ -85,7 +97,10 @@ def _items(key: str, leaf: Leaf, root: str, shown: Path) -> Iterator[Item]:
         yield Item(key, leaf.place, _dumped(leaf.value, root, shown))
         return
     if leaf.kind == "sharded" and any(placement.is_partial() for placement in leaf.value.placements):
-        raise TypeError(f"{name_path(shown, root)} is a DTensor that is not yet summed. Call .full_tensor().")
+        raise TypeError(
+            f"{name_path(shown, root)} is a DTensor that is not yet summed: its placement is Partial. "
+            "Call .full_tensor()."
+        )
     for chunk in dcp.local_chunks(leaf.value):
         for piece in _split(chunk):
             yield Item(key, leaf.place, piece, tuple(leaf.value.shape))
@@ -105,11 +120,11 @@ def _dumped(value: Any, root: str, path: Path) -> bytes:
 
 
 def _split(chunk: Chunk) -> Iterator[Chunk]:
-    offsets, values = chunk
-    if values.nbytes <= _MOST_BYTES_IN_A_CHUNK:
+    """Ranks can then share the writing of one tensor, and reading needs little room."""
+    if not chunk.values.numel():
         yield chunk
-        return
-    dim = next(dim for dim, length in enumerate(values.shape) if length > 1)
-    step = max(1, values.shape[dim] * _MOST_BYTES_IN_A_CHUNK // values.nbytes)
-    for number, piece in enumerate(values.split(step, dim)):
-        yield from _split(Chunk((*offsets[:dim], offsets[dim] + number * step, *offsets[dim + 1 :]), piece))
+    passed = 0  # The pieces follow each other in row-major order.
+    for piece in pieces(chunk.values):
+        within = np.unravel_index(passed, chunk.values.shape)
+        yield Chunk(tuple(start + int(index) for start, index in zip(chunk.offsets, within, strict=True)), piece)
+        passed += piece.numel()

@@ -81,7 +81,7 @@ def write_part(folder: Path, rank: int, items: Sequence[Item]) -> Part:
     writer = FileSystemWriter(folder, per_thread_copy_ahead=0)  # Copying ahead would start CUDA in this thread.
     plans = [planner.SavePlan([])] * rank + [planner.SavePlan([*map(_write_item, items)])]
     plan = writer.prepare_global_plan(plans)[rank]  # It names each plan's file by its place in the list.
-    with naming(folder), pickles.showing_a_full_disk():
+    with naming(folder), pickles.raising_the_os_error():
         results = writer.write_data(plan, Planner()).wait()  # type: ignore[arg-type]
     names = {result.storage_data.relative_path for result in results}
     places = {item.key: item.place for item in items}
@@ -126,6 +126,11 @@ def _extent(chunk: Chunk) -> ChunkStorageMetadata:
 # Reading
 
 
+def fits(tensor: torch.Tensor, entry: Any) -> bool:
+    """`entry` is one of `Reader.entries`."""
+    return bool((tensor.shape, tensor.dtype) == (entry.size, entry.properties.dtype))
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
@@ -148,6 +153,9 @@ class Reader:
         """For a tensor, its `size` and `properties.dtype`."""
         self._reader = FileSystemReader(folder)
         self._reader.set_up_storage_reader(index, False)
+
+    def value(self, key: str) -> Any:
+        return self.values([key])[key]
 
     def values(self, keys: Iterable[str]) -> dict[str, Any]:
         """Entries that are not tensors."""

@@ -36,10 +36,11 @@ def find_nan(state: Any) -> list[str]:
 def warn_of_nan(call: str, firsts: Sequence[str | None], own: Sequence[str], *, is_shown: bool) -> None:
     """`firsts` has each rank's first such weight. A warning that is raised as an error comes again the next time."""
     if name := next(filter(None, firsts), None):
-        where = f", on {name_ranks(rank for rank, first in enumerate(firsts) if first == name)}" * (len(firsts) > 1)
+        ranks = [rank for rank, first in enumerate(firsts) if first == name]
+        where = f", on {name_ranks(ranks)}" if len(firsts) > 1 else ""
         warn(
             f"{call} is about to save weights that are NaN: {name}{where}. Training has diverged, and this save may "
-            "take the place of a good one. Go back to an earlier checkpoint. To find where the NaN begins, call "
+            "replace a good checkpoint. Go back to an earlier checkpoint. To find where the NaN begins, call "
             "rw.assert_finite on the batch and the loss, before backward.",
             is_shown=is_shown,
         )

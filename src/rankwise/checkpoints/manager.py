@@ -10,18 +10,15 @@ import contextlib
 import functools
 import numbers
 import os
-import threading
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
 from rankwise import runtime, torch_internals, world
-from rankwise.checkpoints import divergence, folders, sharing
+from rankwise.checkpoints import choosing, divergence, folders, sharing
 from rankwise.checkpoints.atomic import local_path
-from rankwise.checkpoints.folders import Checksum, DamagedError
 from rankwise.checkpoints.phases import Phases
 from rankwise.collectives.groups import run
 from rankwise.collectives.structure import name_path
@@ -38,17 +35,22 @@ if TYPE_CHECKING:
 
 
 class Checkpoints:
-    """Saves and restores a job's state and its random streams. Every rank must make the same calls.
+    """Save a job's state and its random states, and resume from them. Every rank must make the same calls.
 
     Leaving the `with` block waits for the write.
 
     Args:
-        directory: One that all ranks see. Each step is a folder in it.
-        state: By name: modules, optimizers, dicts, and whatever has `state_dict` and `load_state_dict`. It is the
+        directory: A directory that all ranks see. Each step is a folder in it.
+        state: By name: modules, optimizers, dicts, and whatever has `state_dict` and `load_state_dict`. It must be the
             same on all ranks, or sharded over them.
-        per_rank: The same kinds, where each rank has its own.
+        per_rank: The same kinds of objects, with values that may differ between the ranks.
         keep: How many steps to keep, or None for all.
         background: Whether `save` returns before the files are written.
+
+    Raises:
+        TypeError: If an object cannot be restored in place, as a bare number cannot.
+        ValueError: If `directory` is a URL, `keep` is below 1, or a name is "rankwise" or no string.
+        RankwiseError: On entering, or at the first call, if a rank cannot see or write to `directory`.
 
     >>> with Checkpoints("runs/a", {"model": model, "optimizer": optimizer, "loader": loader}) as checkpoints:
     ...     checkpoints.restore()
@@ -79,7 +81,8 @@ class Checkpoints:
         self._copies = writing.Copies()
         self._write: Future[None] | None = None  # until its outcome has been raised
         self._damaged: set[int] = set()  # The steps that `restore` has skipped.
-        self._is_shared = self._is_rehearsed = self._has_saved = False  # The last, since `restore`.
+        self._is_directory_checked = self._is_state_checked = False
+        self._has_saved = False  # since the last `restore`
 
     def __enter__(self) -> Checkpoints:
         self._begin("Checkpoints")
@@ -97,64 +100,83 @@ class Checkpoints:
 
     @property
     def steps(self) -> list[int]:
-        """The whole checkpoints, oldest first, once the write is done. Only `restore` verifies their checksums."""
+        """The complete steps, oldest first. It waits for the write. Only `restore` verifies checksums."""
         runtime.current().finish_writing()
         found = {each.step for each in folders.find(self._directory) if folders.looks_whole(each.path)}
         return sorted(found - self._damaged)
 
     def save(self, step: int) -> None:
-        """Copy the state, and write it as `step`. An earlier write is waited for first.
+        """Wait for the earlier write, copy the state, and write the copy. Every rank must call this.
 
         If a model's replicas have drifted apart, or its weights are NaN, it first gives a RankwiseWarning.
 
+        Args:
+            step: The checkpoint's number, from 0 up. A step that exists is replaced.
+
         Raises:
             MismatchError: If anything else in `state` differs between the ranks.
-            TypeError: If a value cannot be saved.
+            TypeError: If a value cannot be saved, on the ranks that have it. The others raise a PeerError.
             OSError: If a write has failed, on the ranks where it has. The others raise a PeerError.
         """
+        from rankwise.checkpoints.writing import in_a_thread
+
         step = _whole_number(step, "step", least=0)
         phases = self._begin(f"Checkpoints.save({step})")
         captured, digests = phases.on_all(self._capture)
         peers = self._check(phases, step, captured, digests)
         write = self._copy(phases, step, captured, peers)
         self._damaged.discard(step)
-        is_new_run, self._has_saved = not self._has_saved, True
-        finish = functools.partial(write.commit_and_prune, self._keep, set(self._damaged), warns=is_new_run)
-        self._write = runtime.current().write = _in_a_thread(finish)
+        is_first_save, self._has_saved = not self._has_saved, True
+        finish = functools.partial(write.commit_and_prune, self._keep, set(self._damaged), is_first_save=is_first_save)
+        self._write = runtime.current().write = in_a_thread(finish)
         if not self._background:
             self._copies.release()
             self.wait()
 
     def wait(self) -> None:
-        """Wait until the last `save` is on disk. If its write has failed, this raises on every rank."""
+        """Wait until the last `save` is on disk. Every rank must call this.
+
+        Raises:
+            OSError: If the write has failed, on the ranks where it has. The others raise a PeerError.
+        """
         if self._write:
             wait([self._write])  # Ctrl-C leaves the outcome for the next call.
             write, self._write = self._write, None
             write.result()
 
     def restore(self, step: int | None = None) -> int:
-        """Load the newest whole checkpoint, or `step`, in place. Returns its step, or 0 if there is none.
+        """Load a checkpoint in place, with the random states. Every rank must call this.
 
-        The first call also finds what could not be saved, and raises as `save` would.
+        The first call also checks that the state can be saved, and raises as `save` would.
+
+        Args:
+            step: The step to load. By default the newest one. Damaged steps are then skipped with a warning.
+
+        Returns:
+            On every rank, the step that was loaded, or 0 if there is no checkpoint.
 
         Raises:
             FileNotFoundError: If there is no such `step`.
-            RankwiseError: If no checkpoint is whole, or if it does not fit `state`.
+            RankwiseError: If `step` or every checkpoint is damaged, or if the checkpoint does not fit the state.
         """
         from rankwise.checkpoints.restoring import Restoration
 
         step = None if step is None else _whole_number(step, "step", least=0)
         phases = self._begin(f"Checkpoints.restore({'' if step is None else step})")
-        found, self._has_saved = self._newest_whole(phases, step), False
+        choice = choosing.choose(self._directory, step, phases)
+        self._damaged |= choice.damaged_steps
+        choosing.report_skipped(choice, self._directory, step, phases)
+        found, self._has_saved = choice.folder, False
         if found:
+            self._damaged.discard(found.step)  # It may have been repaired.
             folder, size = self._directory / found.path.name, world.world_size()
             restoration = phases.on_all(lambda: Restoration(folder, self._state, self._per_rank, phases.rank, size))
             phases.on_all(lambda: restoration.apply(found.step))
             restoration.restore_buckets()
-        if not self._is_rehearsed:
+        if not self._is_state_checked:  # Better now than at the first save, hours later.
             _, digests = phases.on_all(self._capture)
             _compare(phases, digests)
-            self._is_rehearsed = True
+            self._is_state_checked = True
         return found.step if found else 0
 
     def _begin(self, name: str) -> Phases:
@@ -163,9 +185,9 @@ class Checkpoints:
         runtime.current().finish_writing()  # That of another Checkpoints too.
         self.wait()
         phases = Phases(name, world.rank())
-        if not self._is_shared:
+        if not self._is_directory_checked:
             sharing.require_shared(self._directory, phases)
-            self._is_shared = True
+            self._is_directory_checked = True
         return phases
 
     def _capture(self) -> tuple[Capture, Digests]:
@@ -175,7 +197,10 @@ class Checkpoints:
         return captured, replicas.digests_of(captured, world.world_size())
 
     def _check(self, phases: Phases, step: int, captured: Capture, digests: Digests) -> Peers | None:
-        """None if a model's replicas have drifted apart. Such a job goes on under plain torch, so it must here too."""
+        """Warn of NaN, and compare the ranks.
+
+        Returns None if a model's replicas have drifted apart. Plain torch lets such a job go on, so it only warns.
+        """
         nan = divergence.find_nan(self._state)
         firsts = run(phases.name, None, lambda call: call.agree(detail=next(iter(nan), None)).details)
         divergence.warn_of_nan(phases.name, firsts, nan, is_shown=phases.rank == 0)
@@ -202,49 +227,14 @@ class Checkpoints:
         return writing.Write(Phases(f"the write of step {step}", phases.rank, own), self._directory, step, copies)
 
     def _keep_refused(self, phases: Phases, step: int, captured: Capture) -> str:
-        """The job may be about to end, and this may be all that is left of it."""
+        """Write it under another name, since the error may end the job. Returns a line for the message."""
         with contextlib.suppress(OSError, RankwiseError):
             folder = self._copy(phases, step, captured, None).commit(prefix="refused-")
-            return f"\nThe state is kept in {folder}, with rank 0's values. To resume from it, drop `refused-`."
-        return ""
-
-    def _newest_whole(self, phases: Phases, step: int | None) -> folders.StepFolder | None:
-        listed = phases.on_main(lambda: [each for each in folders.find(self._directory) if step in (None, each.step)])
-        if step is not None and not listed:
-            raise FileNotFoundError(f"{self._directory} has no checkpoint of step {step}.")
-        faults: list[str] = []
-        for folder in listed:
-            if (fault := self._verify(phases, folder)) is None:
-                break
-            faults.append(fault)
-        whole = listed[len(faults)] if len(faults) < len(listed) else None
-        self._damaged = {folder.step for folder in listed[: len(faults)]} - {whole.step if whole else None}
-        # If the very first write was cut short, there has never been a checkpoint, and the job has to start again.
-        if faults and not whole and phases.on_main(lambda: step is not None or not _are_all_unfinished(listed)):
-            raise RankwiseError(
-                "\n  ".join([f"No checkpoint in {self._directory} is whole:", *faults[:8]])
-                + "\nRepair one. To start from zero, move them away."
+            return (
+                f"\nThe state is kept in {folder}, with rank 0's values. "
+                "To resume from it, remove `refused-` from the folder's name."
             )
-        for folder, fault in zip(listed, faults, strict=False):
-            instead = f"Step {whole.step} is restored" if whole else "The job starts from zero"
-            warnings.warn(f"The checkpoint of step {folder.step} is skipped: {fault}. {instead}.", stacklevel=3)
-        return whole
-
-    def _verify(self, phases: Phases, folder: folders.StepFolder) -> str | None:
-        """What is wrong with it. The ranks divide the files among them."""
-
-        def read_manifest() -> dict[str, Checksum] | str:
-            try:
-                return folders.read_manifest(folder.path)
-            except DamagedError as error:
-                return str(error)
-
-        files = phases.on_main(read_manifest)
-        if isinstance(files, str):
-            return files
-        share = dict([*files.items()][phases.rank :: world.world_size()])
-        faults = phases.collect(phases.on_all(lambda: folders.first_damage(self._directory / folder.path.name, share)))
-        return phases.on_main(lambda: next(filter(None, faults), None))
+        return ""
 
 
 def _compare(phases: Phases, digests: Digests) -> Peers:
@@ -253,28 +243,9 @@ def _compare(phases: Phases, digests: Digests) -> Peers:
     return run(phases.name, None, functools.partial(replicas.compare, own=digests))
 
 
-def _are_all_unfinished(listed: list[folders.StepFolder]) -> bool:
-    return all(folders.is_unfinished(folder.path) for folder in listed)
-
-
 def _whole_number(value: Any, name: str, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
-
-
-def _in_a_thread(write: Callable[[], None]) -> Future[None]:
-    """Python waits for the thread at exit."""
-    future: Future[None] = Future()
-
-    def run_write() -> None:
-        try:
-            write()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run_write, name="checkpoint-writer", daemon=False).start()
-    return future

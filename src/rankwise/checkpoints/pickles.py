@@ -27,7 +27,7 @@ class _Pickler(pickle.Pickler):
 
 
 def write(content: Any, file: IO[bytes]) -> None:
-    with showing_a_full_disk():
+    with raising_the_os_error():
         torch.save(content, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
 
 
@@ -44,8 +44,8 @@ def loads(data: bytes) -> Any:
 
 
 @contextlib.contextmanager
-def showing_a_full_disk() -> Iterator[None]:
-    """torch hides it behind a failed check of its own."""
+def raising_the_os_error() -> Iterator[None]:
+    """When a write fails, as on a full disk, torch raises a RuntimeError that does not say why."""
     handled = sys.exc_info()[1]
     try:
         yield

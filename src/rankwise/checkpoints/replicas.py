@@ -29,48 +29,41 @@ class Digests(NamedTuple):
 class Peers(NamedTuple):
     """What a rank knows of the others, once they agree."""
 
-    twins: Sequence[int]
+    same_shards: Sequence[int]
     """The ranks that hold the same shards as this one, itself included."""
     own_buffers: Sequence[str]
     """The keys of the buffers that differ from rank 0's."""
 
 
 def digests_of(captured: Capture, size: int) -> Digests:
-    everywhere: dict[str, str] = {}
-    shards: dict[str, str] = {}
-    of_buffers: dict[str, str] = {}
-    pending: list[tuple[dict[str, str], str, list[Item]]] = []
-    for key, leaf in captured.shared.items() if size > 1 else ():
-        name, items = name_path(leaf.path, "state"), captured.items[key]
-        everywhere[name] = "a buffer" if key in captured.buffers else _describe(leaf)
+    if size == 1:
+        return Digests({}, {}, {})
+    sums = _checksums_by_key(captured, size)
+    everywhere, shards, buffers = {}, {}, {}
+    for key, leaf in captured.shared.items():
+        name, items, digest = name_path(leaf.path, "state"), captured.items[key], sums.get(key, "")
         if key in captured.buffers:
-            of_buffers[key] = _describe(leaf)
-            pending.append((of_buffers, key, items))
-        elif leaf.kind == "sharded" and items:
-            name += f" from index {list(_chunk(items[0]).offsets)}"
-            shards[name] = ""
-            pending += [(shards, name, items)] if _has_replicas(leaf, size) else []
-        elif leaf.kind not in ("value", "sharded"):
-            pending.append((everywhere, name, items))
-    sums = iter(checksums([_chunk(item).values for _, _, items in pending for item in items]))
-    for texts, name, items in pending:
-        texts[name] = f"{texts[name]} (digest {short_hash([next(sums) for _ in items]).hex()[:16]})".lstrip()
-    return Digests(everywhere, shards, of_buffers)
+            everywhere[name], buffers[key] = "a buffer", f"{_describe(leaf)} {digest}"
+        elif leaf.kind == "sharded":
+            everywhere[name] = _describe(leaf)
+            if items:
+                shards[f"{name} from index {list(_chunk(items[0]).offsets)}"] = digest
+        else:
+            everywhere[name] = f"{_describe(leaf)} {digest}" if digest else _describe(leaf)
+    return Digests(everywhere, shards, buffers)
 
 
 def compare(call: Call, own: Digests) -> Peers:
     """The usual case takes one header of a few bytes."""
-    detail = (
-        short_hash(sorted(own.shards)),
-        short_hash(sorted(own.shards.items())),
-        own.buffers if call.rank == 0 else None,
-    )
+    own_blocks, own_values = short_hash(sorted(own.shards)), short_hash(sorted(own.shards.items()))
+    detail = own_blocks, own_values, own.buffers if call.rank == 0 else None
     replies = call.agree(short_hash(sorted(own.everywhere.items())), detail)
-    blocks, values, of_buffers = zip(*replies.details, strict=True)
-    if len(replies.forms) > 1 or len(set(zip(blocks, values, strict=True))) > len(set(blocks)):
+    blocks, values, (main_buffers, *_) = zip(*replies.details, strict=True)
+    shards_differ = len(set(zip(blocks, values, strict=True))) > len(set(blocks))
+    if len(replies.forms) > 1 or shards_differ:
         _name_the_difference(call, own)
-    twins = [rank for rank, held in enumerate(blocks) if held == blocks[call.rank]]
-    return Peers(twins, [key for key, text in own.buffers.items() if text != of_buffers[0][key]])
+    same_shards = [rank for rank, held in enumerate(blocks) if held == own_blocks]
+    return Peers(same_shards, [key for key, text in own.buffers.items() if text != main_buffers[key]])
 
 
 def share_of(captured: Capture, peers: Peers | None, rank: int, size: int) -> list[Item]:
@@ -79,21 +72,23 @@ def share_of(captured: Capture, peers: Peers | None, rank: int, size: int) -> li
     sharded: list[Item] = []
     share = [*captured.own_items]
     for key in sorted(captured.shared):
-        items = captured.items[key]
-        if captured.shared[key].kind == "sharded":
+        items, kind = captured.items[key], captured.shared[key].kind
+        if kind == "sharded":
             sharded += items
-        elif peers and key not in captured.buffers and captured.shared[key].kind != "value":
+        elif peers and key not in captured.buffers and kind != "value":
             plain += items
         elif rank == 0:
             share += items
     if peers is None:
-        own = (item for key in sorted(captured.buffers) for item in captured.items[key] if rank)
-        return share + sharded + [as_own_buffer(item, rank) for item in own]
-    share += [as_own_buffer(item, rank) for key in peers.own_buffers for item in captured.items[key]]
-    return share + _dealt(plain, range(size), rank) + _dealt(sharded, peers.twins, rank)
+        own_buffers: Sequence[str] = sorted(captured.buffers) if rank else []
+    else:
+        own_buffers = peers.own_buffers
+        plain, sharded = _part_for(plain, range(size), rank), _part_for(sharded, peers.same_shards, rank)
+    buffers = [as_own_buffer(item, rank) for key in own_buffers for item in captured.items[key]]
+    return share + buffers + plain + sharded
 
 
-def _dealt(items: Sequence[Item], ranks: Iterable[int], rank: int) -> list[Item]:
+def _part_for(items: Sequence[Item], ranks: Iterable[int], rank: int) -> list[Item]:
     """Largest first, each item goes to the rank that has least so far."""
     loads, own = [(0, each) for each in ranks], []
     for item in sorted(items, key=lambda item: -item.nbytes):
@@ -104,6 +99,14 @@ def _dealt(items: Sequence[Item], ranks: Iterable[int], rank: int) -> list[Item]
     return own
 
 
+def _checksums_by_key(captured: Capture, size: int) -> dict[str, str]:
+    """Of the tensors that another rank may hold too. All are read in one pass, which seldom waits for the device."""
+    keys = [key for key, leaf in captured.shared.items() if _may_have_replicas(leaf, size)]
+    sums = iter(checksums([_chunk(item).values for key in keys for item in captured.items[key]]))
+    hashes = {key: short_hash([next(sums) for _ in captured.items[key]]) for key in keys}
+    return {key: f"(digest {each.hex()[:16]})" for key, each in hashes.items()}
+
+
 def _name_the_difference(call: Call, own: Digests) -> None:
     forms = call.agree(marshal.dumps((dict(own.everywhere), dict(own.shards)), 2)).forms
     everywhere, shards = zip(*map(marshal.loads, forms), strict=True)
@@ -112,7 +115,7 @@ def _name_the_difference(call: Call, own: Digests) -> None:
             having = ((variant, version) for variant, version in enumerate(versions) if must_have or name in version)
             passed = {variant: version.get(name, "missing") for variant, version in having}
             if len(set(passed.values())) > 1:
-                advice = "`state` must be the same on all ranks. Pass what each rank has of its own as `per_rank`."
+                advice = "`state` must be the same on all ranks. Put what differs between them in `per_rank`."
                 raise DisagreementError(f"{name} differs", passed, advice)
 
 
@@ -126,7 +129,9 @@ def _describe(leaf: Leaf) -> str:
     return parts["value"] + (f" (digest {short_hash(sorted(parts.items())).hex()[:8]})" if len(parts) > 1 else "")
 
 
-def _has_replicas(leaf: Leaf, size: int) -> bool:
+def _may_have_replicas(leaf: Leaf, size: int) -> bool:
+    if leaf.kind != "sharded":
+        return leaf.kind != "value"
     return leaf.value.device_mesh.size() < size or any(placement.is_replicate() for placement in leaf.value.placements)
 
 

@@ -35,7 +35,7 @@ _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
 
 
-class _Meeting(NamedTuple):
+class _Exchanged(NamedTuple):
     """What the ranks tell each other before a save."""
 
     names: tuple[bytes, ...]
@@ -48,14 +48,24 @@ class _Meeting(NamedTuple):
 
 
 def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
-    """Write the main rank's `state`, and every rank's random state, atomically. Every rank must call this.
+    """Write the main rank's `state`, and every rank's random state, to one file. Every rank must call this.
 
-    It returns once the file is there. If it raises, which it then does on every rank, the file is whole: the
-    earlier one, or the new one. With `weights_only`, it refuses whatever `torch.load(weights_only=True)` would.
+    It returns once the file is there. The file is never half written: after an error it is the earlier or the new one.
     If weights in `state` are NaN, or a model from `ddp` differs between the ranks, it first gives a RankwiseWarning.
 
     After a failure, such as a rank's death or Ctrl-C in a collective, the main rank still writes `state`, with its
-    own random state only. The PeerError is then raised only if the program has not met the failure before.
+    own random state only.
+
+    Args:
+        state: What to save, usually a dict of state dicts. Only the main rank's is written.
+        path: The file. Only the main rank uses it, so no shared file system is needed.
+        weights_only: Whether to refuse what `torch.load(weights_only=True)` would refuse.
+
+    Raises:
+        OSError: On every rank, if the file cannot be written.
+        TypeError: On the main rank, if a value cannot be saved or loaded. The others raise a PeerError.
+        ValueError: If `path` is a URL.
+        PeerError: After the write, if another rank has failed and this call is the first to notice.
     """
     is_after_failure = sys.exc_info()[1] is not None or runtime.current().failure is not None
     has_tried = False
@@ -66,16 +76,15 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         _write_file(local_path(path), state, random_states, weights_only)
 
     nan = divergence.find_nan(state) if world.is_main() else []
+    first_nan = next(iter(nan), None)
     # After a failure the other ranks leave their devices alone, as those may be stuck.
     models = {} if is_after_failure else checks.wrapped_models()
 
     try:
-        met = run("save_checkpoint", None, lambda call: _meet(call, local_path(path), models, next(iter(nan), None)))
-        divergence.warn_of_nan("save_checkpoint", [met.nan], nan, is_shown=world.is_main())
-        checks.warn_of_drift(met.drifts, models, is_shown=world.is_main())
-        _on_main(
-            "save_checkpoint", lambda: write([payloads.unpack(payload) for payload in met.random_states if payload])
-        )
+        told = run("save_checkpoint", None, lambda call: _exchange(call, local_path(path), models, first_nan))
+        divergence.warn_of_nan("save_checkpoint", [told.nan], nan, is_shown=world.is_main())
+        checks.warn_of_drift(told.drifts, models, is_shown=world.is_main())
+        _on_main("save_checkpoint", lambda: write([payloads.unpack(each) for each in told.random_states if each]))
     except (PeerError, MismatchError) as error:
         # An exception can leave the ranks in different calls. Otherwise a mismatch is a mistake in the program.
         is_broken = is_after_failure if isinstance(error, MismatchError) else not error.recoverable
@@ -84,14 +93,14 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         if not world.is_main():
             _warn_after_failure(f"rank {world.rank()} cannot tell whether the main rank has written {path}", error)
         else:
-            divergence.warn_of_nan("save_checkpoint", nan[:1], nan, is_shown=True)
+            divergence.warn_of_nan("save_checkpoint", [first_nan], nan, is_shown=True)
             write([seeds.capture()])
             _warn_after_failure(f"{path} is written without the other ranks' random states", error)
         if not is_after_failure:
             raise
         return
-    if len(met.names) > 1:  # No error, as the names may only hold different times of day.
-        shown = ", ".join(map(os.fsdecode, met.names[:3]))
+    if len(told.names) > 1:  # No error, as the names may only hold different times of day.
+        shown = ", ".join(map(os.fsdecode, told.names[:3]))
         warnings.warn(
             f"The ranks named different files ({shown}), but only the first was written, with the main rank's state.",
             stacklevel=2,
@@ -99,11 +108,19 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True, weights_only: bool = True) -> Any:
-    """The state that was saved, on every rank, with its tensors on the CPU. Every rank must call this.
+    """Read a checkpoint on the main rank, and send it to the others. Every rank must call this.
 
-    Only the main rank reads the file. With `weights_only`, no code in it is run. A plain `torch.save`
-    file loads as it is. So does one step's folder of `Checkpoints`, as whole state dicts by name; it leaves the random
-    states alone.
+    Args:
+        path: A file from `save_checkpoint` or `torch.save`, or the folder of one step of `Checkpoints`.
+        restore_random: Whether to restore each rank's random state. Only a file from `save_checkpoint` does that.
+        weights_only: Whether to refuse a file that could run code. A step's folder is always read in that way.
+
+    Returns:
+        On every rank, the saved state, with its tensors on the CPU. Of a step's folder, unsharded state dicts by name.
+
+    Raises:
+        OSError: On every rank, if the file is missing or cannot be read.
+        RankwiseError: If it is damaged, has a newer format, or could run code. The other ranks raise a PeerError.
     """
     size = world.world_size()
     state: Any = None
@@ -114,17 +131,16 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
         state, streams = _read(local_path(path), weights_only)
         return storages.take_apart(state) if size > 1 else None, None if streams is None else len(streams)
 
-    packed, count = _on_main("load_checkpoint", read)
+    packed, saved_size = _on_main("load_checkpoint", read)
     if not world.is_main():
         state = storages.put_together(packed)
-    if count is not None:
-        messages = [pickles.dumps(each, must_load=False) for each in (streams or [])[:size]]
-        own = run("load_checkpoint", None, lambda call: scatter_from(call, 0, messages))
+    if saved_size is not None:
+        own = _scatter_random_states(streams or [], size)
         if restore_random and own is not None:
             seeds.restore(pickles.loads(own))
-        if restore_random and count != size:
+        if restore_random and saved_size != size:
             warnings.warn(
-                f"{path} was saved at world size {count}{' or after a failure' if count == 1 else ''}, "
+                f"{path} was saved at world size {saved_size}{' or after a failure' if saved_size == 1 else ''}, "
                 f"and is loaded at world size {size}, so the run will not repeat exactly. "
                 "Ranks that it has no random state for keep their own.",
                 stacklevel=2,
@@ -132,12 +148,18 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     return state
 
 
-def _meet(call: Call, target: Path, models: checks.Models, nan: str | None) -> _Meeting:
+def _scatter_random_states(streams: list[Any], size: int) -> bytes | None:
+    """From the main rank. None on a rank that the file has no random state for."""
+    messages = [pickles.dumps(each, must_load=False) for each in streams[:size]]
+    return run("load_checkpoint", None, lambda call: scatter_from(call, 0, messages))
+
+
+def _exchange(call: Call, target: Path, models: checks.Models, nan: str | None) -> _Exchanged:
     own = payloads.pack(call, seeds.capture())
     drifts = checks.look_for_drift(call, models)
     replies = call.agree(os.fsencode(target.name), (own.label, nan))
-    labels, nans = zip(*replies.details, strict=True)
-    return _Meeting(replies.forms, payloads.deliver(call, own, labels, destination=0), drifts, nans[0])
+    labels, (main_nan, *_) = zip(*replies.details, strict=True)
+    return _Exchanged(replies.forms, payloads.deliver(call, own, labels, destination=0), drifts, main_nan)
 
 
 def _write_file(target: Path, state: Any, random_states: list[Any], weights_only: bool) -> None:
@@ -151,7 +173,7 @@ def _write_file(target: Path, state: Any, random_states: list[Any], weights_only
                 _try_loading(draft)
         except (OSError, MemoryError):
             raise
-        except pickle.UnpicklingError as error:  # The job may be about to end, and this is all that is left of it.
+        except pickle.UnpicklingError as error:  # The error may end the job, so the draft is kept.
             kept = target.with_name(f"{target.name}.refused")
             atomic.move(draft, kept)
             advice += f" What was written is kept as {kept}, which loads with weights_only=False."

@@ -96,18 +96,18 @@ def ignored_paths(state: Mapping[str, Any], names: ParameterNames) -> set[tuple[
     }
     paths: set[tuple[str, ...]] = set(ignored)
     parameters = set(ignored.values())
-    for name, owner in state.items() if ignored else ():
-        if isinstance(owner, Optimizer):
-            paths |= {
-                (name, "state", key) for key, each in named_parameters(owner, names).items() if each in parameters
-            }
+    for name, owner in state.items():
+        if ignored and isinstance(owner, Optimizer):
+            named = named_parameters(owner, names)
+            paths |= {(name, "state", key) for key, parameter in named.items() if parameter in parameters}
     return paths
 
 
 def named_parameters(optimizer: Optimizer, names: ParameterNames) -> dict[str, torch.Tensor]:
     """In the optimizer's order. One that is in no module of the state goes by its number."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    has_one_module = len({names[parameter][0] for parameter in parameters if parameter in names}) == 1
+    known = [names[parameter] for parameter in parameters if parameter in names]
+    has_one_module = len({module for module, _ in known}) == 1
     named = {}
     for number, parameter in enumerate(parameters):
         module, key = names.get(parameter, ("", ""))
@@ -118,7 +118,9 @@ def named_parameters(optimizer: Optimizer, names: ParameterNames) -> dict[str, t
 
 def listed_parameters(state: Any) -> list[list[Any]] | None:
     """Of each group in an optimizer's state dict. None if that is not laid out as torch's are."""
-    groups = state.get("param_groups") if isinstance(state, dict) and isinstance(state.get("state"), dict) else None
+    if not isinstance(state, dict) or not isinstance(state.get("state"), dict):
+        return None
+    groups = state.get("param_groups")
     return [group["params"] for group in groups] if groups and all("params" in group for group in groups) else None
 
 
@@ -151,8 +153,10 @@ def _load_optimizer(optimizer: Optimizer, saved: Any) -> None:
     numbered = _renumbered(saved, [*range(len(parameters))])
     with torch_internals.keeping_optimizer_dtypes():
         optimizer.load_state_dict(numbered)
+    if numbered is saved:  # It is not laid out as torch's are.
+        return
     # An older torch casts the state to each parameter's dtype, which would round a bfloat16 model's moments.
-    for number, parameter in enumerate(parameters) if numbered is not saved else ():
+    for number, parameter in enumerate(parameters):
         own = optimizer.state.get(parameter, {})
         for key, value in numbered["state"].get(number, {}).items():
             if isinstance(value, torch.Tensor) and getattr(own.get(key), "dtype", value.dtype) != value.dtype:

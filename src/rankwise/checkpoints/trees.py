@@ -98,10 +98,11 @@ def _kind_of(value: Any) -> str:
 def _is_taken_apart(value: Any) -> bool:
     if type(value) not in _CONTAINERS.values():
         return False
-    if isinstance(value, dict) and len(value) <= _MOST_VALUES and set(map(type, value)) <= {str, int}:
-        return True
-    if not isinstance(value, dict) and len(value) <= _MOST_VALUES and dict in map(type, value):
-        return True
+    if len(value) <= _MOST_VALUES:
+        types = set(map(type, value))  # Of a dict, those of its keys.
+        is_plain_nesting = types <= {str, int} if isinstance(value, dict) else dict in types
+        if is_plain_nesting:
+            return True
     return _holds_a_tensor(value)
 
 

@@ -1,7 +1,9 @@
 """Copying a rank's share of the state, and writing the copies as one step."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +53,7 @@ class Write(NamedTuple):
     items: Sequence[Item]
 
     def commit(self, prefix: str = "") -> Path:
-        """Write the step, and return its folder. If that fails, the disk gets its room back."""
+        """Write the step, and return its folder. If that fails, the unfinished files are deleted."""
         phases = self.phases
         folder = self.directory / phases.on_main(lambda: folders.begin(self.directory, self.step, prefix).name)
         try:
@@ -65,23 +67,38 @@ class Write(NamedTuple):
             raise
         return folder
 
-    def commit_and_prune(self, keep: int | None, damaged: Collection[int], *, warns: bool) -> None:
-        """If it `warns`, it says when the directory holds a later step, as that of another run."""
+    def commit_and_prune(self, keep: int | None, damaged: Collection[int], *, is_first_save: bool) -> None:
+        """A run's first save also points out a later step in the directory, which may be another run's."""
         folder = self.commit()
 
         def prune() -> None:
             try:
-                later = [each.step for each in folders.find(self.directory) if each.step > self.step]
-                if later and later[0] not in damaged and warns:
+                newest = max((each.step for each in folders.find(self.directory)), default=self.step)
+                if is_first_save and newest > self.step and newest not in damaged:
                     notify(
-                        f"step {self.step} is saved, but {self.directory} also holds step {later[0]}, which "
-                        "restore() would take. Move the later steps away, or use another directory."
+                        f"step {self.step} is saved, but {self.directory} also holds step {newest}, which "
+                        "restore() would take. Move the later steps elsewhere, or use another directory."
                     )
                 folders.prune(folder, self.step, keep, damaged)
             except OSError as error:
                 notify(f"step {self.step} is saved, but an older checkpoint cannot be deleted ({summarize(error)}).")
 
         self.phases.on_main(prune)
+
+
+def in_a_thread(write: Callable[[], None]) -> Future[None]:
+    """Python waits for the thread at exit."""
+    future: Future[None] = Future()
+
+    def run_write() -> None:
+        try:
+            write()
+            future.set_result(None)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run_write, name="checkpoint-writer", daemon=False).start()
+    return future
 
 
 def _identity(key: str, chunk: Chunk) -> tuple[object, ...]:

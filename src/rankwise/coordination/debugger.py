@@ -37,7 +37,12 @@ def breakpoint(rank: int = 0) -> None:
 
     They go on after `continue`, or once that rank starts a collective.
 
+    Args:
+        rank: The rank that gets the debugger. All ranks must pass the same one.
+
     Raises:
+        ValueError: If there is no such rank.
+        MismatchError: If the ranks pass different ones.
         PeerError: On the other ranks, after `quit`.
 
     >>> rw.breakpoint(3)

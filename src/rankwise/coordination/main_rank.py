@@ -21,8 +21,17 @@ Result = TypeVar("Result")
 def main_first(*, per_node: bool = False) -> Iterator[None]:
     """A block that the main rank runs first, and the others after it. Every rank must enter it.
 
-    With `per_node`, each node's first rank goes first. The others wait past any timeout, and raise a
-    PeerError if it fails. Such blocks nest, and `run_on_main` works inside them.
+    The others wait with no timeout. Such blocks nest, and `run_on_main` works inside them.
+
+    Args:
+        per_node: Whether the first rank of each node goes first, as a cache on a local disk needs.
+
+    Yields:
+        None, when it is this rank's turn.
+
+    Raises:
+        PeerError: On the ranks that wait, if the block fails on a rank that goes first.
+        RankwiseError: If any other collective is called inside the block.
 
     >>> with main_first():
     ...     data = load_or_download()
@@ -50,9 +59,18 @@ def _outermost(per_node: bool) -> Iterator[None]:
 
 
 def run_on_main(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-    """Run `fn` on the main rank alone, and return its result on every rank. Every rank must call this.
+    """Run a function on the main rank alone. Every rank must call this. The others wait with no timeout.
 
-    The others wait past any timeout, and raise a PeerError if it fails.
+    Args:
+        fn: The function. Its result must be picklable.
+        args, kwargs: Its arguments. Only the main rank's are used.
+
+    Returns:
+        The result of `fn`, on every rank.
+
+    Raises:
+        PeerError: On the other ranks, if `fn` raises. The main rank gets the exception itself.
+        RankwiseError: If `fn` calls a collective.
 
     >>> run_on_main(make_run_folder, "runs")
     'runs/2026-03-14-a'  # on every rank
@@ -74,8 +92,12 @@ def once(name: str, work: Callable[[], Result]) -> Result:
     result = None
     run(name, None, Call.meet)
     if world.is_main():
-        with _passing_failure_on(name):
-            result = work()
+        try:
+            with _taking_turns(name):
+                result = work()
+        except BaseException as error:
+            pass_failure_on(name, None, error)
+            raise
     payload = run(name, None, lambda call: send_from(call, 0, result), patient=True)
     return result if payload is None else payloads.unpack(payload)  # type: ignore[return-value]
 
@@ -95,13 +117,3 @@ def _taking_turns(name: str, turns: Turns | None = None) -> Iterator[None]:
         yield
     finally:
         current.turn = earlier
-
-
-@contextlib.contextmanager
-def _passing_failure_on(name: str) -> Iterator[None]:
-    try:
-        with _taking_turns(name):
-            yield
-    except BaseException as error:
-        pass_failure_on(name, None, error)
-        raise

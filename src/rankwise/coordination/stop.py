@@ -22,13 +22,19 @@ _USUAL = ("SIGTERM", "SIGUSR1")  # Windows lacks the second.
 
 
 class StopSignal:
-    """Turns SIGTERM and SIGUSR1, or the `signals` given, into a decision that all ranks take together.
-
-    With `requeue`, a block that has seen the request and ends without an exception puts its Slurm job back in the
-    queue, unless the job was cancelled. Every rank must then leave the block.
+    """A block in which a signal only sets a flag, so that all ranks can save and stop at the same step.
 
     Leaving the block restores the earlier handlers, and calls those whose signal came. So a handler that
     requeues the job, such as submitit's, runs after the checkpoint is safe.
+
+    Args:
+        signals: The signals to catch. By default SIGTERM and SIGUSR1.
+        requeue: Whether to put the Slurm job back in the queue, if the block has seen the request to stop and ends
+            without an exception. A cancelled job is not requeued. Every rank must then leave the block.
+
+    Raises:
+        ValueError: If a signal cannot be caught, as SIGKILL.
+        RuntimeError: If it is entered outside the main thread, or while it is in use.
 
     >>> with StopSignal(requeue=True) as stop:
     ...     for batch in loader:
@@ -55,7 +61,7 @@ class StopSignal:
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("StopSignal must be entered in the main thread, where Python handles signals.")
         if self._earlier:
-            raise RuntimeError("This StopSignal is already in use.")
+            raise RuntimeError("This StopSignal is already in use. Make another one for an inner block.")
         self._pid, self._received, self._reason, self._was_seen = os.getpid(), set(), None, False
         workers.end_at_exit(self._pid)
         self._earlier = {each: signal.signal(each, self._note) for each in self._signals}
@@ -76,17 +82,24 @@ class StopSignal:
                 handler(each, None)
 
     def requested(self) -> bool:
-        """Whether any rank has got a signal. Every rank must call this, and all get the same answer."""
+        """Ask whether the job should stop. Every rank must call this.
+
+        Returns:
+            Whether any rank has got a signal. All ranks get the same answer.
+
+        Raises:
+            RuntimeError: If the `with` block has never been entered.
+        """
 
         def vote(call: Call) -> bool:
             if self._pid is None:
-                raise RuntimeError("No signal can arrive outside the block. Use `with StopSignal() as stop:`.")
+                raise RuntimeError("This StopSignal has not been entered. Use `with StopSignal() as stop:`.")
             return call.combine(bool(self._received), operator.or_)
 
         is_requested = run("StopSignal.requested", None, vote)
         if is_requested and self._reason is None:
             self._was_seen = True
-            self._reason = _from_main("StopSignal.requested", slurm_job.ask_reason)
+            self._reason = _share_reason()
         return is_requested
 
     @property
@@ -146,7 +159,8 @@ def caught_signals() -> Sequence[int]:
     return tuple(each for each, owner in owners if isinstance(owner, StopSignal))
 
 
-def _from_main(name: str, ask: Callable[[], Any]) -> Any:
-    answer = ask() if world.is_main() else None
-    payload = run(name, None, lambda call: send_from(call, 0, answer), patient=True)
-    return answer if payload is None else payloads.unpack(payload)
+def _share_reason() -> Any:
+    """Only the main rank asks Slurm."""
+    reason = slurm_job.ask_reason() if world.is_main() else None
+    payload = run("StopSignal.requested", None, lambda call: send_from(call, 0, reason), patient=True)
+    return reason if payload is None else payloads.unpack(payload)

@@ -32,7 +32,8 @@ class Turns:
         self._name, self._communicator = name, communicator
         self._is_main = communicator.peers.rank == 0
         self._nodes_start_together = self._is_per_node = per_node
-        self._has_run = self._main_is_done = self._all_may_run = self._has_failed = False
+        self._has_run = self._main_is_done = self._all_may_run = False
+        self._has_failed = False  # A round has raised, so there will be no more.
         self._outcomes: dict[str, collections.deque[tuple[str, payloads.Payload]]] = {}
         self._places_seen: set[str] = set()
 
@@ -60,10 +61,8 @@ class Turns:
         must_tell = self._nodes_start_together and not per_node  # Otherwise the main rank is ahead anyway.
         if self._is_main and per_node and not self._is_per_node:
             self._round(_News("per node"))
-        elif must_tell and not self._is_main:
-            self._wait(lambda: bool(self._outcomes.get(place)) or self._main_is_done)
-            if self._outcomes.get(place):
-                self._take(place)
+        elif must_tell and not self._is_main and self._wait_for_outcome(place):
+            self._take(place)
         with self._telling_failure(place) if must_tell and self._is_main else contextlib.nullcontext():
             yield
         if must_tell and self._is_main:
@@ -76,8 +75,7 @@ class Turns:
                 result = work()
             self._round(_News("result", place), result)
             return result
-        self._wait(lambda: bool(self._outcomes.get(place)) or self._main_is_done)
-        if not self._outcomes.get(place):
+        if not self._wait_for_outcome(place):
             raise RankwiseError(
                 f"Rank {world.rank()} called {place}, but the main rank has left {self._name} without that call. "
                 "Every rank must make it."
@@ -95,6 +93,11 @@ class Turns:
             raise PeerError(f"rank 0 failed in {place}: {payloads.unpack(payload)}", [0], recoverable=True)
         return payloads.unpack(payload)
 
+    def _wait_for_outcome(self, place: str) -> bool:
+        """False if the main rank has left the block without that call."""
+        self._wait(lambda: bool(self._outcomes.get(place)) or self._main_is_done)
+        return bool(self._outcomes.get(place))
+
     def _wait(self, is_over: Callable[[], bool]) -> None:
         while not is_over() and not self._has_failed:
             self._round(_News("done"))
@@ -111,12 +114,13 @@ class Turns:
                 news, refusal, own = _News("failure", news.place), error, payloads.pack(call, summarize(error))
             is_unfinished = self._is_first_of_node and not self._has_run
             details = call.agree(detail=(own and tuple(news), own and own.label, is_unfinished)).details
-            told, labels, unfinished = zip(*details, strict=True)
-            return _News(*told[0]), payloads.deliver(call, own, labels)[0], any(unfinished)
+            (of_main, *_), labels, unfinished = zip(*details, strict=True)
+            payload, *_ = payloads.deliver(call, own, labels)
+            return _News(*of_main), payload, any(unfinished)
 
         if self._has_failed:  # The others have left.
             return
-        self._has_failed = True
+        self._has_failed = True  # Unless the round returns.
         (kind, place), payload, any_is_unfinished = run(self._name, self._communicator, exchange, patient=True)
         self._has_failed = False
         self._is_per_node |= kind == "per node"

@@ -10,15 +10,20 @@ from rankwise.messages import table
 
 
 def concat_batches(batches: Iterable[Any], *, dim: int = 0, pad: Any = None) -> Any:
-    """Join this rank's batches by the rules of `all_gather`, with their gradient. No batches give None.
+    """Join this rank's batches by the rules of `all_gather`, with their gradient. It communicates nothing.
 
     A batch that is a list of tensors, as a DataLoader's `[x, y]`, is taken for fields, and comes back as a tuple.
 
     Args:
+        batches: Tensors, arrays, numbers or lists, nested too. All must have the same structure.
         dim: The dimension to join along.
         pad: A number with which the other dimensions are filled at their end, or numbers nested like a batch.
 
+    Returns:
+        One value with the structure of a batch, or None if there are no batches.
+
     Raises:
+        TypeError: If it gets one batch in the place of several, or a list that may be either samples or fields.
         ValueError: If the batches differ in structure, dtype or shape.
 
     >>> concat_batches([{"id": tensor([4, 5])}, {"id": tensor([9])}])

@@ -71,8 +71,10 @@ def _sample_item(item: Any, depth: int = 0) -> Any:
 def _sample_values(block: Any, count: int) -> Any:
     if not _is_in_memory(block):
         return None
-    if not block.ndim or 0 in block.shape:
-        return _sample_item(block.item()) if not block.ndim else None
+    if not block.ndim:
+        return _sample_item(block.item())
+    if 0 in block.shape:
+        return None
     rows = np.array(_spread(len(block), count))
     within_row = [rows % length for length in block.shape[1:]]
     if isinstance(block, torch.Tensor):  # Not every dtype can be indexed by an array.

@@ -45,20 +45,24 @@ class _BatchSampler:
 
 
 class TrainLoader:
-    """Each rank's contiguous part of every global batch. It never communicates.
+    """A data loader for training, which resumes in mid-epoch. It never communicates.
 
-    The samples of a global batch depend on `seed` and its number alone, and each sample is loaded under random
-    streams of its own. Iterating yields the rest of the current epoch.
+    Each rank gets a contiguous part of every global batch. The samples of a global batch, and the random numbers that
+    each sample is loaded with, do not depend on the number of ranks or workers. Iterating yields the rest of the
+    current epoch.
 
     Args:
-        dataset: Any dataset with a length and indices.
-        global_batch_size: The samples of one batch, over all ranks of `group`.
+        dataset: Any dataset with a length and indices. It must be the same on all ranks of `group`.
+        global_batch_size: The number of samples in one batch, over all ranks of `group`.
+        seed: Decides the order of the samples and their random numbers. It must be the same on all ranks.
+        shuffle: Whether each epoch has a new random order.
         drop_last: If false, an epoch's last batch is filled from the start of its order.
         group: The data-parallel group, if that is not the whole job.
         loader_options: For torch's DataLoader, such as `num_workers` and `collate_fn`.
 
     Raises:
-        ValueError: If a rank would get no sample, or an option would choose other batches.
+        TypeError: If `dataset` has no length or no indices.
+        ValueError: If a rank would get no sample, or an option such as `sampler` would choose other batches.
 
     >>> loader = TrainLoader(data, global_batch_size=256, num_workers=4)
     >>> while loader.epoch < 90:
@@ -77,15 +81,7 @@ class TrainLoader:
         group: Group | None = None,
         **loader_options: Any,
     ) -> None:
-        if (
-            isinstance(dataset, IterableDataset)
-            or not hasattr(dataset, "__len__")
-            or not hasattr(dataset, "__getitem__")
-        ):
-            raise TypeError(
-                f"TrainLoader needs a dataset with a length and indices, not {type(dataset).__name__}."
-                + " For a stream, use until_shortest(DataLoader(shard(stream)))." * isinstance(dataset, Iterable)
-            )
+        _check_dataset(dataset)
         self.dataset = dataset
         self._length, self._batch_size = len(dataset), _integer(global_batch_size, "global_batch_size")
         self._seed, self._shuffle, self._drop_last = _integer(seed, "seed"), bool(shuffle), bool(drop_last)
@@ -99,12 +95,12 @@ class TrainLoader:
 
     @property
     def step(self) -> int:
-        """How many batches the loop has been handed, in all epochs. Those that are only prefetched do not count."""
+        """The number of batches that the loop has got, in all epochs. Prefetched batches do not count."""
         return self._place.step
 
     @property
     def epoch(self) -> int:
-        """How many epochs' last batch has been handed out."""
+        """The number of finished epochs. An epoch is finished once the loop has got its last batch."""
         return self._place.epoch
 
     def __len__(self) -> int:
@@ -119,26 +115,33 @@ class TrainLoader:
             with contextlib.nullcontext() if self._loader.num_workers else keeping_streams():
                 batch = next(batches)
             step, epoch, position = self._place
-            expected = self._place = self._settled(_Place(step + 1, epoch, position + self._batch_size))
+            expected = self._place = self._normalized(_Place(step + 1, epoch, position + self._batch_size))
             yield batch
             if self._place is expected and expected.epoch > epoch:
                 return
 
     def state_dict(self) -> dict[str, int]:
-        """A few numbers, the same on every rank."""
+        """The position in the data, as a few numbers that are the same on every rank."""
         return self._place._asdict() | self._identity()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Go on at the next sample, with any batch size. Another length, seed or `shuffle` is a ValueError."""
+        """Go on at the next sample, with any batch size and any number of ranks. It communicates nothing.
+
+        Args:
+            state: What `state_dict` has returned.
+
+        Raises:
+            ValueError: If it is no TrainLoader's state, or has another dataset length, `seed` or `shuffle`.
+        """
         if missing := self.state_dict().keys() - state.keys():
             raise ValueError(f"This is not a TrainLoader's state: it lacks {', '.join(sorted(missing))}.")
         for name, own in self._identity().items():
             if state[name] != own:
                 raise ValueError(
-                    f"The state is of a loader with {name}={state[name]}, but this one has {name}={own}, so samples "
-                    "would be missed or repeated. Use the same dataset and options, or start a new run."
+                    f"The state comes from a loader with {name}={state[name]}, but this one has {name}={own}, so "
+                    "samples would be missed or repeated. Use the same dataset and options, or start a new run."
                 )
-        self._place = self._settled(_Place(*(state[name] for name in _Place._fields)))
+        self._place = self._normalized(_Place(*(state[name] for name in _Place._fields)))
 
     def _identity(self) -> dict[str, int]:
         return {"length": self._length, "seed": self._seed, "shuffle": self._shuffle}
@@ -153,12 +156,16 @@ class TrainLoader:
         """Where each batch that is left in the epoch starts."""
         return range(position, self._length - (self._batch_size - 1 if self._drop_last else 0), self._batch_size)
 
-    def _settled(self, place: _Place) -> _Place:
+    def _normalized(self, place: _Place) -> _Place:
+        """The start of the next epoch, if no batch is left in this one."""
         return place if self._starts(place.position) else _Place(place.step, place.epoch + 1, 0)
 
     def _open(self) -> Iterator[Any]:
         if len(self.dataset) != self._length:
-            raise ValueError(f"The dataset had {self._length} samples, and now has {len(self.dataset)}.")
+            raise ValueError(
+                f"The dataset had {self._length} samples, and now has {len(self.dataset)}. "
+                "Make a new TrainLoader when its length changes."
+            )
         self._sampler.order = Order(self._length, self._seed, self._shuffle, self.epoch)
         self._sampler.starts = self._starts(self._place.position)
         self._sampler.part = part_of(self._batch_size, world.rank(self._group), world.world_size(self._group))
@@ -194,6 +201,13 @@ class TrainLoader:
             )
 
 
+def _check_dataset(dataset: Any) -> None:
+    has_indices = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not has_indices or isinstance(dataset, IterableDataset):
+        fix = " For a stream, use until_shortest(DataLoader(shard(stream)))." if isinstance(dataset, Iterable) else ""
+        raise TypeError(f"TrainLoader needs a dataset with a length and indices, not {type(dataset).__name__}.{fix}")
+
+
 def _integer(value: Any, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
@@ -201,11 +215,11 @@ def _integer(value: Any, name: str) -> int:
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
-    refused = [name for name in ("batch_size", "sampler", "batch_sampler") if name in options]
-    if refused or not options.get("in_order", True):
-        raise ValueError(
-            f"TrainLoader chooses the batches and their order itself, so it takes no {next(iter(refused), 'in_order')}."
-        )
+    refused: list[str] = [name for name in ("batch_size", "sampler", "batch_sampler") if name in options]
+    if not options.get("in_order", True):
+        refused.append("in_order")
+    if refused:
+        raise ValueError(f"TrainLoader chooses the batches and their order itself, so it takes no {refused[0]}.")
     return options
 
 

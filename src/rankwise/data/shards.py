@@ -20,14 +20,17 @@ def shard(sequence: Items) -> Items: ...
 @overload
 def shard(sequence: Iterable[Item]) -> IterableDataset[Item]: ...
 def shard(sequence: Any) -> Any:
-    """This rank's part. Nothing is padded, and nothing is communicated.
+    """This rank's part of the data. Nothing is padded, and nothing is communicated.
 
     Args:
         sequence: The same on all ranks, in the same order. If it is not, the next collective gives a RankwiseWarning.
 
     Returns:
-        A contiguous slice, or of a dataset a Subset. An IterableDataset, or an iterable with no length, is dealt out
-        item by item: over the ranks, and inside a loader worker over the workers too. That part is an IterableDataset.
+        A contiguous slice, or of a dataset a Subset. Of an IterableDataset, or an iterable with no length, an
+        IterableDataset with every N-th item. Inside a loader worker, those items are divided among the workers too.
+
+    Raises:
+        TypeError: If it is a dict, a set, or something else that has a length but no indices, or is not iterable.
 
     >>> shard([0, 1, 2, 3, 4])
     [3, 4]  # on rank 1 of 2
@@ -48,14 +51,20 @@ def shard(sequence: Any) -> Any:
 
 
 class ShardSampler(Sampler[int]):
-    """The indices of `shard(dataset)`, for evaluation.
+    """A sampler for evaluation, with the indices of `shard(dataset)`. Nothing is padded or communicated.
 
     Ranks may get different numbers of batches, so train with TrainLoader instead.
+
+    Args:
+        dataset: Anything with a length. It must be the same on all ranks, in the same order.
+
+    Raises:
+        TypeError: If `dataset` has no length.
     """
 
     def __init__(self, dataset: Sized) -> None:
         if not isinstance(dataset, Sized):
-            fix = " For a stream, use shard(stream)." * isinstance(dataset, Iterable)
+            fix = " For a stream, use shard(stream)." if isinstance(dataset, Iterable) else ""
             raise TypeError(f"ShardSampler needs a dataset with a length, not {type(dataset).__name__}.{fix}")
         self._dataset = dataset
         _note_split(f"ShardSampler at {call_site()}", dataset)
@@ -94,4 +103,4 @@ def _fix(value: object) -> str:
         return " Pass list(value.items()), or shard each of its values."
     if isinstance(value, Set):
         return " Its order may differ between the ranks, so pass sorted(value, key=repr)."
-    return " Pass iter(value) to deal it out item by item." if isinstance(value, Iterable) else ""
+    return " Pass iter(value) to divide it item by item." if isinstance(value, Iterable) else ""

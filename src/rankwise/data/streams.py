@@ -12,7 +12,7 @@ from rankwise import torch_internals
 
 
 class StreamShard(IterableDataset[Any]):
-    """Every `size`th item. Inside a loader worker, those are dealt out over the workers in turn."""
+    """Every `size`th item. Inside a loader worker, the workers take turns with those."""
 
     def __init__(self, stream: Iterable[Any], rank: int, size: int) -> None:
         self.stream, self._rank, self._size = stream, rank, size

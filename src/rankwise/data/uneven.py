@@ -14,13 +14,26 @@ from rankwise.comm.call import Call
 
 Item = TypeVar("Item")
 
+_Vote = tuple[int | None, bool]
+"""The first rank that has an item, and whether any has none. A header carries only plain tuples."""
+
 _NOTHING: Any = object()
 
 
 def until_shortest(iterable: Iterable[Item], *, group: Group | None = None) -> Iterator[Item]:
-    """Yield this rank's items while every rank has one. Every rank must run the loop.
+    """Loop while every rank has an item. Every rank must run the loop, and leave it at the same item.
 
-    It is one small collective an item. When a rank runs out, the others drop the item that they have just taken.
+    Each item costs one small collective. When a rank runs out, the others drop the item that they have just taken.
+
+    Args:
+        iterable: This rank's items.
+        group: The ranks that loop together, if not the whole job.
+
+    Yields:
+        This rank's items, as many as the rank with the fewest has.
+
+    Raises:
+        MismatchError: If a rank has left the loop early, and makes another call.
 
     >>> for batch in until_shortest(loader):
     ...     train(batch)
@@ -28,16 +41,27 @@ def until_shortest(iterable: Iterable[Item], *, group: Group | None = None) -> I
     items = iter(iterable)
     for number in itertools.count():
         item = next(items, _NOTHING)
-        if _vote(f"until_shortest (item {number})", group, item is not _NOTHING)[1]:
+        _, any_has_none = _vote(f"until_shortest (item {number})", group, item is not _NOTHING)
+        if any_has_none:
             return
         yield item
 
 
 def until_longest(iterable: Iterable[Item], *, group: Group | None = None) -> Iterator[tuple[Item, bool]]:
-    """Yield `(item, is_real)` while any rank has an item. Every rank must run the loop.
+    """Loop while any rank has an item. Every rank must run the loop, and leave it at the same item.
 
-    A rank that has run out repeats its last item, with `is_real` false. One that never had any gets another rank's
-    first, which must then be picklable. It is one small collective an item.
+    Each item costs one small collective.
+
+    Args:
+        iterable: This rank's items. The first must be picklable if another rank has none.
+        group: The ranks that loop together, if not the whole job.
+
+    Yields:
+        `(item, is_real)`. A rank that has run out repeats its last item, with `is_real` false. A rank that never had
+        an item repeats the first item of another rank.
+
+    Raises:
+        MismatchError: If a rank has left the loop early, and makes another call.
 
     >>> for batch, is_real in until_longest(loader):
     ...     output = sharded_model(batch)  # every rank takes part
@@ -48,28 +72,26 @@ def until_longest(iterable: Iterable[Item], *, group: Group | None = None) -> It
     spare = _NOTHING
     for number, item in enumerate(items):
         name, is_real = f"until_longest (item {number})", item is not _NOTHING
-        lender, is_lacking = _vote(name, group, is_real)
-        if lender is None:
+        source, any_has_none = _vote(name, group, is_real)
+        if source is None:
             return
         if is_real:
             spare = _copy_containers(item)
-        if number == 0 and is_lacking:
-            lent = run(name, group, functools.partial(send_from, source=lender, value=item))
-            if lent and not is_real:
-                spare = payloads.unpack(lent)
+        if number == 0 and any_has_none:
+            payload = run(name, group, functools.partial(send_from, source=source, value=item))
+            if payload and not is_real:
+                spare = payloads.unpack(payload)
         yield (item if is_real else _copy_containers(spare)), is_real
 
 
-def _vote(name: str, group: Group | None, has_item: bool) -> tuple[int | None, bool]:
-    """The first rank that has an item, and whether any has none.
+def _vote(name: str, group: Group | None, has_item: bool) -> _Vote:
+    """`name` holds the item's number, so a rank that has left the loop early cannot pair a later loop with this one."""
 
-    `name` holds the item's number, so a rank that has left the loop early cannot pair a later loop with this one.
-    """
+    def merge(earlier: _Vote, later: _Vote) -> _Vote:
+        (first, earlier_has_none), (second, later_has_none) = earlier, later
+        return second if first is None else first, earlier_has_none or later_has_none
 
-    def merge(earlier: tuple[int | None, bool], later: tuple[int | None, bool]) -> tuple[int | None, bool]:
-        return later[0] if earlier[0] is None else earlier[0], earlier[1] or later[1]
-
-    def exchange(call: Call) -> tuple[int | None, bool]:
+    def exchange(call: Call) -> _Vote:
         return call.combine((call.rank if has_item else None, not has_item), merge)
 
     return run(name, group, exchange)

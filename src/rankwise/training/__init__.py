@@ -1,1 +1,1 @@
-"""What every training script needs: model wrappers and seeds."""
+"""What every training script needs: model wrappers, seeds, evaluation and replica checks."""

@@ -22,6 +22,9 @@ def check_replicas(model: Module) -> None:
 
     It knows DDP's group and ignored parameters, and a DTensor's placements. Buffers are left out. It waits for the GPU.
 
+    Args:
+        model: Any module: plain, DDP, compiled or FSDP2.
+
     Raises:
         MismatchError: On every rank, with the parameter, the ranks and the largest difference. The job stays usable.
     """

@@ -19,12 +19,22 @@ from rankwise.training.replicas import Drift
 
 @contextlib.contextmanager
 def evaluating(model: Module) -> Iterator[Module]:
-    """A block with the unwrapped model in eval mode, and no gradient. Every rank must enter it.
+    """A block for evaluation, in eval mode and with no gradient. Every rank of the model's group must enter it.
 
-    All ranks get the main rank's buffers, such as BatchNorm's statistics, so the score does not depend on
-    which rank saw a sample. Nothing communicates inside, so ranks may run different numbers of batches.
-    Afterwards each module is back in its mode, with its own buffers: evaluating does not change training.
-    If the ranks' parameters differ, it gives a RankwiseWarning.
+    All ranks get the main rank's buffers, such as BatchNorm's statistics, so the score does not depend on which rank
+    saw a sample. Afterwards each module has its own mode and buffers again. If the ranks' parameters differ, it gives
+    a RankwiseWarning.
+
+    Args:
+        model: Any module: plain, DDP, compiled or FSDP2.
+
+    Yields:
+        The unwrapped model. Unless it is sharded it does not communicate, so ranks may run different numbers of
+        batches.
+
+    Raises:
+        TypeError: If `model` is no module.
+        MismatchError: If another rank makes a different call.
     """
     net, group = unwrap(model), group_of(model)
     modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
@@ -36,11 +46,11 @@ def evaluating(model: Module) -> Iterator[Module]:
 
     drifts, payload = run("evaluating", group, exchange)
     checks.warn_of_drift(drifts, models, is_shown=world.rank(group) == 0)
-    borrowed = payloads.unpack(payload) if payload else {}
-    shared = [name for name in borrowed if name in buffers and _needs_filling(buffers[name], borrowed[name])]
-    own = {name: buffers[name].clone() for name in shared}
+    of_main = payloads.unpack(payload) if payload else {}
+    differing = [name for name in of_main if name in buffers and _needs_filling(buffers[name], of_main[name])]
+    own = {name: buffers[name].clone() for name in differing}
     try:
-        _fill(buffers, {name: borrowed[name] for name in shared})
+        _fill(buffers, {name: of_main[name] for name in differing})
         model.eval()
         with torch.no_grad():
             yield net
@@ -52,7 +62,7 @@ def evaluating(model: Module) -> Iterator[Module]:
 
 
 def _is_plain(buffer: torch.Tensor) -> bool:
-    """A buffer that is sharded, sparse or not yet made is this rank's own affair."""
+    """A buffer that is sharded, sparse or not yet made is left alone."""
     return type(buffer) is torch.Tensor and not obstacle(buffer)
 
 

@@ -15,14 +15,26 @@ from rankwise.training.replicas import name_holders
 
 
 def ddp(model: Module, **options: Any) -> DistributedDataParallel:
-    """Move `model` to this rank's device and wrap it, on CPU or GPU. `options` go to DistributedDataParallel.
+    """Move a model to this rank's device, and wrap it for training, on CPU or GPU. Every rank must call this.
 
-    A model with no trainable parameter, which DDP refuses, is wrapped too, and gets the main rank's weights.
+    A process that runs alone need not call `init` first.
+
+    Args:
+        model: The model. It may have no trainable parameter, which torch's own wrapper refuses.
+        options: For DistributedDataParallel. With `process_group`, only the ranks of that group call this.
+
+    Returns:
+        The wrapper. Every rank's model now has the main rank's weights.
+
+    Raises:
+        TypeError: If `model` is no module.
+        ValueError: If it is already wrapped.
+        RankwiseError: If this is one of several ranks, and `init` has not been called.
     """
     name = type(unwrap(model)).__name__
     if _wrappers(model):
         raise ValueError(
-            "This model is already wrapped in DistributedDataParallel. To wrap it anew, pass unwrap(model)."
+            "This model is already wrapped in DistributedDataParallel. To wrap it again, pass unwrap(model)."
         )
     if runtime.default_group() is None and world.world_size() > 1:
         raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
@@ -36,7 +48,17 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
 
 
 def unwrap(model: Module) -> Module:
-    """The model inside DDP and `torch.compile`, in either order."""
+    """Remove the DDP and `torch.compile` wrappers around a model, in either order. It communicates nothing.
+
+    Args:
+        model: Any module. Wrappers around its submodules stay.
+
+    Returns:
+        The model inside, or `model` itself if it has no wrapper.
+
+    Raises:
+        TypeError: If `model` is no module.
+    """
     return _layers(model)[-1]
 
 

@@ -28,7 +28,7 @@ _ADVICE = """The usual causes:
   - Calling model.module(...) or the unwrapped model in training, so that no gradient is averaged. Call the wrapper.
   - Clipping, a scheduler, an optimizer step or load_state_dict on some ranks only. Do it on every rank.
   - A model that rw.ddp has not wrapped, such as a copy or one for fully_shard, made after rw.seed(0), which gives each
-    rank its own stream. Call rw.seed(0, per_rank=False) before it is made, and rw.seed(0) after it.
+    rank its own seed. Call rw.seed(0, per_rank=False) before it is made, and rw.seed(0) after it.
   - A parameter that was added or unfrozen after rw.ddp. Wrap the model again: rw.ddp(rw.unwrap(model)).
   - A layer that changes its weight in forward, as nn.Embedding(max_norm=...) does."""
 
@@ -97,10 +97,11 @@ def find_drift(call: Call, readings: Mapping[Scope, Reading], *, is_strict: bool
 
     drifts: dict[ModelKey, MismatchError | None] = {}
     for (scope, _), values in alike.items():
-        model = scope[0]
+        model, _ = scope
+        model_name, *_ = model
         if len(set(values.values())) > 1 and model not in drifts:
             reading = readings[scope] if call.rank in values else None
-            drifts[model] = None if model in known else call.explain(_explain(call, model[0], reading))
+            drifts[model] = None if model in known else call.explain(_explain(call, model_name, reading))
     return [Drift(*each) for each in drifts.items()]
 
 
@@ -186,9 +187,10 @@ def _explain(call: Call, model: str, own: Reading | None) -> DisagreementError:
     name, *others = (name for name in names if len({version.get(name) for version in distinct}) > 1)
     what = f"the replicas of {model}.{name} differ" + (f", as do those of {len(others)} more" if others else "")
 
-    layouts = {rank: version[name][0] if name in version else "missing" for rank, version in by_rank.items()}
+    layouts, digests = {}, {}
+    for rank, version in by_rank.items():
+        layouts[rank], digests[rank] = version.get(name, ("missing", ""))
     if len(set(layouts.values())) > 1:
         return DisagreementError(what, differences.by_variant(call, layouts), "Build the same model on every rank.")
-    digests = {rank: version[name][1] for rank, version in by_rank.items()}
     words = differences.measure(call, digests, own.tensors[name] if own else None)
     return DisagreementError(what, differences.by_variant(call, words), _ADVICE)

@@ -12,10 +12,18 @@ from rankwise import world
 
 
 def seed(value: int, *, per_rank: bool = True) -> None:
-    """Seed Python, NumPy and torch. Each rank gets streams of its own, unless `per_rank` is false.
+    """Seed the random generators of Python, NumPy and torch. It communicates nothing.
 
-    The seed is hashed, so rank 1 of run 0 does not repeat rank 0 of run 1. A rank's streams do not
-    depend on the world size.
+    The seed is hashed, so rank 1 of run 0 does not repeat rank 0 of run 1. A rank's random numbers do not depend on
+    the world size.
+
+    Args:
+        value: Any integer. Pass the same one on all ranks.
+        per_rank: Whether each rank gets different random numbers, as dropout needs. Pass False before you split the
+            data or build the model.
+
+    Raises:
+        TypeError: If `value` is no integer.
     """
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"A seed must be an integer, not {value!r}.")
