@@ -12,6 +12,8 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork:DeprecationWarning"),
 ]
+needs_fsdp = pytest.mark.skipif(not RUNS_FSDP, reason="this FSDP2 cannot run on the CPU")
+thorough = pytest.mark.thorough
 STEPS = 14
 
 
@@ -23,8 +25,20 @@ def assert_identical(first, second):
     assert [first[name] == second[name] for name in ("scheduler", "scaler", "loader")] == [True] * 3
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"] if RUNS_FSDP else ["ddp"])
-@pytest.mark.ranks(1, 3, timeout=180)
+def on(size, kind, *marks):
+    return pytest.param(kind, id=f"{kind}-{size}", marks=[pytest.mark.ranks(size, timeout=180), *marks])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        on(3, "ddp"),  # The sum of two gradients does not depend on their order.
+        on(2, "fsdp", needs_fsdp),
+        on(1, "ddp", thorough),
+        on(1, "fsdp", needs_fsdp, thorough),
+        on(3, "fsdp", needs_fsdp, thorough),
+    ],
+)
 def test_a_run_that_stops_at_random_steps_ends_with_the_same_bits(tmp_path, kind):
     unbroken = train(build(kind, workers=2), tmp_path / "unbroken", STEPS)
     chance = random.Random(kind)
@@ -37,7 +51,13 @@ def test_a_run_that_stops_at_random_steps_ends_with_the_same_bits(tmp_path, kind
 
 
 @pytest.mark.parametrize(
-    "kinds", [["ddp"] * 3, ["fsdp"] * 3, ["ddp", "fsdp", "ddp"]][: 3 if RUNS_FSDP else 1], ids="-".join
+    "kinds",
+    [
+        pytest.param(["ddp", "fsdp", "ddp"], marks=needs_fsdp),
+        pytest.param(["ddp"] * 3, marks=[thorough] if RUNS_FSDP else []),
+        pytest.param(["fsdp"] * 3, marks=[needs_fsdp, thorough]),
+    ],
+    ids="-".join,
 )
 def test_two_then_three_then_one_rank_end_as_an_unbroken_run(jobs, kinds):
     source = f"""
@@ -48,7 +68,7 @@ def test_two_then_three_then_one_rank_end_as_an_unbroken_run(jobs, kinds):
         rw.init()
         train(build(sys.argv[1], is_smooth=True), sys.argv[2], int(sys.argv[3]))
     """
-    legs = [(2, kinds[0], "unbroken", STEPS), *zip((2, 3, 1), kinds, ["resumed"] * 3, (3, 9, STEPS), strict=True)]
+    legs = [(1, kinds[0], "unbroken", STEPS), *zip((2, 3, 1), kinds, ["resumed"] * 3, (3, 9, STEPS), strict=True)]
     for size, *arguments in legs:
         ranks = jobs.run_ranks(source, size, *arguments, timeout=120)
         assert [rank.returncode for rank in ranks] == [0] * size, ranks

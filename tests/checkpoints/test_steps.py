@@ -15,7 +15,7 @@ from monitor.matrix import script
 from support.processes import eventually
 
 import rankwise as rw
-from rankwise.checkpoints import dcp, folders
+from rankwise.checkpoints import dcp, folders, sharing
 
 pytestmark = pytest.mark.slow
 
@@ -137,8 +137,21 @@ def test_a_damaged_step_is_skipped_and_never_counts(tmp_path, damage):
     checkpoints.save(4)
     assert checkpoints.steps == [1, 4]
     rw.run_on_main(lambda: [shutil.rmtree(tmp_path / f"step-{step:08}") for step in (1, 4)])
-    with pytest.raises(rw.RankwiseError, match=f"(?s)No checkpoint in .* is whole:.*{name}"):
+    with pytest.raises(rw.RankwiseError, match=f"(?s)No checkpoint in .* can be restored:.*{name}"):
         checkpoints.restore()
+
+
+@pytest.mark.ranks(1)
+def test_a_step_that_was_found_damaged_does_not_count_until_it_is_repaired(tmp_path):
+    checkpoints, _ = filled(tmp_path, 1, 3, keep=2)
+    flip_a_bit(part := tmp_path / "step-00000003" / "__0_0.distcp")
+    with pytest.warns(UserWarning, match="step 3 is skipped"):
+        checkpoints.restore()
+    checkpoints.restore(1)
+    checkpoints.save(4)
+    assert checkpoints.steps == [1, 4]
+    flip_a_bit(part)
+    assert (checkpoints.restore(3), checkpoints.steps) == (3, [1, 3, 4])
 
 
 @pytest.mark.ranks(1)
@@ -159,7 +172,8 @@ def test_a_newer_format_is_not_skipped(tmp_path):
 
 
 @pytest.mark.ranks(3)
-def test_a_directory_that_a_rank_does_not_see_is_refused_at_the_start(tmp_path):
+def test_a_directory_that_a_rank_does_not_see_is_refused_at_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharing, "_SECONDS_TO_APPEAR", 0.1)  # On a local disk the file is there at once, or never.
     with pytest.raises(rw.RankwiseError, match=r"ranks 0-1 +can write to .*\n +rank 2 \(.*\) +cannot see in .*local"):
         rw.Checkpoints(tmp_path / ("local" if rw.rank() == 2 else "shared"), {}).__enter__()
     rw.barrier()
@@ -278,10 +292,11 @@ KILLED = script("""
 """)
 
 
-def test_whenever_a_rank_is_killed_in_a_save_one_whole_step_is_restored(jobs):
+@pytest.mark.parametrize("kills", [2, pytest.param(int(os.environ.get("KILLS", 10)), marks=pytest.mark.thorough)])
+def test_whenever_a_rank_is_killed_in_a_save_one_whole_step_is_restored(jobs, kills):
     """KILLS=100 runs more. The victim dies after a random number of the writer's lines, and the others soon after."""
     last_saved, values = 0, []
-    for trial in range(int(os.environ.get("KILLS", 10)) + 1):
+    for trial in range(kills + 1):
         ranks = jobs.start_ranks(KILLED, 3, trial, 1500)
         assert eventually(lambda: any(rank.returncode is not None for rank in ranks), 120), ranks  # noqa: B023
         assert -signal.SIGKILL in [rank.returncode for rank in ranks], ranks
@@ -293,4 +308,4 @@ def test_whenever_a_rank_is_killed_in_a_save_one_whole_step_is_restored(jobs):
         assert (step, value - last_saved) in [(value // 2, 0), (value // 2, 1)], ranks
         last_saved = max(int(rank.stdout.split()[-1]) for rank in ranks)
         values.append(value)
-    assert len(set(values)) > 2
+    assert len(set(values)) >= min(3, kills)

@@ -15,7 +15,12 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import rankwise as rw
 
-SEEDS = {2: range(17), 3: range(17, 34), 4: range(34, 50)}
+CASES = [
+    pytest.param(range(6), marks=pytest.mark.ranks(2, timeout=300)),
+    pytest.param(range(6, 17), marks=[pytest.mark.ranks(2, timeout=300), pytest.mark.thorough]),
+    pytest.param(range(17, 34), marks=[pytest.mark.ranks(3, timeout=300), pytest.mark.thorough]),
+    pytest.param(range(34, 50), marks=[pytest.mark.ranks(4, timeout=300), pytest.mark.thorough]),
+]
 
 
 def new_net(draw):
@@ -78,7 +83,7 @@ def run_job(draw, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(*SEEDS, timeout=300)
-def test_healthy_jobs_give_no_warning(tmp_path):
-    for seed in SEEDS[rw.world_size()]:
+@pytest.mark.parametrize("seeds", CASES, ids=str)
+def test_healthy_jobs_give_no_warning(tmp_path, seeds):
+    for seed in seeds:
         run_job(random.Random(seed), tmp_path / str(seed))

@@ -138,9 +138,7 @@ def test_as_an_error_the_warning_keeps_the_good_checkpoint_for_good(tmp_path):
         place(model, optimizer, tmp_path)
         best = copy.deepcopy(model.state_dict())
         model.module[2].weight.data[0, 1] = math.nan
-        try:
-            place(model, optimizer, tmp_path)
-        except rw.RankwiseWarning:
+        for _ in range(2):
             with pytest.raises(rw.RankwiseWarning, match="NaN"):
                 place(model, optimizer, tmp_path)
         rw.assert_finite(rw.load_checkpoint(tmp_path / path))

@@ -1,4 +1,4 @@
-"""`rw.breakpoint`, under `rankwise run`, with commands through a pipe or a terminal."""
+"""`rw.breakpoint`, with commands through a pipe or a terminal."""
 
 import os
 import sys
@@ -24,22 +24,30 @@ SOURCE = script("""
 
 
 @pytest.fixture
-def debug(jobs):
-    """Starts the job in a terminal, and gives it with a function that types."""
+def terminal():
+    """Its path, and a function that types."""
     keyboard, terminal = os.openpty()
-
-    def start(source=SOURCE, timeout=600):
-        command = f'exec "$@" <{os.ttyname(terminal)}'
-        run = [sys.executable, "-m", "rankwise", "run", "-n", 2, jobs.script(source), timeout]
-        return jobs.command(["sh", "-c", command, "sh", *run]), lambda text: os.write(keyboard, text.encode())
-
-    yield start
+    yield os.ttyname(terminal), lambda text: os.write(keyboard, text.encode())
     os.close(keyboard)
     os.close(terminal)
 
 
-def test_the_others_wait_with_no_report_and_no_timeout(debug):
-    job, type_in = debug(timeout=8)
+@pytest.fixture
+def debug(jobs, terminal):
+    """Starts two ranks that read the terminal, and gives them with the function that types."""
+    path, type_in = terminal
+
+    def start(source=SOURCE):
+        source = source.replace("rw.init(", f"os.dup2(os.open({path!r}, os.O_RDONLY | os.O_NOCTTY), 0); rw.init(")
+        return *jobs.start_ranks(source, 2, 600), type_in
+
+    return start
+
+
+def test_under_rankwise_run_the_others_wait_with_no_report_and_no_timeout(jobs, terminal):
+    path, type_in = terminal
+    run = [sys.executable, "-m", "rankwise", "run", "-n", 2, jobs.script(SOURCE), 8]
+    job = jobs.command(["sh", "-c", f'exec "$@" <{path}', "sh", *run])
     job.wait_for("(Pdb, rank 1)", 120)
     after_adding = at(SOURCE, "total =").partition(":")[2]  # Since Python 3.13, pdb stops a line earlier.
     type_in(f"p own\nprint('typed', own)\nuntil {after_adding}\n")
@@ -51,15 +59,17 @@ def test_the_others_wait_with_no_report_and_no_timeout(debug):
 
 
 def test_one_can_step_over_a_collective(debug):
-    job, type_in = debug()
+    first, second, type_in = debug()
     type_in("next\n" * 4 + "p int(total)\ncontinue\n")
-    assert (job.wait(120).returncode, "2201\n" in job.stdout) == (0, True), job
+    assert (first.wait(120).returncode, second.wait().returncode) == (0, 0), (first, second)
+    assert "2201\n" in second.stdout
 
 
 def test_one_can_step_over_the_next_breakpoint(debug):
-    job, type_in = debug(SOURCE.replace("rw.breakpoint(1)", "for _ in range(20): rw.breakpoint(1)"))
+    first, second, type_in = debug(SOURCE.replace("rw.breakpoint(1)", "for _ in range(20): rw.breakpoint(1)"))
     type_in("next\n" * 19 + "continue\n" * 20)
-    assert (job.wait(120).returncode, job.stderr, "sum 2201 2" in job.stdout) == (0, "", True), job
+    assert [(rank.wait(120).returncode, rank.stderr) for rank in (first, second)] == [(0, "")] * 2, (first, second)
+    assert first.stdout == "sum 2201 2\n"
 
 
 def test_on_nccl_one_can_look_at_the_result_of_a_collective(gpu):
@@ -99,12 +109,14 @@ def test_a_job_with_no_input_goes_on(jobs, env):
 
 def test_a_plain_breakpoint_is_reported_once(debug):
     source = SOURCE.replace("rw.breakpoint(1)", "rw.rank() == 1 and breakpoint()")
-    job, type_in = debug(source)
-    job.wait_for("which is in the debugger at\n  train.py:", 120)
+    first, second, type_in = debug(source)
+    first.wait_for("which is in the debugger at\n  train.py:", 120)
     time.sleep(5)  # The wait doubles.
     type_in("continue\n")
-    assert (job.wait().returncode, job.stderr.count("debugger"), job.stderr.count("waited")) == (0, 1, 1), job
-    assert f"at {at(source, 'dist.all_reduce')} for rank 1" in job.stderr
+    assert (first.wait().returncode, second.wait().returncode) == (0, 0), (first, second)
+    reports = first.stderr + second.stderr
+    assert (reports.count("debugger"), reports.count("waited")) == (1, 1), reports
+    assert f"at {at(source, 'dist.all_reduce')} for rank 1" in reports
 
 
 @pytest.mark.ranks(2)

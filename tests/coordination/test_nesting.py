@@ -29,7 +29,7 @@ def test_nested_blocks_keep_both_orders(tmp_path):
             with log.open("a") as file:
                 file.write(str(rw.rank()))
         rw.barrier()
-        assert log.read_text() in ("0", "0213", "0231")
+        assert log.read_text() in (["0213", "0231"] if rw.world_size() == 4 else ["0"])
 
 
 @pytest.mark.ranks(1, 4)

@@ -40,37 +40,39 @@ def test_only_this_task_of_an_array_is_meant():
     assert job_id({"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}) == "7_0"
 
 
+REQUEUED = "job 7 is requeued"
+FAILED_WRITE = "from rankwise.checkpoints import folders; folders.begin = None; rw.Checkpoints('run', {}).save(1)"
+# The block's last line, the job's state in Slurm, and the notice.
 ENDS = {
-    "stops": ("stop.requested()", "job 7 is requeued"),
-    "stops by its own flag": ("stop.signalled", "job 7 is requeued"),
-    "exits with 0": ("stop.requested() and sys.exit()", "job 7 is requeued"),
-    "has finished anyway": ("pass", None),
-    "raises": ("stop.requested() and 1 / 0", None),
-    "cannot write": (
-        "rw.checkpoints.folders.begin = None; stop.requested() and checkpoints.save(1)",
-        "not requeued, as its last checkpoint has failed",
-    ),
+    "stops": ("stop.requested()", "RUNNING", REQUEUED),
+    "stops by its own flag": ("stop.signalled", "RUNNING", REQUEUED),
+    "exits with 0": ("stop.requested() and sys.exit()", "RUNNING", REQUEUED),
+    "is cancelled": ("stop.requested()", "COMPLETING", "job 7 was cancelled, so it is not requeued"),
+    "has finished anyway": ("pass", "RUNNING", None),
+    "raises": ("stop.requested() and 1 / 0", "RUNNING", None),
+    "cannot write": (f"stop.requested(); {FAILED_WRITE}", "RUNNING", "not requeued, as its last checkpoint has failed"),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ENDS)
 def test_only_a_block_that_was_stopped_and_ends_well_is_requeued(jobs, end):
-    body, notice = ENDS[end]
-    scontrol = jobs.folder / "scontrol"
-    scontrol.write_text(f"#!/bin/sh\necho \"$*\" >>asked\necho '{shown('RUNNING')}'\n")
+    body, state, notice = ENDS[end]
+    scontrol, asked = jobs.folder / "scontrol", jobs.folder / "asked"
+    scontrol.write_text(f"#!/bin/sh\necho \"$*\" >>asked\necho '{shown(state)}'\n")
     scontrol.chmod(0o755)
+    asked.touch()
     source = script(f"""
         rw.init()
         os.environ.update(SLURM_JOB_ID="7", PATH=".")
-        checkpoints = rw.Checkpoints("run", {{}})
         with rw.StopSignal(requeue=True) as stop:
             rw.rank() and signal.raise_signal(signal.SIGTERM)
-            {body.replace("rw.checkpoints.folders", "sys.modules['rankwise.checkpoints.folders']")}
+            print("signalled")
+            {body}
     """)
     first, second = jobs.run_ranks(source, 2)
-    asked = (jobs.folder / "asked").read_text() if (jobs.folder / "asked").exists() else ""
-    assert asked.count("requeue 7") == (notice == "job 7 is requeued"), (first, second)
+    assert (first.stdout, second.stdout) == ("signalled\n", "signalled\n"), (first, second)
+    assert asked.read_text().count("requeue 7") == (notice == REQUEUED), (first, second)
     assert (notice in first.stderr) if notice else ("requeued" not in first.stderr), first
 
 

@@ -85,7 +85,7 @@ def test_at_exit_the_programs_own_daemons_get_the_time_that_they_need(jobs):
 
 
 @pytest.mark.parametrize("set_up", ["None", "stop.worker_init_fn"])
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exit(jobs, persistent, set_up):
     source = script(f"""
         import warnings
@@ -111,6 +111,7 @@ def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exi
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_submitit_requeues_after_the_checkpoint(jobs):
     source = script("""
         import pathlib, submitit

@@ -38,7 +38,7 @@ def global_batches(ranks):
     return ([sample for part in parts for sample in part] for parts in zip(*ranks, strict=True))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(25, 150))])
 def test_no_sample_is_missed_or_repeated_over_sizes_batch_sizes_and_stops(seed):
     chance = random.Random(seed)
     length, drop_last = chance.choice([8, 9, 16, 17, 64, 65, 257]), chance.random() < 0.5
@@ -173,7 +173,7 @@ def test_the_state_of_another_order_is_refused(change):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.thorough)])
 def test_workers_outlive_signals_from_their_start_and_do_not_hold_up_the_exit(jobs, method):
     source = script(f"""
         import threading, warnings

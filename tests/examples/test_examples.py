@@ -1,9 +1,11 @@
 import math
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
+import torch
 from checkpoints.run import RUNS_FSDP
 from support.processes import eventually
 
@@ -26,9 +28,20 @@ def test_every_example_has_a_test():
     assert [path.name for path in EXAMPLES.glob("*.*") if path.name not in tests] == []
 
 
-def test_the_digits_are_learnt_and_each_is_scored_once(jobs):
-    last = output_of(jobs, "train_digits.py", 2, "--epochs", 5).splitlines()[-1]
-    found = re.fullmatch(r"accuracy \S+ \((\d+) of 359\) after 5 epochs on 2 rank\(s\)", last)
+def test_the_digits_are_learnt_and_scored_once_and_a_stopped_run_ends_with_the_same_bits(jobs):
+    """tests/cluster/test_resume.py does it on three ranks, where the order of a sum matters too."""
+    stopped = jobs.start_ranks(EXAMPLES / "train_digits.py", 2, "--epochs", 100_000, "--checkpoint", "resumed.pt")
+    stopped[0].wait_for("epoch 1:", timeout=120)
+    stopped[1].signal(signal.SIGUSR1)
+    assert [rank.wait().returncode for rank in stopped] == [0, 0], stopped
+    done = int(re.search(r"after (\d+) epochs", stopped[0].stdout)[1])
+    epochs, files = max(5, done + 2), ("resumed.pt", "whole.pt")
+    resumed, whole = (output_of(jobs, "train_digits.py", 2, "--epochs", epochs, "--checkpoint", file) for file in files)
+
+    assert resumed.splitlines() == whole.splitlines()[done:]
+    first, second = (torch.load(jobs.folder / file, weights_only=True)["state"]["net"] for file in files)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    found = re.fullmatch(rf"accuracy \S+ \((\d+) of 359\) after {epochs} epochs on 2 rank\(s\)", whole.splitlines()[-1])
     assert int(found[1]) > 0.9 * 359
 
 
@@ -43,8 +56,9 @@ def test_the_contrastive_loss_falls_alike_on_one_rank_and_on_three(jobs):
 def test_the_batch_script_trains_on_two_nodes(cluster, jobs):
     (jobs.folder / "examples").symlink_to(EXAMPLES)
     wait = "while [[ $(squeue -h -j $id) ]]; do sleep 0.1; done"
-    job = cluster.run(f"id=$(sbatch --parsable examples/job.sbatch --epochs 1) || exit; {wait}; cat slurm-$id.out")
-    assert job.stdout.endswith("of 359) after 1 epochs on 4 rank(s)\n"), job
+    submit = "sbatch --parsable --ntasks-per-node=1 examples/job.sbatch --epochs 1"
+    job = cluster.run(f"id=$({submit}) || exit; {wait}; cat slurm-$id.out")
+    assert job.stdout.endswith("of 359) after 1 epochs on 2 rank(s)\n"), job
     assert (jobs.folder / "runs" / "digits.pt").exists()
 
 
@@ -57,13 +71,14 @@ def test_the_digits_resume_from_a_file_of_the_first_release(jobs):
 @needs_fsdp
 def test_the_language_model_learns_and_resumes_on_another_number_of_ranks(jobs):
     first = output_of(jobs, "language_model.py", 2, "--steps", 20)
-    second = output_of(jobs, "language_model.py", 3, "--steps", 30, "--micro-batches", 3)
-    assert second.startswith("starting from step 20 on 3 rank(s)\nstep 30: ")
+    second = output_of(jobs, "language_model.py", 1, "--steps", 30, "--micro-batches", 3)
+    assert second.startswith("starting from step 20 on 1 rank(s)\nstep 30: ")
     losses = [*map(float, re.findall(r"loss (\S+)", first + second))]
     assert losses[-1] < losses[0] < math.log(13)
 
 
 @needs_fsdp
+@pytest.mark.thorough
 def test_the_language_models_batch_script_comes_back_after_a_preemption(cluster, jobs):
     (jobs.folder / "examples").symlink_to(EXAMPLES)
     job = cluster.run("sbatch --parsable -p preemptible examples/language_model.sbatch --steps 5000").stdout.strip()

@@ -16,7 +16,7 @@ def run(*names):
         run_marked(importlib.import_module(name))
 
 
-@on_gpus(1, 2, 3)
+@on_gpus(1, 2, pytest.param(3, marks=pytest.mark.thorough))
 def test_replicas_and_values():
     run("checks.test_replicas", "checks.test_values")
 
@@ -28,7 +28,12 @@ def test_splits_and_advice():
 
 @on_gpus(3)
 def test_uneven_data():
-    run("collectives.test_shapes", "data.test_uneven")
+    run("data.test_uneven")
+
+
+@on_gpus(pytest.param(3, marks=pytest.mark.thorough))
+def test_shapes():
+    run("collectives.test_shapes")
 
 
 @on_gpus(4)
@@ -36,7 +41,7 @@ def test_sharded_models_and_nested_blocks():
     run("checks.test_sharded", "coordination.test_nesting")
 
 
-@on_gpus(3)
+@on_gpus(pytest.param(3, marks=pytest.mark.thorough))
 def test_a_language_model():
     run("interop.test_transformers")
 

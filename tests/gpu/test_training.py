@@ -19,9 +19,10 @@ from rankwise.compat import detr
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
+THOROUGH_1, THOROUGH_2, THOROUGH_3 = (pytest.param(size, marks=pytest.mark.thorough) for size in (1, 2, 3))
 
 
-@on_gpus(1, 2, 3)
+@on_gpus(THOROUGH_1, 2, THOROUGH_3)
 def test_ddp_with_a_gathered_loss_has_the_gradient_of_one_process():
     rw.seed(0, per_rank=False)
     alone, x = nn.Linear(4, 3).double(), torch.randn(7, 4).double()
@@ -32,7 +33,7 @@ def test_ddp_with_a_gathered_loss_has_the_gradient_of_one_process():
     torch.testing.assert_close(model.module.weight.grad.cpu(), alone.weight.grad)
 
 
-@on_gpus(1, 2, 3)
+@on_gpus(THOROUGH_1, 2, THOROUGH_3)
 def test_evaluating_borrows_the_main_ranks_buffers():
     rw.seed(0)
     model = rw.ddp(nn.BatchNorm1d(2))
@@ -45,7 +46,7 @@ def test_evaluating_borrows_the_main_ranks_buffers():
     assert len(rw.all_gather(rw.concat_batches(scores)) if rw.world_size() > 1 else ()) == sum(range(rw.world_size()))
 
 
-@on_gpus(1, 2)
+@on_gpus(THOROUGH_1, 2)
 def test_a_checkpoint_resumes_each_devices_random_state():
     rw.seed(0)
     weight = torch.rand(3, device=rw.device())
@@ -57,7 +58,7 @@ def test_a_checkpoint_resumes_each_devices_random_state():
     assert torch.equal(torch.rand(3, device=rw.device()), following)
 
 
-@on_gpus(1, 2)
+@on_gpus(THOROUGH_1, 2)
 def test_the_drop_ins():
     args = types.SimpleNamespace(device="cuda")
     compat.init_distributed_mode(args)
@@ -73,12 +74,14 @@ def test_the_drop_ins():
     assert meter.global_avg == (size - 1) / 2
 
 
+@pytest.mark.thorough
 def test_the_digits_example(gpu):
     pytest.importorskip("sklearn")
     output, _ = gpu.output_of(EXAMPLES / "train_digits.py", 2, "--epochs", 3)
     assert int(re.search(r"\((\d+) of 359\) after 3 epochs on 2 rank", output)[1]) > 0.85 * 359
 
 
+@pytest.mark.thorough
 def test_the_contrastive_example_gives_the_same_losses_at_any_size(gpu):
     outputs = [gpu.output_of(EXAMPLES / "contrastive.py", size)[0] for size in (1, 3)]
     alone, together = ([*map(float, re.findall(r"loss (\S+)", output))] for output in outputs)
@@ -86,13 +89,14 @@ def test_the_contrastive_example_gives_the_same_losses_at_any_size(gpu):
     assert together == pytest.approx(alone, abs=1e-3)
 
 
+@pytest.mark.thorough
 def test_the_research_style_example(gpu):
     output, _ = gpu.output_of(EXAMPLES / "research_style.py", 2)
     assert "Averaged loss of epoch 2 on 2 rank(s): 0.000" in output
     assert "max mem" in output
 
 
-@on_gpus(1, 2, 3)
+@on_gpus(THOROUGH_1, THOROUGH_2, 3)
 def test_a_resumed_run_ends_with_the_same_bits():
     unbroken = train(build("ddp"), "unbroken", 6)
     for stop in (1, 3, 6):

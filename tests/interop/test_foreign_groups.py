@@ -24,8 +24,15 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.parametrize("with_init", [False, True])
-@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize(
+    ("maker", "with_init"),
+    [
+        ("torch", False),
+        ("torch", True),
+        ("accelerate", True),
+        pytest.param("accelerate", False, marks=pytest.mark.thorough),
+    ],
+)
 def test_the_calls_work_and_the_group_stays_its_makers(jobs, maker, with_init):
     source = SCRIPT.format(make=MAKERS[maker], join="rw.init()" if with_init else "", wraps=with_init)
     for rank, process in enumerate(jobs.run_ranks(source, 2)):

@@ -65,7 +65,10 @@ def test_one_of_several_ranks_must_call_init_before_ddp(monkeypatch):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    "wrapper",
+    [name if name in ("bare", "compiled ddp") else pytest.param(name, marks=pytest.mark.thorough) for name in WRAPPERS],
+)
 def test_uneven_evaluation_scores_as_the_main_rank_alone_would(wrapper):
     model = WRAPPERS[wrapper](original := normalized())
     original(torch.randn(4, 2) + 5 * rw.rank())  # Each rank's statistics drift apart.
@@ -83,7 +86,7 @@ def test_uneven_evaluation_scores_as_the_main_rank_alone_would(wrapper):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("wrapper", ["ddp", "compiled ddp"])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("compiled ddp", marks=pytest.mark.thorough)])
 def test_evaluating_does_not_change_training(wrapper):
     def train(evaluates):
         model = WRAPPERS[wrapper](normalized())

@@ -41,6 +41,16 @@ def test_streams_do_not_depend_on_the_world_size(monkeypatch):
     assert seeded(0) == small
 
 
+def test_the_streams_never_change(monkeypatch):
+    """Published runs are repeated from their seeds."""
+    as_rank(monkeypatch, 1, 2)
+    found = []
+    for per_rank in (True, False):
+        rw.seed(7, per_rank=per_rank)
+        found.append((random.getrandbits(32), np.random.randint(2**31), torch.initial_seed()))
+    assert found == [(386476710, 1251101509, 7850715412913722665), (2954963752, 482684652, 13947483846097553003)]
+
+
 def test_many_ranks_differ_in_the_bits_that_torch_keeps(monkeypatch):
     kept = set()
     for rank in range(0, 2**20, 2**10):
