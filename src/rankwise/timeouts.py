@@ -49,10 +49,10 @@ class RunningClock:
 class Deadline:
     """The time that a wait has left, and its one notice that it is still waiting."""
 
-    def __init__(self, seconds: float, *, speaks: bool = True) -> None:
+    def __init__(self, seconds: float, *, gives_notice: bool = True) -> None:
         self.seconds = seconds
         self.clock = RunningClock(longest_gap=2.5)  # An attempt to connect takes up to 2 s.
-        self._speaks = speaks
+        self._owes_notice = gives_notice
 
     @property
     def elapsed(self) -> float:
@@ -68,8 +68,8 @@ class Deadline:
         return min(0.5, 0.0005 + self.elapsed / 10)
 
     def still_waiting(self, for_what: Callable[[], str | None]) -> None:
-        if self.elapsed >= NOTICE_AFTER and self._speaks and (text := for_what()):
-            self._speaks = False
+        if self.elapsed >= NOTICE_AFTER and self._owes_notice and (text := for_what()):
+            self._owes_notice = False
             notify(f"after {self.elapsed:.0f} s, still waiting for {text}")
 
 

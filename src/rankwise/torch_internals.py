@@ -33,6 +33,8 @@ from rankwise.timeouts import FOREVER
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Stack = Sequence[tuple[str, int, str]]
+"""The file, line and function of each frame, outermost first."""
 
 
 def _optional(
@@ -223,7 +225,10 @@ def abort_groups() -> None:
     """Destroy all groups without waiting for their work."""
     default: Any = dist.group.WORLD
     can_abort = torch.__version__ >= "2.7" or any(map(is_nccl, backends_of(default)))
-    dist.distributed_c10d._abort_process_group(default) if can_abort else dist.destroy_process_group()
+    if can_abort:
+        dist.distributed_c10d._abort_process_group(default)
+    else:
+        dist.destroy_process_group()
 
 
 def never_destroy(more: object) -> None:
@@ -394,17 +399,21 @@ class CallArguments(NamedTuple):
     """The ranks that it can wait for, if not the whole group. Empty for a receive from any rank."""
 
 
-def waiting_call(frames: Sequence[tuple[str, int, str]]) -> str | None:
+def waiting_call(frames: Stack) -> str | None:
     """The call into torch that a stack ends in, if that is one that can wait for other ranks."""
-    file = frames[-1][0] if frames else ""
+    if not frames:
+        return None
+    file, _, _ = frames[-1]
     if file.endswith(_C10D):
         return "torch.distributed." + next(function for path, _, function in frames if path.endswith(_C10D))
-    return "DistributedDataParallel" if file.endswith(_DDP) else "backward" if _AUTOGRAD in file else None
+    if file.endswith(_DDP):
+        return "DistributedDataParallel"
+    return "backward" if _AUTOGRAD in file else None
 
 
-def is_autograd_thread(frames: Sequence[tuple[str, int, str]]) -> bool:
+def is_autograd_thread(frames: Stack) -> bool:
     """Such a thread starts in C++, and enters Python for the backward of a custom function."""
-    return bool(frames) and _AUTOGRAD in frames[0][0]
+    return any(_AUTOGRAD in file for file, _, _ in frames[:1])
 
 
 @_optional("naming the group that a torch.distributed call waits on", lambda frames: None)
@@ -425,7 +434,8 @@ def call_arguments(frames: Sequence[FrameType]) -> CallArguments | None:
 
 
 def _peer(group: dist.ProcessGroup, variables: Mapping[str, Any]) -> list[int]:
-    in_job, in_group = (variables.get(f"{p}src", variables.get(f"{p}dst")) for p in ("", "group_"))
+    in_job = variables.get("src", variables.get("dst"))
+    in_group = variables.get("group_src", variables.get("group_dst"))
     if in_job is not None:
         return [int(in_job)]
     with contextlib.suppress(KeyError):  # Another thread is destroying the group.
@@ -616,9 +626,10 @@ def dtensor_chunks(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
 
 LOADER_WORKER_NAME = "pt_data_worker"
 _LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
+_QUEUES = os.path.join("multiprocessing", "queues.py")
 
 
-def waits_for_loader(frames: Sequence[tuple[str, int, str]]) -> bool:
+def waits_for_loader(frames: Stack) -> bool:
     return any(function == "_get_data" and file.endswith(_LOADER) for file, _, function in frames)
 
 
@@ -634,11 +645,12 @@ def awaited_workers(frames: Sequence[FrameType]) -> list[tuple[int, int]]:
     return []
 
 
-def frames_of_loading(frames: Sequence[tuple[str, int, str]]) -> Sequence[tuple[str, int, str]]:
-    """Of a worker's stack, what its loop has called. Nothing while it waits for an order."""
+def frames_of_loading(frames: Stack) -> Stack:
+    """Of a worker's stack, what its loop has called. Nothing while it waits for work."""
     start = next((index for index, (_, _, function) in enumerate(frames) if function == "_worker_loop"), len(frames))
     called = frames[start + 1 :]
-    return () if called and called[0][0].endswith(os.path.join("multiprocessing", "queues.py")) else called
+    is_idle = any(file.endswith(_QUEUES) for file, _, _ in called[:1])
+    return () if is_idle else called
 
 
 @_optional("finding a DataLoader's workers", list)

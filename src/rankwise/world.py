@@ -1,4 +1,4 @@
-"""This process's place in the job, and the queries on it."""
+"""This process's place in the job, and the queries on it. Before `init`, they give the launcher's answer."""
 
 from __future__ import annotations
 
@@ -19,7 +19,18 @@ if TYPE_CHECKING:
 class World:
     """A process's place in its job, as `init` returns it.
 
-    As a context manager it shuts down on leaving, unless the job had been joined before that `init`.
+    In `with rankwise.init():`, the end of the block calls `shutdown`, unless an earlier `init` had joined the job.
+
+    Attributes:
+        rank: This process's number in the job, from 0.
+        size: The number of ranks in the job.
+        local_rank: This process's number among the ranks on its node.
+        local_size: The number of ranks on this node.
+        node_rank: This node's number in the job.
+        node_count: The number of nodes in the job.
+        device: The device that `init` selected for this rank.
+        backend: The backend of the default process group, such as "nccl" or "gloo".
+        launcher: What started the job, such as "slurm" or "torchrun". It is "none" for plain python.
     """
 
     rank: int
@@ -45,47 +56,93 @@ class World:
 
 
 def rank(group: ProcessGroup | None = None) -> int:
-    """This process's rank in the job, or in `group`."""
+    """This process's rank. It communicates nothing, and before `init` it gives the launcher's answer.
+
+    Args:
+        group: A process group to count in. By default the whole job.
+
+    Returns:
+        A number from 0 to `world_size(group) - 1`.
+
+    Raises:
+        ValueError: If this rank is not a member of `group`.
+        LaunchError: Before `init`, if the launcher's variables are malformed.
+    """
     return _known("rank") if group is None else member_of(group).rank()
 
 
 def world_size(group: ProcessGroup | None = None) -> int:
-    """The number of ranks in the job, or in `group`."""
+    """The number of ranks. It communicates nothing, and before `init` it gives the launcher's answer.
+
+    Args:
+        group: A process group to count in. By default the whole job.
+
+    Returns:
+        The same number on every rank of the group. It is 1 under plain python.
+
+    Raises:
+        ValueError: If this rank is not a member of `group`.
+        LaunchError: Before `init`, if the launcher's variables are malformed.
+    """
     return _known("size") if group is None else member_of(group).size()
 
 
 def local_rank() -> int:
-    """This process's index among the ranks on its node."""
+    """This process's number among the ranks on its node, from 0. It communicates nothing.
+
+    Raises:
+        RankwiseError: Before `init`, if the launcher does not tell it.
+    """
     return _known("local_rank")
 
 
 def local_size() -> int:
-    """The number of ranks on this node."""
+    """The number of ranks on this node. It communicates nothing.
+
+    Raises:
+        RankwiseError: Before `init`, if the launcher does not tell it.
+    """
     return _known("local_size")
 
 
 def node_rank() -> int:
-    """This node's index among the job's nodes."""
+    """This node's number among the job's nodes, from 0. It communicates nothing.
+
+    Raises:
+        RankwiseError: Before `init`, if the launcher does not tell it.
+    """
     return _known("node_rank")
 
 
 def node_count() -> int:
-    """The number of nodes in the job."""
+    """The number of nodes in the job. It communicates nothing.
+
+    Raises:
+        RankwiseError: Before `init`, if the launcher does not tell it.
+    """
     return _known("node_count")
 
 
 def is_main() -> bool:
-    """Whether this is rank 0."""
+    """Whether this is rank 0. It communicates nothing, and works before `init`, as `rank` does."""
     return rank() == 0
 
 
 def is_local_main() -> bool:
-    """Whether this is the first rank of its node."""
+    """Whether this is the first rank of its node. It communicates nothing.
+
+    Raises:
+        RankwiseError: Before `init`, if the launcher does not tell it.
+    """
     return local_rank() == 0
 
 
 def device() -> torch.device:
-    """The device that `init` selected for this rank."""
+    """The device that `init` selected for this rank. It communicates nothing.
+
+    Raises:
+        RankwiseError: Before `init`.
+    """
     world = joined_world()
     if world is None:
         raise RankwiseError("No device has been selected yet. Call rankwise.init() first.")

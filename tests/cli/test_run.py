@@ -105,7 +105,8 @@ def test_one_task_per_rank_is_refused(jobs):
 
 def test_a_missing_script(run):
     process = run("nowhere.py").wait()
-    assert (process.returncode, process.stderr) == (1, "rankwise: There is no script nowhere.py.\n")
+    message = "rankwise: There is no script nowhere.py. Check the path, or use -m to run a module.\n"
+    assert (process.returncode, process.stderr) == (1, message)
 
 
 @pytest.mark.parametrize(
@@ -124,11 +125,11 @@ def test_bad_usage(capsys, arguments, message):
 
 
 @pytest.mark.slow
-def test_the_exit_code_is_the_culprits_while_another_rank_is_busy(jobs):
+def test_the_exit_code_is_the_culprits_while_another_rank_is_busy(jobs, run):
     source = """
         import sys, time, rankwise as rw
         rank = rw.init().rank
         sys.exit(3) if rank == 1 else time.sleep(600) if rank == 2 else rw.all_reduce(1)
     """
-    run = jobs.command(["rankwise", "run", "-n", 3, jobs.script(source)]).wait()
-    assert run.returncode == 3, run
+    process = run("-n", 3, jobs.script(source)).wait()
+    assert process.returncode == 3, process

@@ -9,7 +9,7 @@ from launchers.leftovers import HOSTS, LAUNCHES, leftovers_of, tasks_of
 
 from rankwise import LaunchError
 from rankwise.cli import run
-from rankwise.launchers import ancestry, current, parent, slurm
+from rankwise.launchers import ancestry, parent, slurm, slurm_queries
 from rankwise.rendezvous import leftovers, network, routes
 from rankwise.rendezvous.address import choose_address
 from rankwise.rendezvous.assignment import JoinRequest, arrange
@@ -30,12 +30,13 @@ def outcome_of(task, launch, monkeypatch):
 
 def error_after_the_first_notice(tasks, placements, monkeypatch):
     """Under MPI, one rank's error ends the job."""
-    monkeypatch.setattr(routes.store, "knock", lambda *address: None)
+    monkeypatch.setattr(routes.store, "try_address", lambda *address: None)
     monkeypatch.setattr(network, "resolves", lambda host: True)
     for task, placement in zip(tasks, placements, strict=True):
         monkeypatch.setattr(network, "is_own", task.host.__eq__)
-        hint = routes.why_nobody_comes(placement, StoreConnection(None, placement.host, 1, served_here=not task.rank))
-        if error := hint.text if hint and hint.is_certain else routes.why_it_is_in_vain(placement):
+        connection = StoreConnection(None, placement.host, 1, served_here=not task.rank)
+        hint = routes.why_ranks_are_missing(placement, connection)
+        if error := hint.text if hint and hint.is_certain else routes.why_rank_0_cannot_be_found(placement):
             return error
     return None
 
@@ -43,7 +44,7 @@ def error_after_the_first_notice(tasks, placements, monkeypatch):
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_every_combination_starts_or_names_the_variable(launch, monkeypatch):
     monkeypatch.setattr(ancestry, "origin", lambda variable: "task")
-    monkeypatch.setattr(current, "_has_other_steps", lambda job: False)
+    monkeypatch.setattr(slurm_queries, "has_other_steps", lambda job: False)
     started = 0
     for seed in range(500):
         chosen = leftovers_of(random.Random(seed))

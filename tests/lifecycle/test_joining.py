@@ -29,7 +29,7 @@ def has_ipv6_loopback():
 
 
 @pytest.mark.skipif(not has_ipv6_loopback(), reason="needs IPv6")
-@pytest.mark.parametrize("address", ["::1", "[::1]"])
+@pytest.mark.parametrize("address", [pytest.param("::1", marks=pytest.mark.thorough), "[::1]"])
 def test_ipv6_loopback(jobs, address):
     check_job(jobs.start_ranks(PROBE, 2, env={"MASTER_ADDR": address}), "env", [HERE] * 2)
 
@@ -46,7 +46,7 @@ def test_a_sites_own_placement_can_meet_in_a_file(jobs):
     assert outputs([jobs.start(source, rank) for rank in (0, 1)]) == ["ours 2 1\n" * 2] * 2
 
 
-@pytest.mark.parametrize("slow", [0, 1])
+@pytest.mark.parametrize("slow", [0, pytest.param(1, marks=pytest.mark.thorough)])
 @pytest.mark.slow
 def test_init_after_shutdown_with_a_slow_rank(jobs, slow):
     source = f"""
@@ -76,15 +76,15 @@ def test_the_next_script_of_a_task_waits_for_a_rank_0_that_is_still_in_the_last(
     # The old rank 0 ends just when rank 1 has left its join request in the old store.
     following = """
     import pathlib, sys, time
-    from rankwise.rendezvous import meeting, roll_call
-    refuse, reach = roll_call._refuse_if_rank_is_taken, meeting._reach
+    from rankwise.rendezvous import connecting, roll_call
+    refuse, connect = roll_call._refuse_if_rank_is_taken, connecting.connect
     def refuse_and_let_go(*given):
         refuse(*given)
         pathlib.Path("go").touch()
         while not pathlib.Path("gone").exists():
             time.sleep(0.01)
     roll_call._refuse_if_rank_is_taken = refuse_and_let_go
-    meeting._reach = lambda *given: print("looking", file=sys.stderr) or reach(*given)
+    connecting.connect = lambda *given: print("looking", file=sys.stderr) or connect(*given)
     """
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}
     first = [jobs.start(lasting, env={**job, "RANK": rank}) for rank in (0, 1)]
@@ -116,6 +116,7 @@ def test_a_torchrun_restart_reads_no_stale_key(jobs):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_submitits_local_executor(jobs):
     source = """
         import submitit
@@ -185,8 +186,9 @@ def test_a_job_on_one_host_listens_on_loopback_only(jobs, size):
     assert outputs(jobs.start_ranks(source, size, env={"MASTER_ADDR": HERE})) == ["{'127.0.0.1'}\n"] * size
 
 
+@pytest.mark.parametrize("other_size", [2, pytest.param(3, marks=pytest.mark.thorough)])
 @pytest.mark.slow
-def test_the_same_weights_score_the_same_at_any_size(jobs):
+def test_the_same_weights_score_the_same_at_any_size(jobs, other_size):
     def score(size):
         ranks = jobs.run_ranks(EXAMPLE, size, "--epochs", 1, "--checkpoint", "digits.pt", timeout=120)
         assert [rank.returncode for rank in ranks] == [0] * size, ranks
@@ -194,7 +196,7 @@ def test_the_same_weights_score_the_same_at_any_size(jobs):
         return re.search(r"accuracy .* \((\d+) of 359\) after 1 epochs", ranks[0].stdout)[1]
 
     trained = score(1)
-    assert [score(2), score(3)] == [trained, trained]
+    assert score(other_size) == trained
     assert 200 < int(trained) < 359  # Some are wrong, so a sample that was lost or doubled would show.
 
 

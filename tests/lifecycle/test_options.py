@@ -69,7 +69,7 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
         ({"timeout": "60"}, TypeError, "timeout must be seconds or a timedelta"),
         ({"timeout": True}, TypeError, "timeout must be seconds or a timedelta"),
         ({"startup_timeout": -1}, ValueError, "startup_timeout must be above 0"),
-        ({"device": "gpu"}, ValueError, "device must be such as 'cpu'"),
+        ({"device": "gpu"}, ValueError, "device must be a name such as 'cpu'"),
         ({"backend": 3}, TypeError, "backend must be a name"),
     ],
 )

@@ -9,9 +9,19 @@ from rankwise.log import notify
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
+    try:
+        return _run_command(options)
+    except RankwiseError as error:
+        notify(str(error))
+        return 1
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="rankwise", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+
     run = commands.add_parser(
         "run",
         help="start a script's ranks on this node",
@@ -22,41 +32,45 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.add_argument("--share-gpu", action="store_true", help="let ranks share a GPU over nccl, for debugging")
     run.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
     doctor = commands.add_parser("doctor", help="check the job that this process would join", allow_abbrev=False)
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+
     status = commands.add_parser("status", help="show where every rank of a job is, or last was", allow_abbrev=False)
     status.add_argument("job", nargs="?", metavar="JOB", help="the scheduler's job id, or an id from the list")
     status.add_argument("--json", action="store_true", help="print the facts as JSON")
+
     migrate = commands.add_parser("migrate", help="replace a repo's pasted distributed file", allow_abbrev=False)
     migrate.add_argument("path", metavar="PATH", help="the repo's folder, or the one file to change")
     migrate.add_argument("--write", action="store_true", help="make the change, instead of only showing it")
     migrate.add_argument("--json", action="store_true", help="print the result as JSON")
+
     options = parser.parse_args(arguments)
     if options.name == "run":
         if options.script[:1] == ["--"]:
             del options.script[0]
         if not options.script:
             run.error("name a script to run")
+    return options
+
+
+def _run_command(options: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for torch.
-    try:
-        if options.name == "run":
-            from rankwise.cli.run import run_script
+    if options.name == "run":
+        from rankwise.cli.run import run_script
 
-            return run_script(options.script, options.nprocs, is_module=options.module, shares_gpu=options.share_gpu)
-        if options.name == "status":
-            from rankwise.cli.status import show_status
+        return run_script(options.script, options.nprocs, is_module=options.module, shares_gpu=options.share_gpu)
+    if options.name == "status":
+        from rankwise.cli.status import show_status
 
-            return show_status(options.job, as_json=options.json)
-        if options.name == "migrate":
-            from rankwise.cli.migrate import migrate as migrate_repo
+        return show_status(options.job, as_json=options.json)
+    if options.name == "migrate":
+        from rankwise.cli.migrate import migrate
 
-            return migrate_repo(options.path, writes=options.write, as_json=options.json)
-        from rankwise.cli.doctor import examine
+        return migrate(options.path, writes=options.write, as_json=options.json)
+    from rankwise.cli.doctor import examine
 
-        return examine(as_json=options.json)
-    except RankwiseError as error:
-        notify(str(error))
-        return 1
+    return examine(as_json=options.json)
 
 
 def _count(text: str) -> int:

@@ -87,17 +87,17 @@ def _different_versions(ranks: Sequence[RankFacts]) -> list[str]:
 
 
 def _unused_gpus(ranks: Sequence[RankFacts]) -> list[str]:
-    blind = [
+    without_gpus = [
         rank
         for rank, process in enumerate(ranks)
         if process.device == "cpu"
         and "RANKWISE_DEVICE" not in process.settings
         and process.settings.get("CUDA_VISIBLE_DEVICES", "NoDevFiles") != "NoDevFiles"  # Slurm's word for none
     ]
-    if not blind:
+    if not without_gpus:
         return []
     return [
-        f"CUDA_VISIBLE_DEVICES gives GPUs to {name_ranks(blind)}, but torch sees none there. Check the driver "
+        f"CUDA_VISIBLE_DEVICES gives GPUs to {name_ranks(without_gpus)}, but torch sees none there. Check the driver "
         "and that this build of torch is for GPUs, or set RANKWISE_DEVICE=cpu."
     ]
 
@@ -105,7 +105,7 @@ def _unused_gpus(ranks: Sequence[RankFacts]) -> list[str]:
 def _crowded_nodes(ranks: Sequence[RankFacts]) -> list[str]:
     for node in ranks_by((rank, process.node_rank) for rank, process in enumerate(ranks)).values():
         cores = {core for rank in node for core in ranks[rank].cores}
-        if len(cores) < len(node):  # The first host speaks for all.
+        if len(cores) < len(node):  # One note is enough.
             return [
                 f"{len(node)} ranks share {len(cores)} core(s) on {ranks[node[0]].host}. Ask for more, as with "
                 "srun's --cpus-per-task or mpirun's --bind-to none."

@@ -36,25 +36,25 @@ _SETTINGS = (
     *("RANKWISE_DEVICE", "RANKWISE_BACKEND", "RANKWISE_TIMEOUT", "RANKWISE_STARTUP_TIMEOUT"),
     *("RANKWISE_STALL_WARNING", "RANKWISE_STRICT", "RANKWISE_MEETING_DIR", "RANKWISE_SHARE_GPU"),
 )
-_PATIENCE = 60.0  # Someone is watching, so less than a training job has.
+_TIMEOUT = 60.0  # Someone is watching, so less than a training job has.
 _LARGE = 1 << 22  # floats
 
 
 def examine(*, as_json: bool) -> int:
-    """Print the report, and return the exit code. Rank 0 speaks for a job; without one, every process does."""
+    """Print the report, and return the exit code. Rank 0 prints for a job. If none forms, every process does."""
     facts, placement = _facts_before_joining()
     if placement is None:
         return _report(facts, as_json)
     env = Variables(os.environ)
-    waits = {name: None if f"RANKWISE_{name.upper()}" in env else _PATIENCE for name in ("timeout", "startup_timeout")}
     try:
         with init(
-            timeout=waits["timeout"],
-            startup_timeout=waits["startup_timeout"],
+            timeout=None if "RANKWISE_TIMEOUT" in env else _TIMEOUT,
+            startup_timeout=None if "RANKWISE_STARTUP_TIMEOUT" in env else _TIMEOUT,
             placement=replace(placement, notice=None),
         ) as job:
             own = replace(facts.ranks[0], node_rank=job.node_rank, device=str(job.device), interface=_interface())
             own = replace(own, rank=job.rank, device_name=devices.name_of(job.device))
+            # One step at a time, so that the report of a failure has all that was found before it.
             facts = replace(facts, ranks=[own], complaints=[*facts.complaints, *runtime.current().notices])
             facts = replace(facts, ranks=gather_object(own) or [own])
             facts = replace(facts, collective=_try_collective(job))

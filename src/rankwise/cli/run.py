@@ -28,7 +28,7 @@ _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, shares_gpu: bool = False) -> int:
     if not is_module and not os.path.exists(command[0]):
-        raise LaunchError(f"There is no script {command[0]}.")
+        raise LaunchError(f"There is no script {command[0]}. Check the path, or use -m to run a module.")
     if shares_gpu:
         os.environ[SHARE_GPU] = "1"
     options = read_options(None, None)
@@ -48,7 +48,7 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, s
     }
     flags = [f"--{name}={value}" for name, value in settings.items()]
     parsed = torchrun.parse_args([*flags, *(["--module"] if is_module else []), "script"])
-    # Past torchrun's parser, which takes some for its own, and safe from its ${local_rank} templates.
+    # Set afterwards, as torchrun's parser would take some words for its own. It reads $$ as $, and expands ${name}.
     parsed.training_script, *parsed.training_script_args = (word.replace("$", "$$") for word in command)
     return _supervise(parsed)
 
@@ -58,7 +58,8 @@ def _placement_of_node() -> Placement:
     inherited = inherited_variables()
     env = Variables({name: value for name, value in os.environ.items() if name not in inherited})
     is_a_task = (task := task_claim(os.environ)) is not None and task.world_size > 1
-    if "TORCHELASTIC_RUN_ID" not in env and ("RANK" not in env or "PET_NODE_RANK" in env or is_a_task):
+    rank_counts_nodes = "RANK" in env and "PET_NODE_RANK" not in env and not is_a_task
+    if "TORCHELASTIC_RUN_ID" not in env and not rank_counts_nodes:
         inherited += "RANK", "WORLD_SIZE"
     for name in inherited:
         os.environ.pop(name, None)
@@ -93,6 +94,7 @@ def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConn
     if meeting.connection.served_here:
         meeting.store.set("server", str(placement.rank))
     server = int(meeting.store.get("server"))
+    # The node with the store trades numbers with node 0.
     return meeting.connection, {server: 0, 0: server}.get(placement.rank, placement.rank)
 
 
@@ -101,6 +103,19 @@ def _supervise(parsed: object) -> int:
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
+    _forward_signals()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(torchrun.run, parsed)
+        while not wait([running], timeout=0.1).done:  # Any thread may get the signal, but only this one acts.
+            pass
+    try:
+        running.result()
+    except ChildFailedError as error:
+        return _report_failure(error)
+    return 0
+
+
+def _forward_signals() -> None:
     interrupted = False
 
     def forward(number: int, frame: FrameType | None) -> None:
@@ -109,28 +124,28 @@ def _supervise(parsed: object) -> int:
         if not ranks:
             os._exit(128 + number)
         # A rank that waits inside torch does not see Ctrl-C, so a second one kills.
-        insists, interrupted = interrupted and number == signal.SIGINT, interrupted or number == signal.SIGINT
+        kills = interrupted and number == signal.SIGINT
+        interrupted = interrupted or number == signal.SIGINT
         for rank in ranks:
             with contextlib.suppress(psutil.Error):
-                rank.kill() if insists else rank.send_signal(number)
+                if kills:
+                    rank.kill()
+                else:
+                    rank.send_signal(number)
 
     for name in _FORWARDED:
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
             signal.signal(getattr(signal, name), forward)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(torchrun.run, parsed)
-        while not wait([running], timeout=0.1).done:  # Any thread may get the signal, but only this one acts.
-            pass
-    try:
-        running.result()
-    except ChildFailedError as error:
-        # torchrun has sent SIGTERM to those that were still running, and echoes exit with 1.
-        rank, failure = min(
-            error.failures.items(), key=lambda item: {-signal.SIGTERM: 2, 1: 1}.get(item[1].exitcode, 0)
-        )
-        code = failure.exitcode
-        notify(
-            f"rank {rank} " + (f"exited with code {code}." if code > 0 else f"was killed by {failure.signal_name()}.")
-        )
-        return code if code > 0 else 128 - code
-    return 0
+
+
+def _report_failure(error: ChildFailedError) -> int:
+    """Name the rank that is most likely the cause, and return the exit code for it."""
+    # Ranks that fail because of another exit with 1, and torchrun sends SIGTERM to those that still run.
+    order_of_codes = {1: 1, -signal.SIGTERM: 2}
+    rank = min(error.failures, key=lambda rank: order_of_codes.get(error.failures[rank].exitcode, 0))
+    failure = error.failures[rank]
+    if failure.exitcode > 0:
+        notify(f"rank {rank} exited with code {failure.exitcode}.")
+        return failure.exitcode
+    notify(f"rank {rank} was killed by {failure.signal_name()}.")
+    return 128 - failure.exitcode

@@ -20,11 +20,11 @@ def origin(rank_variable: str) -> Origin:
 
 @functools.cache
 def _origin(own: int, rank_variable: str, rank: str | None) -> Origin:
-    """It looks at every process, and each query before `init` asks."""
+    """Cached, since it looks at every process, and each query before `init` asks."""
     python = _program(own) or "unknown"
     if _program(os.getppid()) == python:
         return "spawned"
-    task = [own]
+    task = [own]  # This process and its ancestors, up to the one that the launcher has started.
     for pid in ancestors():
         if rank_variable not in initial_environment(pid):
             break
@@ -33,9 +33,9 @@ def _origin(own: int, rank_variable: str, rank: str | None) -> Origin:
         return "unknown"
     processes = (int(entry.name) for entry in _PROC.iterdir() if entry.name.isdigit())
     others = [pid for pid in processes if pid not in task and _parent_of(pid) in task]
-    inherited = None, rank, initial_environment(task[-1]).get("RANK")
-    if any(initial_environment(pid).get("RANK") not in inherited for pid in others):
-        return "spawned"
+    inherited_ranks = None, rank, initial_environment(task[-1]).get("RANK")
+    if any(initial_environment(pid).get("RANK") not in inherited_ranks for pid in others):
+        return "spawned"  # The task has given another process a RANK of its own.
     may_start_workers = any(_program(pid) == python or _name(pid) in _MAY_START_WORKERS for pid in others)
     return "unknown" if may_start_workers else "task"
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import ancestry
+from rankwise.launchers import ancestry, slurm_queries
 from rankwise.launchers.detection import place
 from rankwise.launchers.leftovers import Evidence
 from rankwise.launchers.placement import Placement, on_one_host
@@ -16,31 +16,25 @@ from rankwise.launchers.variables import Variables, host_name
 
 def current_placement(env: Mapping[str, str]) -> Placement:
     env = dict(env)
-    evidence = Evidence(ancestry.origin, functools.partial(_has_other_steps, env.get("SLURM_JOB_ID", "")))
+    has_other_steps = functools.partial(slurm_queries.has_other_steps, env.get("SLURM_JOB_ID", ""))
+    evidence = Evidence(ancestry.origin, has_other_steps)
     if env.get("SLURM_PROCID") == "0" and _task_is_a_prompt_or_batch_script(env):
         env.pop("SLURM_STEP_NUM_TASKS", None)
     if env.get("RANKWISE_HOSTS") or env.keys().isdisjoint(HOST_FILES):
         return place(env, evidence)
+    return _place_with_host_file(env, evidence)
+
+
+def _place_with_host_file(env: Mapping[str, str], evidence: Evidence) -> Placement:
+    """A bad line in the file is an error only if the job needs its hosts."""
     try:
         placement = place(env, evidence)
     except LaunchError:  # PALS takes its size from the hosts.
         return place(_with_hosts(env), evidence)
-    if placement.launcher == "none":  # They only serve to tell of an unused allocation.
+    if placement.launcher == "none":  # The hosts only serve for the notice of an unused allocation.
         return place(_with_hosts(env, is_needed=False), evidence)
     is_needed = placement.launcher in READ_HOSTS and not on_one_host(placement) and "MASTER_ADDR" not in Variables(env)
     return place(_with_hosts(env), evidence) if is_needed else placement
-
-
-@functools.cache
-def _has_other_steps(job: str) -> bool:
-    import subprocess  # Only a job whose sizes disagree comes here.
-
-    try:
-        command = ["squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i"]
-        steps = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.split()
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    return sum(step.rpartition(".")[2].isdigit() for step in steps) > 1
 
 
 def _task_is_a_prompt_or_batch_script(env: Mapping[str, str]) -> bool:

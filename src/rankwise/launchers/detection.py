@@ -44,9 +44,18 @@ _SIZES_AND_THEIR_RANKS = {
 
 
 def detect(env: Mapping[str, str]) -> Placement:
-    """The placement that `env` describes. The innermost launcher wins, as a whole set of variables.
+    """Work out a process's place in its job from environment variables. It reads nothing else, and needs no job.
 
-    It reads nothing but `env`. A value that is malformed, or half of a pair, is a `LaunchError`.
+    If launchers are nested, as torchrun is inside srun, all values come from the innermost one.
+
+    Args:
+        env: The variables, such as `os.environ`.
+
+    Returns:
+        The placement. If no launcher has set variables, it is rank 0 of 1, with the launcher "none".
+
+    Raises:
+        LaunchError: If a value is malformed, if values contradict each other, or if only one of a pair is set.
 
     >>> placement = detect({"RANK": "3", "WORLD_SIZE": "4"})
     >>> placement.rank, placement.world_size, placement.local_rank
@@ -70,8 +79,11 @@ def place(env: Mapping[str, str], evidence: leftovers.Evidence) -> Placement:
         _refuse_if_strict(placement.notice, Variables(env))
     _check_exported_size(placement, Variables(env))
     placement = _with_explicit_address(placement, Variables(env))
-    if not on_one_host(placement):
-        return placement
+    return _as_one_node(placement) if on_one_host(placement) else placement
+
+
+def _as_one_node(placement: Placement) -> Placement:
+    """Fill in what follows if all ranks share a host."""
     local_rank = placement.rank if placement.local_rank is None else placement.local_rank
     return replace(placement, local_rank=local_rank, local_size=placement.world_size, node_rank=0, node_count=1)
 
@@ -86,7 +98,7 @@ def claims(env: Mapping[str, str]) -> list[Placement]:
 
 
 def task_claim(env: Mapping[str, str]) -> Placement | None:
-    """That of the innermost launcher that starts tasks, such as srun or mpirun."""
+    """What the innermost launcher that starts tasks, such as srun or mpirun, would say."""
     return next((claim for claim in claims(env) if claim.launcher in leftovers.TASK_VARIABLES), None)
 
 
@@ -100,7 +112,9 @@ def task_variables(env: Mapping[str, str]) -> list[list[str]]:
         with contextlib.suppress(LaunchError):
             if launcher(variables) is None:
                 continue
-        shared = ("RANKWISE_", "WORLD_SIZE", *(() if launcher is slurm.slurm else schedulers.PREFIXES))
+        shared: tuple[str, ...] = ("RANKWISE_", "WORLD_SIZE")
+        if launcher is not slurm.slurm:
+            shared += schedulers.PREFIXES
         found.append([name for name in variables.read if not name.startswith(shared)])
     return found
 

@@ -17,7 +17,16 @@ _Ranges = list[tuple[int, int, int]]  # first, last, width
 
 
 def expand_hostlist(text: str) -> list[str]:
-    """The hosts of a Slurm host list, in order. Lists of more than a million hosts are refused.
+    """Expand a Slurm host list, as `scontrol show hostnames` does. It needs no job, and no Slurm.
+
+    Args:
+        text: The list, such as the value of SLURM_JOB_NODELIST.
+
+    Returns:
+        The names of the hosts, in Slurm's order.
+
+    Raises:
+        LaunchError: If the list is malformed, or names more than a million hosts.
 
     >>> expand_hostlist("gpu-a[01-02],gpu-b7")
     ['gpu-a01', 'gpu-a02', 'gpu-b7']
@@ -56,7 +65,8 @@ def _ranges(text: str, bracket: str) -> _Ranges:
         match = _RANGE.fullmatch(item)
         if match is None or int(match[1]) > int(match[2] or match[1]):
             raise _malformed(text, f"{item!r} is not a number or a rising range")
-        ranges.append((int(match[1]), int(match[2] or match[1]), len(match[1])))
+        first, last = match[1], match[2] or match[1]
+        ranges.append((int(first), int(last), len(first)))
     return ranges
 
 

@@ -13,7 +13,10 @@ from rankwise.launchers.placement import Placement
 from rankwise.launchers.variables import Variables
 
 Origin = Literal["task", "spawned", "unknown"]
-"""Who has started a process: the launcher, with no other worker in its task; a starter of workers; or anyone."""
+"""Who has started a process.
+
+"task": the launcher, and the task has no other worker. "spawned": a program in the task that starts several workers.
+"""
 
 
 class Evidence(NamedTuple):
@@ -24,17 +27,23 @@ class Evidence(NamedTuple):
     """Whether its Slurm job runs more steps than this one."""
 
 
+class TaskVariables(NamedTuple):
+    """The names of the variables in which a launcher gives each task its rank and the job's size."""
+
+    rank: str
+    size: str
+
+
 TASK_VARIABLES = {
-    "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    "mpich": ("PMI_RANK", "PMI_SIZE"),
-    "pmi": ("PMI_RANK", "PMI_SIZE"),
-    "mvapich": ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    "pals": ("PALS_RANKID", "PMI_SIZE"),
-    "jsrun": ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
-    "flux": ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    "slurm": TaskVariables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    "openmpi": TaskVariables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "mpich": TaskVariables("PMI_RANK", "PMI_SIZE"),
+    "pmi": TaskVariables("PMI_RANK", "PMI_SIZE"),
+    "mvapich": TaskVariables("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    "pals": TaskVariables("PALS_RANKID", "PMI_SIZE"),
+    "jsrun": TaskVariables("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    "flux": TaskVariables("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
 }
-"""By launcher, those of the rank and of the size."""
 DELETE = "Delete the lines that set RANK and WORLD_SIZE from the job script: rankwise needs neither."
 
 
@@ -43,7 +52,7 @@ def reconcile(env: Mapping[str, str], outer: Placement | None, evidence: Evidenc
     if outer is None:
         _refuse_a_batch_script_without_srun(Variables(env), evidence)
     elif outer.launcher in TASK_VARIABLES and outer.world_size > 1 and "CROSS_RANK" not in Variables(env):
-        origin = evidence.origin(TASK_VARIABLES[outer.launcher][0])
+        origin = evidence.origin(TASK_VARIABLES[outer.launcher].rank)
         if origin != "spawned" and (task := _as_a_task(Variables(env), outer, origin, evidence)):
             return task
     bare = torchrun.bare(Variables(env))
@@ -63,16 +72,14 @@ def with_notice_of_separate_jobs(placement: Placement, outer: Placement | None) 
 
 
 def notice_before_meeting(placement: Placement) -> str | None:
-    """Of a RANK that differs from the launcher's, the roll call speaks once for all."""
+    """None for a RANK that differs from the launcher's: rank 0 reports that once, when all ranks have met."""
     return None if placement.launcher in TASK_VARIABLES and "RANK" in placement.variables else placement.notice
 
 
 def conflict_of_sizes(size: int, outer: Placement) -> str:
-    return (
-        f"WORLD_SIZE={size} is set, but {outer.launcher} started {outer.world_size} process(es)"
-        + (f" ({TASK_VARIABLES[outer.launcher][1]}={outer.world_size})" if outer.launcher in TASK_VARIABLES else "")
-        + "."
-    )
+    names = TASK_VARIABLES.get(outer.launcher)
+    source = f" ({names.size}={outer.world_size})" if names else ""
+    return f"WORLD_SIZE={size} is set, but {outer.launcher} started {outer.world_size} process(es){source}."
 
 
 def _as_a_task(env: Variables, outer: Placement, origin: Origin, evidence: Evidence) -> Placement | None:
@@ -96,6 +103,7 @@ def _as_a_task(env: Variables, outer: Placement, origin: Origin, evidence: Evide
 
 
 def _inside(bare: Placement, outer: Placement, env: Variables) -> Placement:
+    """The placement of a process whose own RANK and WORLD_SIZE (`bare`) count, inside a task of `outer`."""
     if outer.world_size == bare.world_size:
         is_copied = outer.rank == bare.rank and "MASTER_ADDR" not in env
         return outer if is_copied else replace(bare, job_id=outer.job_id)

@@ -9,13 +9,14 @@ from rankwise.launchers.variables import Variables, host_and_port, host_name
 def open_mpi(env: Variables) -> Placement | None:
     if "OMPI_COMM_WORLD_RANK" not in env:
         return None
-    azure = env.parse("AZ_BATCH_MASTER_NODE", host_and_port)  # 10.0.0.4:6000; the port is Azure's own
+    # Such as 10.0.0.4:6000. The port is Azure's own.
+    azure_host, _ = env.parse("AZ_BATCH_MASTER_NODE", host_and_port) or (None, None)
     return env.place(
         "openmpi",
         **env.ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
         local_rank=env.number("OMPI_COMM_WORLD_LOCAL_RANK"),
         local_size=env.number("OMPI_COMM_WORLD_LOCAL_SIZE"),
-        host=azure[0] if azure else env.parse("AZ_BATCHAI_MPI_MASTER_NODE", host_name) or first_host(env),
+        host=azure_host or env.parse("AZ_BATCHAI_MPI_MASTER_NODE", host_name) or first_host(env),
         job_id=env.text("PMIX_NAMESPACE") or env.text("OMPI_MCA_ess_base_jobid") or scheduler_job(env),
     )
 
@@ -25,8 +26,10 @@ def hydra(env: Variables) -> Placement | None:
     if "MPI_LOCALRANKID" not in env or _is_not_hydras_task(env):
         return None
     if "PMI_PORT" in env and "PMI_RANK" not in env:
-        raise LaunchError(f"PMI_PORT={env.text('PMI_PORT')} tells no rank. Run mpiexec without -pmi-port.")
-    env.text("MPI_LOCALRANKID")
+        raise LaunchError(
+            f"PMI_PORT={env.text('PMI_PORT')} is set, but mpiexec has given no rank. Run mpiexec without -pmi-port."
+        )
+    env.text("MPI_LOCALRANKID")  # So that an error about PMI_RANK shows why it was expected.
     return _pmi(env, "mpich")
 
 

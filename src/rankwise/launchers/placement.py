@@ -8,9 +8,28 @@ from rankwise.errors import LaunchError
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """A process's place in its job, as far as the launcher knows it; None where it does not.
+    """A process's place in its job, as far as the launcher knows it. What the launcher does not know is None.
 
-    An unusual site builds its own and passes it to `init`:
+    To use a launcher that rankwise does not know, make one on each rank and pass it to `init`.
+
+    Args:
+        rank: This process's number in the job, from 0.
+        world_size: The number of ranks in the job.
+        launcher: A name for the launcher. It appears in messages, and as `World.launcher`.
+        local_rank: This process's number among the ranks on its node. `init` works it out if it is None.
+        local_size: The number of ranks on this node.
+        node_rank: This node's number in the job. `init` works it out if it is None.
+        node_count: The number of nodes in the job.
+        host: The host on which the ranks meet.
+        port: The port on `host`. With None, it is derived from `job_id`.
+        store_file: A file that all ranks can reach. They then meet in that file, and not at `host`.
+        job_id: Processes with different ids never join each other.
+        opens_store: Whether this process is the one that listens at `host`. With None, rank 0 does.
+        variables: The environment variables from which the other fields were read.
+        notice: What `init` tells the user if the launch may not be what they meant.
+
+    Raises:
+        LaunchError: If a number is no integer or is out of range, such as a `rank` that is not below `world_size`.
 
     >>> Placement(rank=3, world_size=8, launcher="ours", host="node1", job_id="run-17")
     """
@@ -23,19 +42,12 @@ class Placement:
     node_rank: int | None = None
     node_count: int | None = None
     host: str | None = None
-    """Where the ranks meet."""
     port: int | None = None
-    """None derives one from `job_id`."""
     store_file: str | None = None
-    """A file that all ranks can reach, to meet in instead of at `host`."""
     job_id: str | None = None
-    """Processes with different ids never join each other."""
     opens_store: bool | None = None
-    """Whether this process listens at `host`. None means that rank 0 does."""
     variables: Mapping[str, str] = field(default_factory=dict, compare=False)
-    """The environment variables that decided all this."""
     notice: str | None = field(default=None, compare=False)
-    """What `init` should tell the user about a launch that may not be what they meant."""
 
     def __post_init__(self) -> None:
         problem = self._problem()

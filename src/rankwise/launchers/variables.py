@@ -52,7 +52,8 @@ class Variables:
 
     def ranks(self, rank: str, world_size: str) -> dict[str, Any]:
         """The `rank` and `world_size` of a Placement, from the two variables that hold them."""
-        self.text(rank), self.text(world_size)  # So that an error shows the one that is set.
+        for name in rank, world_size:
+            self.text(name)  # So that an error shows the one that is set.
         return {
             "rank": self.required(rank, whole_number),
             "world_size": self.required(world_size, whole_number),

@@ -27,11 +27,28 @@ def init(
 ) -> World:
     """Join the job that this process was started for, under any launcher, and select its device.
 
-    A second call returns the same World. A default group that someone else made is adopted.
+    Every rank must call it, and it returns when all have. A second call returns the same World. If a default process
+    group already exists, `init` uses that group.
 
-    `timeout` (1800 s) bounds a collective, and `startup_timeout` (600 s) the wait for all ranks to start.
-    After `stall_warning` (120 s) in one wait, the job reports who is late; 0 switches the monitor off.
-    Each option can also be set as RANKWISE_<OPTION>. `placement` stands in for the launcher's variables.
+    Each option but `placement` can also be set as RANKWISE_<OPTION>. A duration is seconds or a timedelta.
+
+    Args:
+        device: Such as "cpu", "cuda" or "cuda:1". By default one accelerator for each rank, or else the CPU.
+        backend: The backend of the default process group. By default torch's choice for the device.
+        timeout: The longest wait in a collective. By default 1800 s.
+        startup_timeout: The longest wait for all ranks to call `init`. By default 600 s.
+        stall_warning: After this long in one wait, the job reports who is late. By default 120 s. 0 switches the
+            monitor off.
+        placement: This process's place in the job, for a launcher that rankwise does not know.
+
+    Returns:
+        This rank's World: its rank, the job's size, its device and so on.
+
+    Raises:
+        LaunchError: If the job cannot form, if a variable has a bad value, or if a second call asks for another
+            device, backend or placement.
+        PeerError: If another rank fails or ends while the ranks connect.
+        TypeError, ValueError: If an argument has a bad type or value.
 
     >>> init()  # under `srun -N2 --ntasks-per-node=4`
     World(rank=5, size=8, local_rank=1, local_size=4, node_rank=1, node_count=2, device=..., ...)
@@ -53,10 +70,14 @@ def init(
 
 
 def shutdown() -> None:
-    """Leave the job. It also runs when the process exits, and `init` works again afterwards.
+    """Leave the job. It also runs when the process exits, and does nothing if no job is joined.
 
-    A group that `init` adopted is left to its maker. If work that is queued on the GPU cannot finish, it is aborted,
-    and this raises a RankwiseError: a PeerError, if another rank is the cause.
+    Each rank calls it when it is done. Afterwards all ranks can call `init` again. A default process group that
+    existed before `init` stays open.
+
+    Raises:
+        RankwiseError: If work that is queued on the GPU cannot finish, and is aborted. It is a PeerError if another
+            rank is the cause.
     """
     runtime.current().close(sys.exc_info()[1])
 
@@ -77,7 +98,10 @@ def _world_without_joining(placement: Placement | None) -> World | None:
 def _join(placement: Placement | None, options: Options) -> World:
     group = runtime.default_group()
     if group is not None and group is runtime.current().inherited_group:
-        raise LaunchError("This process was forked from one that has a process group, so it cannot join a job.")
+        raise LaunchError(
+            "This process was forked from one that has a process group, so it cannot join a job. "
+            "Start it with multiprocessing's 'spawn' method instead."
+        )
     if group is None:
         placement = placement or parent.launcher_placement()
         for name in parent.inherited_variables():
@@ -96,12 +120,8 @@ def _check_agrees(known: World, options: Options | None, placement: Placement | 
     if options is None:
         return
     device, backend = options.device or known.device, options.backend or known.backend
-    index = known.device.index
-    if (
-        device.type != known.device.type
-        or (index is not None and device.index not in (None, index))
-        or backend != known.backend
-    ):
+    index_differs = None not in (device.index, known.device.index) and device.index != known.device.index
+    if device.type != known.device.type or index_differs or backend != known.backend:
         raise LaunchError(
             f"init asks for {device} with {backend}, but this process has already joined on {known.device} "
             f"with {known.backend}. Call rankwise.shutdown() first."
@@ -112,5 +132,5 @@ def _check_place(rank: int, size: int, placement: Placement | None) -> None:
     if placement and (placement.rank, placement.world_size) != (rank, size):
         raise LaunchError(
             f"The placement says rank {placement.rank} of {placement.world_size}, but this process is "
-            f"already rank {rank} of {size}."
+            f"already rank {rank} of {size}. Correct the placement, or leave it out."
         )

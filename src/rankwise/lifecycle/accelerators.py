@@ -31,7 +31,7 @@ def are_in_use(world: World) -> bool:
 
 
 def connect(joined: Runtime, make_group: Callable[[], None], options: Options) -> None:
-    """Make the default group, and see one all-reduce through. A broken link would show only as a hang in training."""
+    """Make the default group, and finish one all-reduce. Or a broken link would show only as a hang in training."""
     world = joined.world
     assert world is not None
 
@@ -54,16 +54,16 @@ def wait_for(joined: Runtime, what: str, call: Callable[[], Result], limit: floa
     world, clock = joined.world, Deadline(limit)
     assert world is not None
     subject = f"the {world.device.type} devices {what} over {world.backend}"
-    has_spoken = world.rank != 0
+    owes_notice = world.rank == 0
     if joined.monitor:
         joined.monitor.obstacle = None  # That of an earlier wait. If it holds for this one, it is announced again.
 
     def look() -> None:
-        nonlocal has_spoken
+        nonlocal owes_notice
         if joined.monitor and (cause := joined.monitor.obstacle):
             raise PeerError(f"The wait for {subject} cannot finish: {cause.text}", cause.ranks)
-        if clock.elapsed >= usual and not has_spoken:
-            has_spoken = True
+        if clock.elapsed >= usual and owes_notice:
+            owes_notice = False
             notify(f"after {usual:.0f} s, still waiting for {subject}. {_advice(world)}")
 
     try:

@@ -27,7 +27,10 @@ def options_for(group: dist.ProcessGroup, options: Options) -> Options:
     if backend == "undefined":  # torch chose it.
         backend = backend_for(group, kind)
     if options.backend not in (None, backend):
-        raise LaunchError(f"backend={options.backend!r} was asked for, but a {backend!r} group already exists.")
+        raise LaunchError(
+            f"backend={options.backend!r} was asked for, but a {backend!r} group already exists. "
+            "Leave out the backend, or call rankwise.init() in the place of init_process_group."
+        )
     if kind not in UNNUMBERED and (device is None or device.index is None):
         module = torch.get_device_module(kind)
         if module.is_initialized():

@@ -45,15 +45,15 @@ class _NotingExit:
             self._original(*code)
         except SystemExit as error:
             frames = stacks.frames_in(stacks.chain_of(sys._getframe().f_back))
-            vars(error)["_rankwise"] = _Witness(self._line, Exit(frames, error.code not in (None, 0)))
+            vars(error)["_rankwise"] = _UncaughtExitDetector(self._line, Exit(frames, error.code not in (None, 0)))
             raise
 
     def __reduce__(self) -> tuple[object, ...]:
         return pkgutil.resolve_name, ("sys:exit",)
 
 
-class _Witness:
-    """It dies with its SystemExit. If no Python code runs at that moment, then nothing has caught the exception."""
+class _UncaughtExitDetector:
+    """It is freed with its SystemExit. If no Python code runs at that moment, then nothing has caught the exception."""
 
     def __init__(self, line: ExitLine, own: Exit) -> None:
         self._line, self._exit = line, own

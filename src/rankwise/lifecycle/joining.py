@@ -46,15 +46,12 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
     request = _request_device(placement, options, adopted)
     # torchrun sets them all itself. With a group or a Placement of their own, users know what theirs mean.
     checks_variables = bool(placement.variables) and placement.launcher != "torchrun" and adopted is None
-    meeting = None
     if dist.is_available():
         meeting = meet(placement, request, options.startup_timeout, adopted, checks_variables=checks_variables)
-    world = _world(
-        meeting.rank if meeting else 0,
-        placement,
-        request,
-        meeting.assignment if meeting else _assign_without_distributed(placement, request),
-    )
+        world = _world(meeting.rank, placement, request, meeting.assignment)
+    else:
+        meeting = None
+        world = _world(0, placement, request, _assign_without_distributed(placement, request))
 
     runtime.current().communicators.close()  # All ranks have come, so their earlier calls are complete.
     earlier, new = runtime.current(), Runtime(world)
@@ -172,7 +169,7 @@ def _request_device(placement: Placement, options: Options, adopted: StoreConnec
     try:
         return devices.make_request(options.device, options.backend, may_share=options.shares_gpu)
     except LaunchError as error:
-        if placement.world_size > 1 and dist.is_available():  # Or the others would wait for this rank in vain.
+        if placement.world_size > 1 and dist.is_available():  # Tell the others, or they would wait for this rank.
             with contextlib.suppress(LaunchError):
                 patience = min(options.startup_timeout, _SECONDS_TO_OBJECT)
                 meet(placement, DeviceRequest("cpu", "gloo"), patience, adopted, objection=str(error))
@@ -182,9 +179,13 @@ def _request_device(placement: Placement, options: Options, adopted: StoreConnec
 def _assign_without_distributed(placement: Placement, request: DeviceRequest) -> RankAssignment:
     if placement.world_size > 1:
         raise LaunchError(
-            f"This build of torch has no torch.distributed, so it cannot be one of {placement.world_size} ranks."
+            f"This build of torch has no torch.distributed, so it cannot be one of {placement.world_size} ranks. "
+            "Install a build that has it, or start one process."
         )
-    return RankAssignment(0, 1, 0, 1, devices.assign("", {0: request})[0], None)
+    index = devices.assign("", {0: request})[0]
+    return RankAssignment(
+        local_rank=0, local_size=1, node_rank=0, node_count=1, device_index=index, outward_address=None
+    )
 
 
 def _network_variables(meeting: Meeting | None) -> dict[str, str]:

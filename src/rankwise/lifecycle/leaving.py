@@ -41,7 +41,7 @@ def leave(
     has_devices = ends_groups and accelerators.are_in_use(old.world)
 
     # Others may still need this rank's last collectives. The monitor is on meanwhile, and says if one cannot finish.
-    stuck = accelerators.finish_work(old, _patience(old, ends_well)) if has_devices else None
+    stuck = accelerators.finish_work(old, _seconds_for_queued_work(old, ends_well)) if has_devices else None
     if error is None and stuck and stuck.ranks:
         cause = cause or stuck
     in_trouble = old.world.size > 1 and (error is not None or old.failure is not None or stuck is not None)
@@ -54,7 +54,8 @@ def leave(
     if has_devices:
         # Destroying would wait for a rank that goes on, and might return as Python shuts down, which aborts it.
         exits_alone = old.is_exiting and not (old.monitor and old.monitor.all_leave_together)
-        _end_device_groups(old, aborts=bool(stuck or cause or error or exits_alone), ends_well=ends_well)
+        has_failed = bool(stuck or cause or error)
+        _end_device_groups(old, aborts=has_failed or exits_alone, ends_well=ends_well)
     elif ends_groups and in_trouble:
         _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
@@ -65,7 +66,7 @@ def leave(
         _tell_of_aborted_work(stuck, can_raise=not old.is_exiting and not has_error_code)
 
 
-def _patience(old: Runtime, ends_well: bool) -> float:
+def _seconds_for_queued_work(old: Runtime, ends_well: bool) -> float:
     """Python does not tell an exit hook the code of `sys.exit`, so outside a `with` block any code ends well."""
     return 0.9 * old.communicators.timeout if ends_well else _SECONDS_AFTER_A_FAILURE  # At the timeout, nccl ends us.
 
@@ -116,18 +117,21 @@ def _ending(old: Runtime, error: BaseException | None, cause: Cause | None, has_
 
 
 def _end_device_groups(old: Runtime, *, aborts: bool, ends_well: bool) -> None:
-    """Unlike aborting, destroying waits for the host's other ranks. Both wait for CUDA graphs to die."""
+    """Unlike aborting, destroying waits for the host's other ranks. Both wait until CUDA graphs are freed."""
     assert old.world is not None
     graphs = torch_internals.cuda_graphs()
 
     def end_groups() -> None:
         for graph in graphs if old.is_exiting else ():
             graph.reset()
-        torch_internals.abort_groups() if aborts else dist.destroy_process_group()
+        if aborts:
+            torch_internals.abort_groups()
+        else:
+            dist.destroy_process_group()
 
     # A program that goes on may join again, so it waits for the others.
-    is_patient = ends_well and not (aborts or graphs or old.is_exiting)
-    limit = old.communicators.timeout if is_patient else _SECONDS_TO_TEAR_DOWN
+    may_join_again = ends_well and not aborts and not old.is_exiting
+    limit = old.communicators.timeout if may_join_again and not graphs else _SECONDS_TO_TEAR_DOWN
     _tear_down(accelerators.on_device(old.world, end_groups), limit, is_quiet=old.is_exiting and not aborts)
     if aborts:
         wait_for_abandoned_calls(_SECONDS_FOR_ABORTED_WORK)

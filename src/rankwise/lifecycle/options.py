@@ -55,7 +55,7 @@ def _device(device: torch.device | str) -> torch.device:
     try:
         return torch.device(device.strip().lower() if isinstance(device, str) else device)
     except (RuntimeError, TypeError):
-        raise ValueError(f"device must be such as 'cpu', 'cuda' or 'cuda:1', not {device!r}.") from None
+        raise ValueError(f"device must be a name such as 'cpu', 'cuda' or 'cuda:1', not {device!r}.") from None
 
 
 def _switch(text: str) -> bool:

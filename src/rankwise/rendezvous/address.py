@@ -42,7 +42,8 @@ def choose_address(placement: Placement, *, has_pmi: bool) -> Address:
         return Address(host, ports)
     if on_one_host(placement):
         return Address(host if host and is_loopback(host) else "127.0.0.1", ports)
-    if host and is_loopback(host) and placement.launcher in ("slurm", *_MPI) and placement.local_size:
+    surely_spans_hosts = placement.launcher in ("slurm", *_MPI) and placement.local_size
+    if host and is_loopback(host) and surely_spans_hosts:
         raise LaunchError(
             f"MASTER_ADDR={host} is a loopback address, but this job runs on several hosts. "
             "Delete the line that sets it."
@@ -65,8 +66,11 @@ def listens_on_loopback(placement: Placement, address: Address, env: Mapping[str
     """Rank 0 may know itself as localhost, and the others by its name. So any hint at other hosts counts."""
     if address.channel or not is_loopback(address.host or ""):
         return False
-    has_hint = placement.local_size or (placement.node_count or 1) > 1 or is_in_a_pod(env)
-    return on_one_host(placement) or not (has_hint or env.get("PET_NNODES", "1") != "1")
+    if on_one_host(placement):
+        return True
+    launcher_hints = placement.local_size or (placement.node_count or 1) > 1
+    platform_hints = is_in_a_pod(env) or env.get("PET_NNODES", "1") != "1"
+    return not (launcher_hints or platform_hints)
 
 
 def is_in_a_pod(env: Mapping[str, str]) -> bool:
@@ -83,7 +87,7 @@ def how_to_give_address(placement: Placement) -> str:
 
 def derived_ports(job_id: str | None) -> tuple[int, ...]:
     """The ports that all ranks of a job agree to try, in order."""
-    if job_id is None:  # With no id to know our own store by, a second port could be a stranger's job.
+    if job_id is None:  # With no id to know our own store by, a second port could be another job's.
         return (TORCH_DEFAULT_PORT,)
     digests = (hashlib.sha256(f"{job_id}/{attempt}".encode()).digest() for attempt in range(FALLBACKS))
     return tuple(PORTS[int.from_bytes(digest, "big") % len(PORTS)] for digest in digests)

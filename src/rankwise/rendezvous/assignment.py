@@ -68,21 +68,18 @@ def contradiction(requests: Sequence[JoinRequest]) -> str | None:
         return f"The ranks disagree on the world size.\n{sizes}\nStart them all with the same size."
     if len(hosts) < len(requests):
         claims = ranks_by((index, request.rank) for index, request in enumerate(requests))
-        twins = [requests[index] for _, found in sorted(claims.items()) if len(found) > 1 for index in found]
-        return duplicates([(request.rank, request.host, request.pid) for request in twins])
+        doubled = [requests[index] for _, found in sorted(claims.items()) if len(found) > 1 for index in found]
+        return duplicates([(request.rank, request.host, request.pid) for request in doubled])
     if objectors := [request for request in requests if request.objection]:
         first = min(objectors, key=lambda request: request.rank)
         return f"rank {first.rank} ({first.host}): {first.objection}"
-    inward = [request for request in requests if request.interface in ("lo", "lo0")]
+    on_loopback = [request for request in requests if request.interface in ("lo", "lo0")]
     # Containers can have names of their own and still share a network.
-    if (
-        inward
-        and len({request.host for request in requests}) > 1
-        and len({request.address for request in requests}) > 1
-    ):
-        ranks = name_ranks(request.rank for request in inward)
+    spans_hosts = len(set(hosts.values())) > 1 and len({request.address for request in requests}) > 1
+    if on_loopback and spans_hosts:
+        ranks = name_ranks(request.rank for request in on_loopback)
         return (
-            f"GLOO_SOCKET_IFNAME={inward[0].interface} on {ranks} is the loopback "
+            f"GLOO_SOCKET_IFNAME={on_loopback[0].interface} on {ranks} is the loopback "
             "interface, but this job runs on several hosts. Unset it, or name one over which they reach each other."
         )
     kinds = [(request.rank, f"{request.device.kind} with {request.device.backend}") for request in requests]
@@ -128,7 +125,7 @@ def arrange(requests: Sequence[JoinRequest]) -> JobLayout:
     for node_rank, ranks in enumerate(nodes):
         host, wanted = by_rank[ranks[0]].host, {rank: by_rank[rank].device for rank in ranks}
         indices = devices.assign(host, wanted)
-        notices = devices.remarks(host, wanted, indices) | notices  # The first host speaks for all.
+        notices = devices.remarks(host, wanted, indices) | notices  # For each topic, that of the first host.
         for local_rank, rank in enumerate(ranks):
             assignments[rank] = RankAssignment(
                 local_rank, len(ranks), node_rank, len(nodes), indices[rank], outward_address, backup_coordinator

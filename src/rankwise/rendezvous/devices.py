@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,8 +52,12 @@ def choose_kind(device: torch.device | None, backend: str | None, hardware: Hard
             "that makes it torch's accelerator."
         )
     count = hardware.devices.get(kind, 0)
-    if kind != "cpu" and count <= (device.index or 0 if device is not None else 0):
-        raise LaunchError(f"device={str(device)!r} was asked for, but this process sees {count} of that kind.")
+    index = 0 if device is None else device.index or 0
+    if kind != "cpu" and index >= count:
+        raise LaunchError(
+            f"device={str(device)!r} was asked for, but this process sees {count} of that kind. "
+            "Check which devices the job was given, or choose another."
+        )
     if backend is None:
         return kind, defaults[kind] if defaults[kind] in hardware.backends else "gloo"
     for name in (part.rpartition(":")[2] for part in backend.split(",")):  # nccl, or cpu:gloo,cuda:nccl
@@ -67,13 +72,16 @@ def choose_kind(device: torch.device | None, backend: str | None, hardware: Hard
 def assign(host: str, requests: Mapping[int, DeviceRequest]) -> dict[int, int | None]:
     """Each rank's device index on one host. `requests` is keyed by rank, in order of local rank."""
     indices: dict[int, int | None] = {}
-    turns: dict[tuple[str, ...], int] = {}
+    earlier_ranks: Counter[tuple[str, ...]] = Counter()
     for rank, request in requests.items():
-        # Ranks that see the same devices take them in turn. So a rank with its own gets index 0.
-        turn = turns[tuple(request.visible)] = turns.get(tuple(request.visible), -1) + 1
-        indices[rank] = (
-            None if not request.visible else turn % len(request.visible) if request.index is None else request.index
-        )
+        visible = tuple(request.visible)
+        if not visible:
+            indices[rank] = None
+        elif request.index is not None:
+            indices[rank] = request.index
+        else:  # Ranks that see the same devices take them in turn. So a rank with its own gets index 0.
+            indices[rank] = earlier_ranks[visible] % len(visible)
+        earlier_ranks[visible] += 1
     taken = _taken(requests, indices)
     can_share = all(each.backend == "gloo" or (each.may_share and "nccl" in each.backend) for each in requests.values())
     if len(set(taken.values())) < len(taken) and not can_share:
@@ -109,10 +117,10 @@ def _taken(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | No
 
 
 def survey(device: torch.device | None = None) -> Hardware:
-    """Count the devices, but only of the kind asked for: a CPU job must not wake CUDA."""
+    """Count the devices, but only of the kind asked for: a CPU job must not start CUDA."""
     asked = None if device is None else device.type
-    known = [] if asked == "cpu" else [torch_internals.accelerator_kind(), "cuda", "xpu", "mps"]
-    kinds = [kind for kind in known if kind and (kind == asked if asked else kind != "mps")]
+    known = [] if asked == "cpu" else [*filter(None, [torch_internals.accelerator_kind(), "cuda", "xpu", "mps"])]
+    kinds = [kind for kind in known if kind == asked] if asked else [kind for kind in known if kind != "mps"]
     backends = dist.Backend.backend_list if dist.is_available() else []
     return Hardware(
         {kind: torch.get_device_module(kind).device_count() for kind in kinds},

@@ -27,7 +27,7 @@ def in_the_users_order(requests: Sequence[JoinRequest]) -> list[JoinRequest]:
 
 
 def notices(requests: Sequence[JoinRequest], assignments: Mapping[int, RankAssignment], launcher: str) -> list[str]:
-    """One for each variable that would mislead other libraries. The first rank that has it speaks for all."""
+    """One for each variable that would mislead other libraries. It names only the first rank that has it."""
     if launcher == "none":  # Such a process has already said that it runs alone.
         return []
     found: dict[str, str] = {}
@@ -42,6 +42,7 @@ def notices(requests: Sequence[JoinRequest], assignments: Mapping[int, RankAssig
 
 
 def _right_values(request: JoinRequest, assignment: RankAssignment) -> dict[str, list[int | None]]:
+    """For each variable, the values that do no harm. A notice shows the first."""
     return {
         "RANK": [request.rank],
         "WORLD_SIZE": [request.size],
@@ -53,8 +54,12 @@ def _right_values(request: JoinRequest, assignment: RankAssignment) -> dict[str,
 
 
 def _notice(name: str, value: str, right: int | None, request: JoinRequest, launcher: str) -> str:
-    theirs = {"RANK": TASK_VARIABLES.get(launcher, [""])[0], "LOCAL_RANK": "SLURM_LOCALID" * (launcher == "slurm")}
-    truth = f"{theirs[name]}={right}" if theirs.get(name) else f"the right value is {right}"
+    if name == "RANK" and launcher in TASK_VARIABLES:
+        truth = f"{TASK_VARIABLES[launcher].rank}={right}"
+    elif name == "LOCAL_RANK" and launcher == "slurm":
+        truth = f"SLURM_LOCALID={right}"
+    else:
+        truth = f"the right value is {right}"
     effect = (
         "corrects it until shutdown" if name in ("RANK", "WORLD_SIZE") else "ignores it, but other libraries may not"
     )

@@ -133,6 +133,6 @@ def _own_addresses() -> list[str]:
 
 def _addresses_of(host: str) -> list[str]:
     try:
-        return [str(found[4][0]) for found in socket.getaddrinfo(host, None)]
+        return [str(address) for *_, (address, *_) in socket.getaddrinfo(host, None)]
     except (OSError, UnicodeError):
         return []

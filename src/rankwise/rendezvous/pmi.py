@@ -39,8 +39,9 @@ def share(value: str | None, seconds: float) -> str:
 
 def end_job_at_exit(aborts: bool) -> None:
     """Hydra lets the other ranks run on after one has failed. By exit, this one has shown its error."""
-    with contextlib.suppress(LaunchError):
-        if (aborts or _session.cache_info().currsize) and is_available() and not _mpi_has_started():
+    has_session = _session.cache_info().currsize > 0
+    if (aborts or has_session) and is_available() and not _mpi_has_started():
+        with contextlib.suppress(LaunchError):
             _session().aborts = aborts
 
 
@@ -92,7 +93,7 @@ class _Session:
         return reply
 
     def _finalize(self) -> None:
-        # Any earlier, a later MPI_Init would fail. Never, and Hydra kills the other ranks without a word.
+        # Only at exit, since MPI_Init fails after it. If it is left out, Hydra kills the other ranks silently.
         if os.getpid() == self._pid and not _mpi_has_started():
             with contextlib.suppress(LaunchError):
                 self._ask("abort exitcode=1" if self.aborts else "finalize", 2)

@@ -32,8 +32,8 @@ from rankwise.rendezvous.routes import Hint
 from rankwise.rendezvous.store import StoreConnection, is_open
 from rankwise.timeouts import NOTICE_AFTER, Deadline
 
-# After a fault, how long rank 0 waits for another arrival, so that latecomers hear of it too.
-_GRACE = 2.0
+# After a fault, how long rank 0 waits for another arrival, so that late ranks get the error too.
+_SECONDS_FOR_LATE_RANKS = 2.0
 
 
 class Admission(NamedTuple):
@@ -72,7 +72,7 @@ def lead(
         result = arrange(numbered)
     except LaunchError as fault:
         this_round.set("verdict", json.dumps({"tickets": len(requests) - 1, "fault": str(fault)}))
-        _let_all_hear(this_round, len(requests) - 1)
+        _wait_until_fault_is_read(this_round, len(requests) - 1)
         raise
     answers = {
         f"assignment/{came.rank}": json.dumps([vars(result.assignments[own.rank]), own.host, own.pid, own.rank])
@@ -109,7 +109,7 @@ def attend(
     if verdict["fault"]:
         this_round.add("heard", 1)
         if connection.served_here:
-            _let_all_hear(this_round, verdict["tickets"])
+            _wait_until_fault_is_read(this_round, verdict["tickets"])
         raise LaunchError(verdict["fault"])
     assignment, _, _, rank = json.loads(this_round.get(f"assignment/{request.rank}"))
     return Admission(RankAssignment(**assignment), this_round, rank)
@@ -138,7 +138,7 @@ def _collect(
     this_round: dist.Store, requests: list[JoinRequest], deadline: Deadline, hint: Callable[[], Hint | None]
 ) -> None:
     """Add requests until all have come, or until waiting longer cannot help."""
-    give_up, last_arrival = deadline.seconds, deadline.elapsed
+    give_up_at, last_arrival = deadline.seconds, deadline.elapsed
     expected, came, fault = requests[0].size, {requests[0].rank}, None
 
     def describe_wait() -> str:
@@ -154,18 +154,18 @@ def _collect(
             came.update(request.rank for request in arrivals)
             last_arrival, fault = now, None
             expected = max(expected, *(request.size for request in arrivals))
-            give_up = min(give_up, now + min(request.patience for request in arrivals))
+            give_up_at = min(give_up_at, now + min(request.patience for request in arrivals))
             continue
-        if now - last_arrival > _GRACE or now > give_up:
-            if fault is None:  # Once a lull, not once a poll: it reads every request.
+        if now - last_arrival > _SECONDS_FOR_LATE_RANKS or now > give_up_at:
+            if fault is None:  # Only once after each arrival, as it reads every request.
                 fault = contradiction(requests) or ""
             if fault:
                 raise LaunchError(fault)
-        found = hint() if now >= min(NOTICE_AFTER, give_up) else None
+        found = hint() if now >= min(NOTICE_AFTER, give_up_at) else None
         if found and found.is_certain and all(request.host == requests[0].host for request in requests):
             raise LaunchError(found.text)
         why = f" {found.text}" if found else ""
-        if now > give_up:
+        if now > give_up_at:
             raise LaunchError(
                 f"The startup_timeout passed without {absentees(requests)}.{why} Check that the missing "
                 "processes started and reach rankwise.init(), or allow more time with RANKWISE_STARTUP_TIMEOUT."
@@ -179,10 +179,12 @@ def _read_request(value: bytes) -> JoinRequest:
         fields = json.loads(value)
         return JoinRequest(**{**fields, "device": DeviceRequest(**fields["device"])})
     except (ValueError, TypeError, KeyError):
-        raise LaunchError("A process sent a join request that cannot be read. Do all run the same rankwise?") from None
+        raise LaunchError(
+            "A process sent a join request that cannot be read. Install the same version of rankwise on every host."
+        ) from None
 
 
-def _let_all_hear(this_round: dist.Store, attendees: int) -> None:
+def _wait_until_fault_is_read(this_round: dist.Store, attendees: int) -> None:
     """Keep the store alive until all have read the fault."""
     deadline = Deadline(5)
     while this_round.add("heard", 0) < attendees and deadline.left > 0:

@@ -2,13 +2,11 @@
 
 import functools
 import os
-import re
 import socket
-import subprocess
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rankwise.launchers import Placement, slurm
+from rankwise.launchers import Placement, slurm, slurm_queries
 from rankwise.launchers.detection import task_claim
 from rankwise.launchers.leftovers import DELETE, TASK_VARIABLES, conflict_of_sizes
 from rankwise.launchers.placement import on_one_host
@@ -16,8 +14,6 @@ from rankwise.rendezvous import network, store
 from rankwise.rendezvous.address import is_in_a_pod, is_loopback
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.timeouts import NOTICE_AFTER, Deadline
-
-_SECONDS_FOR_SCONTROL = 5
 
 
 class Hint(NamedTuple):
@@ -47,11 +43,14 @@ def names_are_fixed(placement: Placement) -> bool:
     return placement.launcher in TASK_VARIABLES and not is_in_a_pod(os.environ)
 
 
-def why_it_is_in_vain(placement: Placement) -> str | None:
-    """For a rank that has looked for the store for a while. Under MPI, rank 0 is the first rank of its host."""
-    is_elsewhere = placement.rank > 0 and placement.local_rank == 0 and placement.launcher != "slurm"
+def why_rank_0_cannot_be_found(placement: Placement) -> str | None:
+    """For a rank that has looked for the store for a while."""
     given = placement.variables.get("MASTER_ADDR")
-    if not (given and is_elsewhere and names_are_fixed(placement) and network.is_own(placement.host or "")):
+    # Under MPI, rank 0 is the first rank of its host. So the first rank of this host shows that it is not rank 0's.
+    rank_0_is_elsewhere = placement.rank > 0 and placement.local_rank == 0 and placement.launcher != "slurm"
+    if not given or not rank_0_is_elsewhere:
+        return None
+    if not names_are_fixed(placement) or not network.is_own(placement.host or ""):
         return None
     return f"MASTER_ADDR={given} is the host of rank {placement.rank}, and not of rank 0. Delete the line that sets it."
 
@@ -61,18 +60,19 @@ def own_host(connection: StoreConnection, hosts: list[str], job: str) -> str:
     return next((host for host in hosts if _leads_here(connection._replace(host=host), job)), "127.0.0.1")
 
 
-def detour(placement: Placement, connection: StoreConnection) -> str | None:
-    """What to say if this process has had to go around MASTER_ADDR."""
+def notice_of_wrong_address(placement: Placement, connection: StoreConnection) -> str | None:
+    """What to say if this process has found the store at another host than MASTER_ADDR."""
     given = placement.variables.get("MASTER_ADDR")
-    if not given or on_one_host(placement) or connection.served_here or connection.host in (None, placement.host):
+    found_elsewhere = not connection.served_here and connection.host not in (None, placement.host)
+    if not given or on_one_host(placement) or not found_elsewhere:
         return None
     return (
         f"MASTER_ADDR={given} does not lead to this job's first host, so the ranks have met at {connection.host}. "
-        "Other libraries that read it would wait in vain. Delete the line that sets MASTER_ADDR from the job script."
+        "Other libraries that read it would hang. Delete the line that sets MASTER_ADDR from the job script."
     )
 
 
-def why_nobody_comes(placement: Placement, connection: StoreConnection) -> Hint | None:
+def why_ranks_are_missing(placement: Placement, connection: StoreConnection) -> Hint | None:
     """For rank 0, once it has waited."""
     outer = task_claim(os.environ)
     if placement.launcher == "env" and outer and outer.world_size < placement.world_size:
@@ -107,18 +107,12 @@ def _leads_here(connection: StoreConnection, job: str) -> bool:
     """An address may also be one that a router translates."""
     assert connection.host is not None
     assert connection.port is not None
-    return network.is_own(connection.host) or isinstance(
-        store.knock(connection.host, connection.port, job), StoreConnection
-    )
+    if network.is_own(connection.host):
+        return True
+    return isinstance(store.try_address(connection.host, connection.port, job), StoreConnection)
 
 
 def _from_slurm(node: str) -> list[str]:
     """The node's address in Slurm's own records; and srun's, which in a batch script is that of the first node."""
-    try:
-        shown = subprocess.run(
-            ["scontrol", "show", "node", node], capture_output=True, text=True, timeout=_SECONDS_FOR_SCONTROL
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        shown = ""
-    addresses = [*re.findall(r"\bNodeAddr=(\S+)", shown), os.environ.get("SLURM_LAUNCH_NODE_IPADDR")]
+    addresses = [*slurm_queries.node_addresses(node), os.environ.get("SLURM_LAUNCH_NODE_IPADDR")]
     return [address for address in addresses if address and not is_loopback(address)]

@@ -22,7 +22,7 @@ from rankwise.timeouts import NOTICE_AFTER, Deadline, within
 
 _OWNER = "rankwise/job"
 # How long something else may hold our only port. It could be the previous job, on its way out.
-_PATIENCE_WITH_STRANGERS = 3.0
+_SECONDS_FOR_A_BUSY_PORT = 3.0
 GIVE_AN_ADDRESS = "Set MASTER_ADDR to the IP address of rank 0's host, for every rank."
 
 
@@ -47,8 +47,8 @@ class Obstacle(NamedTuple):
     is_unknown_name: bool = False
 
 
-_STRANGER = Obstacle("a program that is not torch's store", occupied=True)
-_SILENT = Obstacle("a program that does not answer", occupied=True)
+_OTHER_PROGRAM = Obstacle("a program that is not torch's store", occupied=True)
+_SILENT_PROGRAM = Obstacle("a program that does not answer", occupied=True)
 
 
 # A store is kept for the life of the process: after a shutdown, faster ranks come back to it.
@@ -67,8 +67,10 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Store
             listener = listen(_numeric(host) if loopback else None, port)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
-                raise LaunchError(f"Cannot listen on {endpoint(host, port)}: {error.strerror}.") from None
-            found = knock(local, port, job)
+                raise LaunchError(
+                    f"Cannot listen on {endpoint(host, port)}: {error.strerror}. Check MASTER_ADDR and MASTER_PORT."
+                ) from None
+            found = try_address(local, port, job)
             if isinstance(found, StoreConnection):
                 return None
             obstacles[port] = f"port {port} is held by {found.reason if found.occupied else 'something else'}"
@@ -86,7 +88,7 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Store
 
 
 def _attempts(ports: Sequence[int]) -> Iterator[int]:
-    patience = Deadline(_PATIENCE_WITH_STRANGERS)
+    patience = Deadline(_SECONDS_FOR_A_BUSY_PORT)
     yield from ports
     while len(ports) == 1 and patience.left > 0:
         time.sleep(patience.pause)
@@ -100,32 +102,38 @@ def find(
     advice: str,
     *,
     names_are_fixed: bool = False,
-    why_it_is_in_vain: Callable[[], str | None] = lambda: None,
+    why_it_cannot_succeed: Callable[[], str | None] = lambda: None,
 ) -> StoreConnection:
-    """Knock at each candidate until one is this job's store. A `job` of None accepts any store."""
-    occupied_since = None
+    """Try each candidate until one is this job's store. A `job` of None accepts any store."""
+    occupied_since: float | None = None
     while True:
         obstacles, listed = {}, candidates()
         for host, port in listed:
-            found = knock(host, port, job)
+            found = try_address(host, port, job)
             if isinstance(found, StoreConnection):
                 return found
             obstacles[endpoint(host, port)] = found
             deadline.clock.read()  # Or several slow attempts in a row would look like a suspension.
         place, first = next(iter(obstacles.items()), ("", Obstacle("")))
+
         if first.is_unknown_name:
-            advice = f"The name {listed[0][0]} does not resolve on {socket.gethostname()}. {GIVE_AN_ADDRESS}"
-            is_hopeless = names_are_fixed and all(each.is_unknown_name for each in obstacles.values())
-            if is_hopeless and deadline.elapsed >= NOTICE_AFTER:
+            first_host, _ = listed[0]
+            advice = f"The name {first_host} does not resolve on {socket.gethostname()}. {GIVE_AN_ADDRESS}"
+            never_resolves = names_are_fixed and all(each.is_unknown_name for each in obstacles.values())
+            if never_resolves and deadline.elapsed >= NOTICE_AFTER:
                 raise LaunchError(advice)
-        if deadline.elapsed >= NOTICE_AFTER and not first.occupied and (reason := why_it_is_in_vain()):
+        if deadline.elapsed >= NOTICE_AFTER and not first.occupied and (reason := why_it_cannot_succeed()):
             raise LaunchError(reason)
-        is_only_port = len({port for _, port in listed}) == 1 and all(each.occupied for each in obstacles.values())
+
+        only_port_is_held = len({port for _, port in listed}) == 1 and all(each.occupied for each in obstacles.values())
         # Silence could also be our own store, on a host that is very busy.
-        occupied = is_only_port and (first is not _SILENT or deadline.left <= 0)
-        occupied_since = (occupied_since or deadline.elapsed) if occupied else None
-        if occupied_since and min(deadline.left, occupied_since + _PATIENCE_WITH_STRANGERS - deadline.elapsed) <= 0:
-            raise LaunchError(f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank.")
+        if only_port_is_held and (first is not _SILENT_PROGRAM or deadline.left <= 0):
+            occupied_since = occupied_since or deadline.elapsed
+            if deadline.left <= 0 or deadline.elapsed - occupied_since >= _SECONDS_FOR_A_BUSY_PORT:
+                raise LaunchError(f"{place} is held by {first.reason}. Set MASTER_PORT to a free port for every rank.")
+        else:
+            occupied_since = None
+
         status = f"rank 0 to open the store at {place} ({first.reason})" if place else "rank 0's address"
         if deadline.left <= 0:
             raise LaunchError(f"Waited {deadline.seconds:g} s (startup_timeout) for {status}. {advice}")
@@ -133,7 +141,7 @@ def find(
         time.sleep(deadline.pause)
 
 
-def knock(host: str, port: int, job: str | None) -> StoreConnection | Obstacle:
+def try_address(host: str, port: int, job: str | None) -> StoreConnection | Obstacle:
     """Connect, if this job's store is there.
 
     A plain socket goes first, because torch's client hangs on a listener that says nothing, and logs
@@ -149,7 +157,7 @@ def knock(host: str, port: int, job: str | None) -> StoreConnection | Obstacle:
         is_unknown_name = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
         return Obstacle(error.strerror or "no answer", is_unknown_name=is_unknown_name)
     if not answer and _ping_is_understood():
-        return _SILENT if answer is None else _STRANGER
+        return _SILENT_PROGRAM if answer is None else _OTHER_PROGRAM
     try:
         store, owner = within(30, lambda: _connect(address, port))
     except (RuntimeError, TimeoutError):
@@ -205,7 +213,7 @@ def _ping(connection: socket.socket) -> bool | None:
 
 @functools.cache
 def _ping_is_understood() -> bool:
-    """The ping is not public, so before it condemns a listener, try it on a store of this torch."""
+    """The ping is not public, so before it rules out a listener, try it on a store of this torch."""
     store = _start_server(listen("127.0.0.1", 0), "127.0.0.1")
     with contextlib.closing(socket.create_connection(("127.0.0.1", store.port), timeout=2)) as probe:
         return bool(_ping(probe))
