@@ -21,18 +21,22 @@ def probe(jobs):
     jobs.env["RANKWISE_STARTUP_TIMEOUT"] = 120
 
 
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def places(text):
     return sorted(re.findall(r"<(.*?)>", text))
 
 
 SAMPLE = [
     ("srun", 1),
-    ("srun", 5),
-    ("srun", 9),
-    ("srun torchrun", 2),
-    ("srun rankwise run", 3),
-    ("mpirun", 4),
-    ("mpirun", 6),
+    thorough("srun", 5),
+    thorough("srun", 9),
+    thorough("srun torchrun", 2),
+    thorough("srun rankwise run", 3),
+    thorough("mpirun", 4),
+    thorough("mpirun", 6),
 ]
 
 
@@ -95,7 +99,7 @@ def test_a_batch_script_that_forgets_srun_fails(cluster):
     assert "the batch script has started only this one process. Start it with `srun python" in job.stderr, job
 
 
-@pytest.mark.parametrize("how", ["python", "shell"])
+@pytest.mark.parametrize("how", ["python", thorough("shell")])
 def test_workers_that_each_task_starts_itself_keep_working(cluster, jobs, how):
     spawning = """
         import os, subprocess, sys
@@ -117,6 +121,7 @@ def test_a_job_of_each_tasks_own_may_have_as_many_workers_as_there_are_tasks(clu
     assert places(job.stdout) == ["env 0/2", "env 0/2", "env 1/2", "env 1/2"], job
 
 
+@pytest.mark.thorough
 def test_a_group_with_ranks_in_another_order_is_adopted(cluster, jobs):
     source = f"import torch.distributed as dist\ndist.init_process_group('gloo')\n{PLACE}"
     task = f"RANK=$(((3 - SLURM_PROCID) % 3)) python {jobs.script(source)}"
@@ -125,6 +130,7 @@ def test_a_group_with_ranks_in_another_order_is_adopted(cluster, jobs):
     assert places(job.stdout) == ["adopted 1/3", "adopted 2/3", "slurm 0/3"], job
 
 
+@pytest.mark.thorough
 def test_the_workers_of_a_program_that_a_rank_starts_are_alone_too(cluster, jobs):
     evaluation = """
         import multiprocessing, place
@@ -139,6 +145,7 @@ def test_the_workers_of_a_program_that_a_rank_starts_are_alone_too(cluster, jobs
     assert (places(job.stdout), noise(job)) == (["none 0/1"] * 2, []), job
 
 
+@pytest.mark.thorough
 def test_mirrored_ranks_keep_what_slurm_knows(cluster):
     task = f"bash -c '{MIRROR}; python probe.py'"
     check_job(cluster.run(f"srun -n2 -m arbitrary -w {C},{A} {task}", env={"MASTER_ADDR": A}), "slurm", [C, A])
@@ -146,7 +153,7 @@ def test_mirrored_ranks_keep_what_slurm_knows(cluster):
     assert job.stderr.count("MASTER_ADDR=localhost is a loopback address") == 2, job
 
 
-@pytest.mark.parametrize("program", ["python", "rankwise run"])
+@pytest.mark.parametrize("program", ["python", thorough("rankwise run")])
 def test_under_slurm_an_address_that_runs_no_task_is_gone_around(cluster, program):
     job = cluster.run(f"MASTER_ADDR=$(hostname) srun -N2 {program} probe.py")
     check_job(job, "slurm" if program == "python" else "torchrun", [A, B])
@@ -157,9 +164,9 @@ def test_under_slurm_an_address_that_runs_no_task_is_gone_around(cluster, progra
 @pytest.mark.parametrize(
     ("mpi", "address", "words"),
     [
-        ("openmpi", "login", f"MASTER_ADDR=login does not lead to {A}, where rank 0 runs"),
+        thorough("openmpi", "login", f"MASTER_ADDR=login does not lead to {A}, where rank 0 runs"),
         ("mpich", "login", f"MASTER_ADDR=login does not lead to {A}, where rank 0 runs"),
-        ("mpich", "$(hostname)", f"MASTER_ADDR={B} is the host of rank 1, and not of rank 0"),
+        thorough("mpich", "$(hostname)", f"MASTER_ADDR={B} is the host of rank 1, and not of rank 0"),
     ],
 )
 def test_under_mpi_such_an_address_ends_the_job(cluster, mpi, address, words):
@@ -169,7 +176,7 @@ def test_under_mpi_such_an_address_ends_the_job(cluster, mpi, address, words):
     assert "startup_timeout)" not in job.stderr, job
 
 
-@pytest.mark.parametrize("program", ["python", "rankwise run"])
+@pytest.mark.parametrize("program", ["python", thorough("rankwise run")])
 def test_node_names_that_do_not_resolve(cluster, program):
     with cluster.etc_hosts(A, "127.0.0.1 localhost\n"), cluster.etc_hosts(B, "127.0.0.1 localhost\n"):
         job = cluster.run(f"srun -N2 {program} probe.py")
@@ -183,7 +190,7 @@ def test_under_mpi_a_name_that_does_not_resolve_ends_the_job(cluster):
 
 
 @pytest.mark.parametrize(
-    "hint", [{"KUBERNETES_SERVICE_HOST": "10.77.0.10"}, {"LOCAL_WORLD_SIZE": 1}], ids=["pod", "size"]
+    "hint", [{"KUBERNETES_SERVICE_HOST": "10.77.0.10"}, thorough({"LOCAL_WORLD_SIZE": 1})], ids=["pod", "size"]
 )
 def test_a_master_that_knows_itself_as_localhost(cluster, jobs, hint):
     env = {"WORLD_SIZE": 2, "MASTER_PORT": jobs.free_port(), **hint}
@@ -194,7 +201,9 @@ def test_a_master_that_knows_itself_as_localhost(cluster, jobs, hint):
     check_job(pods, "env", [A, B])
 
 
-@pytest.mark.parametrize("start", ["srun -N2 python", "mpiexec.mpich -n 2 python", "srun -N1 -n1 rankwise run -n 2"])
+@pytest.mark.parametrize(
+    "start", ["srun -N2 python", thorough("mpiexec.mpich -n 2 python"), thorough("srun -N1 -n1 rankwise run -n 2")]
+)
 def test_a_program_that_a_rank_starts_runs_alone(cluster, jobs, start):
     source = """
         import subprocess, sys, rankwise as rw
@@ -210,10 +219,12 @@ def test_a_program_that_a_rank_starts_runs_alone(cluster, jobs, start):
 @pytest.mark.parametrize(
     ("start", "joins", "then", "expected"),
     [
-        ("rankwise run -n 2", True, "export MASTER_PORT=12345; python", ["none 0/1"]),
+        thorough("rankwise run -n 2", True, "export MASTER_PORT=12345; python", ["none 0/1"]),
         ("rankwise run -n 2", False, "srun python", ["slurm 0/2", "slurm 1/2"]),
         ("srun -n2 python", True, "srun python", ["slurm 0/2", "slurm 1/2"]),
-        ("mpiexec.mpich -n 2 python", True, "unset HYDI_CONTROL_FD; mpiexec.mpich python", ["mpich 0/2", "mpich 1/2"]),
+        thorough(
+            "mpiexec.mpich -n 2 python", True, "unset HYDI_CONTROL_FD; mpiexec.mpich python", ["mpich 0/2", "mpich 1/2"]
+        ),
     ],
 )
 def test_a_job_that_a_rank_submits_is_a_new_job(cluster, jobs, start, joins, then, expected):

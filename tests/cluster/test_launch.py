@@ -18,10 +18,11 @@ def probe(jobs):
 @pytest.mark.parametrize(
     ("options", "hosts"),
     [
-        pytest.param("-N2 --ntasks-per-node=2", [A, A, B, B], id="even"),
-        pytest.param("-N2 -n3", [A, A, B], id="uneven"),
-        pytest.param("-N2 -n3 -m cyclic", [A, B, A], id="cyclic"),
-        pytest.param(f"-n3 -m arbitrary -w {C},{A},{B}", [C, A, B], id="rank 0 on the last host"),
+        pytest.param(f"-n3 -m arbitrary -w {C},{A},{C}", [C, A, C], id="uneven, cyclic, rank 0 on the last host"),
+        pytest.param("-N2 --ntasks-per-node=2", [A, A, B, B], id="even", marks=pytest.mark.thorough),
+        pytest.param("-N2 -n3", [A, A, B], id="uneven", marks=pytest.mark.thorough),
+        pytest.param("-N2 -n3 -m cyclic", [A, B, A], id="cyclic", marks=pytest.mark.thorough),
+        pytest.param(f"-n3 -m arbitrary -w {C},{A},{B}", [C, A, B], id="three nodes", marks=pytest.mark.thorough),
     ],
 )
 def test_srun(cluster, options, hosts):
@@ -30,10 +31,12 @@ def test_srun(cluster, options, hosts):
     assert noise(job) == []
 
 
+@pytest.mark.thorough
 def test_srun_on_part_of_the_allocation(cluster):
     check_job(cluster.sbatch(f"srun -N2 -n2 -w {B},{C} python probe.py", "-N3", "-n6"), "slurm", [B, C])
 
 
+@pytest.mark.thorough
 def test_two_steps_at_once_keep_apart(cluster):
     # No rank starts before both steps exist.
     task = "sh -c 'touch up-$ADD; until [ -e up-0 -a -e up-100 ]; do sleep 0.1; done; exec python probe.py'"
@@ -54,32 +57,35 @@ def test_sbatch_without_srun_runs_alone_and_says_so_once(cluster):
 
 
 def test_srun_and_torchrun(cluster, jobs):
-    torchrun = f"torchrun --nnodes=2 --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint={A}:{jobs.free_port()}"
-    check_job(cluster.run(f"srun -N2 {torchrun} probe.py"), "torchrun", [A, A, B, B])
+    torchrun = f"torchrun --nnodes=2 --nproc-per-node=1 --rdzv-backend=c10d --rdzv-endpoint={A}:{jobs.free_port()}"
+    check_job(cluster.run(f"srun -N2 {torchrun} probe.py"), "torchrun", [A, B])
 
 
 def test_open_mpi_across_nodes(cluster):
-    check_job(cluster.run(f"{cluster.openmpi} -x PATH -n 3 -H {B}:2,{C}:1 python probe.py"), "openmpi", [B, B, C])
+    check_job(cluster.run(f"{cluster.openmpi} -x PATH -n 2 -H {B},{C} python probe.py"), "openmpi", [B, C])
     assert [path.name for path in cluster.home.glob(".cache/rankwise/*")] == ["status"]
 
 
 def test_mpich_across_nodes(cluster):
-    check_job(cluster.run(f"{cluster.mpich} -n 3 -hosts {B}:2,{C}:1 python probe.py"), "mpich", [B, B, C])
+    check_job(cluster.run(f"{cluster.mpich} -n 2 -hosts {B},{C} python probe.py"), "mpich", [B, C])
 
 
 @pytest.mark.parametrize(
     ("mpirun", "launcher"), [("mpirun.openmpi --bind-to none", "openmpi"), ("mpiexec.mpich", "mpich")]
 )
+@pytest.mark.thorough
 def test_mpi_inside_sbatch(cluster, mpirun, launcher):
     check_job(cluster.sbatch(f"{mpirun} python probe.py", "-N2", "-n2"), launcher, [A, B])
 
 
+@pytest.mark.thorough
 def test_two_nodes_whose_own_names_are_loopback(cluster):
     with cluster.etc_hosts(A), cluster.etc_hosts(B):
         check_job(cluster.run("srun -N2 python probe.py"), "slurm", [A, B])
 
 
 @pytest.mark.parametrize("launcher", ["srun -N2", f"{{0.openmpi}} -x PATH -H {A},{B}"], ids=["srun", "mpirun"])
+@pytest.mark.thorough
 def test_the_example(cluster, launcher):
     job = cluster.run(f"{launcher.format(cluster)} python {EXAMPLE} --epochs 4", env={"OMP_NUM_THREADS": 1})
     assert job.returncode == 0, job

@@ -37,7 +37,7 @@ ROLL_CALL = """
         return meeting.meet(placement, devices.DeviceRequest("cpu", "gloo"), 100)
 
     roll_call._round, store.serve = Counted, serve
-    while task and not os.path.exists("serving"):  # A thousand threads that knock would leave rank 0 no core to start.
+    while task and not os.path.exists("serving"):  # 1,000 threads that connect would leave rank 0 no core to start.
         time.sleep(0.05)
     ranks = range(task, size, 4) if task else [0]
     with ThreadPoolExecutor(len(ranks)) as pool:
@@ -65,11 +65,16 @@ def test_the_roll_call_assigns_1024_ranks_under_the_usual_limit_on_open_files(cl
 
 
 @pytest.mark.ranks(16, timeout=180)
+@pytest.mark.thorough
 def test_a_job_of_16_ranks():
     rank = rw.rank()
     model = rw.ddp(torch.nn.Linear(1, 1, bias=False))
     rw.all_gather(model(torch.ones(rank, 1))).sum().backward()
     assert model.module.weight.grad.item() == sum(range(16))
     assert rw.all_reduce(torch.full((100_000,), rank)).unique().tolist() == [sum(range(16))]
-    assert rw.gather_object(torch.ones(20_000) * rank, 3) is None or rank == 3
+    gathered = rw.gather_object(torch.full((20_000,), rank), 3)
+    if rank == 3:
+        assert [each.tolist() for each in gathered] == [[source] * 20_000 for source in range(16)]
+    else:
+        assert gathered is None
     assert rw.run_on_main(rw.local_size) == 16

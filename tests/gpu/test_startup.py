@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from monitor.matrix import last_words, script
 from support.gpus import on_gpus
+from support.processes import Jobs
 
 import rankwise as rw
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.slow
 INIT = script("print(rw.init().device)")
 
 
-@on_gpus(1, 2, 3)
+@on_gpus(pytest.param(1, marks=pytest.mark.thorough), 2, pytest.param(3, marks=pytest.mark.thorough))
 def test_each_rank_has_its_device_and_can_join_again():
     for _ in range(2):
         world = rw.init()
@@ -45,18 +46,19 @@ def test_a_rank_that_dies_while_the_devices_connect_is_named(simulated):
     assert "cannot finish: rank 1 (" in last_words(first), first
 
 
-def test_the_store_waits_as_long_as_the_job(gpu):
+@pytest.mark.parametrize("delay", [0, pytest.param(32, marks=pytest.mark.thorough)], ids=["at once", "late"])
+def test_the_store_waits_as_long_as_the_job(gpu, delay):
     """nccl reads a new group's id from it, which rank 0 writes only at its first call."""
     source = script("""
         rw.init(backend="cpu:gloo,cuda:nccl", timeout=500)
         from rankwise.torch_internals import store_of
         print(store_of(dist.group.WORLD).timeout.total_seconds())
         group, x = dist.new_group(), torch.ones(1, device="cuda")
-        time.sleep(32 if rw.is_main() else 0)
+        time.sleep(int(sys.argv[1]) if rw.is_main() else 0)
         dist.all_reduce(x, group=group)
         print(x.item())
     """)
-    assert gpu.output_of(source, 2) == ["500.0\n2.0\n"] * 2
+    assert gpu.output_of(source, 2, delay) == ["500.0\n2.0\n"] * 2
 
 
 @on_gpus(2)
@@ -78,14 +80,18 @@ def test_a_job_that_still_holds_a_graph_with_a_collective_exits(gpu):
     assert gpu.output_of(source, 2) == ["2.0\n"] * 2
 
 
-@pytest.mark.parametrize("code", [0, 5])
+@pytest.mark.parametrize("code", [pytest.param(0, marks=pytest.mark.thorough), 5])
 def test_a_teardown_that_hangs_is_given_up_and_the_exit_code_stays(simulated, code):
     source = script("rw.init()\nsys.exit(int(sys.argv[1]))")
     for rank in simulated.run_ranks(source, 2, code, env={"SIMULATED_GPU_FAULT": "destroy"}):
         assert (rank.returncode, rank.stderr) == (code, ""), rank
 
 
-@pytest.mark.parametrize("then", ["pass", "rw.shutdown(); print(rw.init().size)"], ids=["exit", "join again"])
+@pytest.mark.parametrize(
+    "then",
+    [pytest.param("pass", marks=pytest.mark.thorough), "rw.shutdown(); print(rw.init().size)"],
+    ids=["exit", "join again"],
+)
 def test_a_rank_may_be_done_long_before_the_others(gpu, then):
     source = script(f"rw.init()\ntime.sleep(16 if rw.is_main() else 0)\n{then}")
     for rank in gpu.run_ranks(source, 2, timeout=120):
@@ -155,9 +161,10 @@ def test_a_rank_whose_nccl_runs_out_of_memory_keeps_its_own_error(simulated):
 
 def test_ranks_share_a_gpu_only_when_asked_to(gpu):
     train = gpu.script(script("rw.init()\nprint(rw.all_reduce(torch.ones(1, device='cuda')).item(), rw.device())"))
-    command = [sys.executable, "-m", "rankwise", "run", "-n", 2]
-    refused, shared = [gpu.command([*command, *flags, train]) for flags in ([], ["--share-gpu"])]
-    assert (refused.wait(120).returncode, "use `rankwise run --share-gpu`" in refused.stderr) == (1, True), refused
+    gpu.use(1)
+    for refused in Jobs.start_ranks(gpu, train, 2):  # Unlike `gpu.start_ranks`, it does not ask to share.
+        assert (refused.wait(120).returncode, "use `rankwise run --share-gpu`" in refused.stderr) == (1, True), refused
+    shared = gpu.command([sys.executable, "-m", "rankwise", "run", "-n", 2, "--share-gpu", train])
     assert (shared.wait(120).returncode, shared.stdout.count("2.0"), shared.stdout.count("cuda:0")) == (0, 2, 2), shared
 
 

@@ -71,6 +71,7 @@ def test_a_task_behind_a_wrapper_script_is_a_rank(cluster, jobs):
 
 def test_a_batch_script_submitted_from_a_step_on_the_same_host_runs_alone(cluster, jobs):
     jobs.script(REPORT)
-    submit = "sbatch -W -n2 -w gpu-a01 -o out --wrap 'python train.py'"
+    submit = "sbatch -n2 -w gpu-a01 -o out --wrap 'python train.py'"
     cluster.run(f'srun -n2 -w gpu-a01 bash -c "((SLURM_PROCID)) || {submit}"')
+    cluster.run("while [[ $(squeue -h) ]]; do sleep 0.1; done")
     assert (jobs.folder / "out").read_text() == "<none 0/1 True>\n"

@@ -107,7 +107,7 @@ def test_after_10_s_one_notice_says_who_is_awaited_and_the_job_still_forms(jobs,
     assert re.fullmatch(notice, early[0].stderr + early[1].stderr)
 
 
-@pytest.mark.parametrize("ranks", [(0, 1, 1), (0, 0, 1)])
+@pytest.mark.parametrize("ranks", [pytest.param((0, 1, 1), marks=pytest.mark.thorough), (0, 0, 1)])
 @pytest.mark.slow
 def test_duplicates_are_named_on_all_that_came(jobs, start, ranks):
     processes = release(jobs, [start(rank, 3, AFTER_IMPORT) for rank in ranks])
@@ -189,7 +189,7 @@ def test_two_jobs_with_different_ids_never_join_each_other(jobs):
         check_job(ranks[add], "slurm", [HERE] * 2, add=add)
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.thorough), 2])
 def test_an_interface_that_one_rank_lacks_is_named_on_all(start, size):
     ranks = [start(rank, size, GLOO_SOCKET_IFNAME="lo,ib7" if rank == size - 1 else None) for rank in range(size)]
     for error in map(error_of, ranks):
