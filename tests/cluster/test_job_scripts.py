@@ -31,16 +31,17 @@ def places(text):
 
 SAMPLE = [
     ("srun", 1),
-    thorough("srun", 5),
-    thorough("srun", 9),
-    thorough("srun torchrun", 2),
-    thorough("srun rankwise run", 3),
-    thorough("mpirun", 4),
-    thorough("mpirun", 6),
+    ("srun", 5),
+    ("srun", 9),
+    ("srun torchrun", 2),
+    ("srun rankwise run", 3),
+    ("mpirun", 4),
+    ("mpirun", 6),
 ]
 
 
 @pytest.mark.parametrize(("launch", "seed"), SAMPLE)
+@pytest.mark.thorough
 def test_a_sample_of_leftovers(cluster, jobs, launch, seed):
     chosen = leftovers_of(random.Random(seed))
     once, in_each_task = exports_of(launch, chosen)
@@ -114,6 +115,7 @@ def test_workers_that_each_task_starts_itself_keep_working(cluster, jobs, how):
     assert noise(job) == []
 
 
+@pytest.mark.thorough
 def test_a_job_of_each_tasks_own_may_have_as_many_workers_as_there_are_tasks(cluster, jobs):
     loop = "for rank in 0 1; do RANK=$rank python place.py & done; wait"
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": jobs.free_port()}

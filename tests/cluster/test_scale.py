@@ -15,8 +15,8 @@ ROLL_CALL = """
     from rankwise import Placement
     from rankwise.rendezvous import devices, meeting, roll_call, store
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))  # as is usual
     size, task = int(sys.argv[1]), int(os.environ["SLURM_PROCID"])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (size, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))  # 1,024 is usual.
     requests, real_round, real_serve = [], roll_call._round, store.serve
 
     class Counted:
@@ -52,16 +52,17 @@ ROLL_CALL = """
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="it can abort when many threads each make a TCPStore")
-def test_the_roll_call_assigns_1024_ranks_under_the_usual_limit_on_open_files(cluster, jobs):
-    job = cluster.run(f"srun -N3 -n5 -m block python {jobs.script(ROLL_CALL)} 1024")
+@pytest.mark.parametrize("size", [128, pytest.param(1024, marks=pytest.mark.thorough)])
+def test_the_roll_call_assigns_as_many_ranks_as_the_limit_on_open_files(cluster, jobs, size):
+    job = cluster.run(f"srun -N3 -n5 -m block python {jobs.script(ROLL_CALL)} {size}")
     assert job.returncode == 0, job
     tasks = [json.loads((jobs.folder / f"task-{task}.json").read_text()) for task in range(5)]
     assignments = sorted(assignment for task in tasks for assignment in task["assignments"])
-    sizes = {node: size for node, _, size in assignments}
-    assert sum(sizes.values()) == 1024
+    sizes = {node: local_size for node, _, local_size in assignments}
+    assert sum(sizes.values()) == size
     assert assignments == [[node, local, sizes[node]] for node in range(3) for local in range(sizes[node])]
-    assert sum(task["requests"] for task in tasks[1:]) == 5 * 1023
-    assert tasks[0]["requests"] < 3 * 1024  # It polls, and reads the requests in batches.
+    assert sum(task["requests"] for task in tasks[1:]) == 5 * (size - 1)
+    assert tasks[0]["requests"] < 3 * 1024  # It polls for as long as it waits, and reads the requests in batches.
 
 
 @pytest.mark.ranks(16, timeout=180)

@@ -42,11 +42,12 @@ def error_after_the_first_notice(tasks, placements, monkeypatch):
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
-def test_every_combination_starts_or_names_the_variable(launch, monkeypatch):
+@pytest.mark.parametrize("seeds", [150, pytest.param(500, marks=pytest.mark.thorough)])
+def test_every_combination_starts_or_names_the_variable(launch, seeds, monkeypatch):
     monkeypatch.setattr(ancestry, "origin", lambda variable: "task")
     monkeypatch.setattr(slurm_queries, "has_other_steps", lambda job: False)
     started = 0
-    for seed in range(500):
+    for seed in range(seeds):
         chosen = leftovers_of(random.Random(seed))
         tasks = tasks_of(launch, chosen)
         outcomes = [outcome_of(task, launch, monkeypatch) for task in tasks]
@@ -65,7 +66,7 @@ def test_every_combination_starts_or_names_the_variable(launch, monkeypatch):
         started += 1
         if launch in ("srun", "mpirun"):
             check_the_roll_call(tasks, outcomes, chosen)
-    assert started >= 100
+    assert started >= seeds // 5
 
 
 def check_the_roll_call(tasks, placements, chosen):
