@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -64,15 +65,20 @@ if TYPE_CHECKING:
     from rankwise.world import rank as rank
     from rankwise.world import world_size as world_size
 else:
+    _CODE = sys._getframe().f_code  # Not the source file, which an installation may lack.
 
     @functools.cache
     def _homes():
-        """The module that each public name comes from."""
-        import ast
+        """The module that each public name comes from, by the import statements above."""
+        import dis
 
-        source = ast.parse(__spec__.loader.get_data(__file__))
-        (block,) = (statement for statement in source.body if isinstance(statement, ast.If))
-        return {alias.name: line.module for line in block.body for alias in line.names}
+        homes, module = {}, ""
+        for instruction in dis.get_instructions(_CODE):
+            if instruction.opname == "IMPORT_NAME":
+                module = instruction.argval
+            elif instruction.opname == "IMPORT_FROM" and module.startswith("rankwise"):
+                homes[instruction.argval] = module
+        return homes
 
     def __getattr__(name):
         if name in ("launchers", "compat"):

@@ -148,8 +148,33 @@ def test_a_formatter_that_is_set_later_gets_the_label_too(jobs):
         log.addHandler(handler)
         rw.configure_logging()
         log.warning("first")
-        assert "format" not in vars(handler)
         handler.setFormatter(logging.Formatter("mine: %(message)s"))
+        log.addHandler(file := logging.FileHandler("mine"))
+        file.setFormatter(handler.formatter)
     """
     _, other = run(jobs, setup)
     assert other.stderr == f"[rank 1 {HOST}] first\n[rank 1 {HOST}] mine: odd\n"
+    assert "[rank" not in (jobs.folder / "mine").read_text()
+
+
+def test_the_files_hooks_leave_the_console_as_it_was(jobs):
+    source = """
+        import warnings
+        with warnings.catch_warnings():
+            rw.configure_logging(directory="first")
+        with rw.init():
+            rw.configure_logging(directory="second")
+            warnings.showwarning("odd", UserWarning, "train.py", 1, file=sys.stdout)
+        raise ValueError("late")
+    """
+    _, other = jobs.run_ranks(START + textwrap.dedent(source), 2)
+    assert "UserWarning: odd" in other.stdout
+    assert other.stderr.endswith("\nValueError: late\n")
+    assert "UserWarning: odd" in (jobs.folder / "second/rank-1.log").read_text()
+
+
+def test_torchs_prefix_ends_with_the_job_even_under_our_hook(jobs):
+    _, other = jobs.run_ranks(
+        START + "with rw.init(): rw.configure_logging(directory='.')\nraise ValueError('late')", 2
+    )
+    assert other.stderr.endswith("\nValueError: late\n")

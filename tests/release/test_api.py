@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import operator
+import py_compile
 import sys
 from pathlib import Path
 
@@ -157,3 +158,12 @@ def test_the_drop_ins(family):
     for name in (*module.__all__, *BY_NAME_ONLY.get(family, "").split()):
         assert callable(getattr(module, name))
         assert f"`{name}" in page
+
+
+def test_the_names_load_without_their_source_file(jobs):
+    package = jobs.folder / "rankwise"
+    package.mkdir()
+    for name in "__init__", "errors":
+        py_compile.compile(Path(rankwise.__file__).with_name(f"{name}.py"), package / f"{name}.pyc")
+    source = "import rankwise; print(rankwise.PeerError.__name__, rankwise.__file__)"
+    assert jobs.command([sys.executable, "-c", source]).wait().stdout == f"PeerError {package / '__init__.pyc'}\n"

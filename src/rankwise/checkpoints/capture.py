@@ -123,6 +123,7 @@ def _split(chunk: Chunk) -> Iterator[Chunk]:
     """Ranks can then share the writing of one tensor, and reading needs little room."""
     if not chunk.values.numel():
         yield chunk
+        return
     passed = 0  # The pieces follow each other in row-major order.
     for piece in pieces(chunk.values):
         within = np.unravel_index(passed, chunk.values.shape)

@@ -58,12 +58,12 @@ def compare(call: Call, own: Digests) -> Peers:
     own_blocks, own_values = short_hash(sorted(own.shards)), short_hash(sorted(own.shards.items()))
     detail = own_blocks, own_values, own.buffers if call.rank == 0 else None
     replies = call.agree(short_hash(sorted(own.everywhere.items())), detail)
-    blocks, values, (main_buffers, *_) = zip(*replies.details, strict=True)
+    blocks, values, buffers = zip(*replies.details, strict=True)
     shards_differ = len(set(zip(blocks, values, strict=True))) > len(set(blocks))
     if len(replies.forms) > 1 or shards_differ:
         _name_the_difference(call, own)
     same_shards = [rank for rank, held in enumerate(blocks) if held == own_blocks]
-    return Peers(same_shards, [key for key, text in own.buffers.items() if text != main_buffers[key]])
+    return Peers(same_shards, [key for key, text in own.buffers.items() if text != buffers[0][key]])
 
 
 def share_of(captured: Capture, peers: Peers | None, rank: int, size: int) -> list[Item]:

@@ -158,8 +158,8 @@ def _exchange(call: Call, target: Path, models: checks.Models, nan: str | None) 
     own = payloads.pack(call, seeds.capture())
     drifts = checks.look_for_drift(call, models)
     replies = call.agree(os.fsencode(target.name), (own.label, nan))
-    labels, (main_nan, *_) = zip(*replies.details, strict=True)
-    return _Exchanged(replies.forms, payloads.deliver(call, own, labels, destination=0), drifts, main_nan)
+    labels, nans = zip(*replies.details, strict=True)
+    return _Exchanged(replies.forms, payloads.deliver(call, own, labels, destination=0), drifts, nans[0])
 
 
 def _write_file(target: Path, state: Any, random_states: list[Any], weights_only: bool) -> None:

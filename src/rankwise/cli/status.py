@@ -177,5 +177,5 @@ def _list_as_text(records: Sequence[Record], now: float) -> str:
         seen = f"{duration(record.age(now))} ago" if record.entries else ""
         about = text.name_job(record.best.overview.job) if record.entries else record.damage
         lines.append([printable(cell) for cell in (record.id, record.state(now), seen, about)])
-    lead = f"There are {len(records)} jobs. Name one, as in `rankwise status {records[0].id}`."
+    lead = f"There are {len(records)} jobs. Name one, as in `rankwise status {printable(records[0].id)}`."
     return f"{lead}\n{table(lines, _MOST_LISTED)}"

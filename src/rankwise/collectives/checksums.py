@@ -48,7 +48,7 @@ def non_finite(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views of at most 16 MiB, in order, so that a copy of one needs little room. None is empty."""
+    """Views of at most 16 MiB, in row-major order, so that a copy of one needs little room. None is empty."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.nbytes <= _BYTES_IN_A_PIECE:
         yield from [tensor] if tensor.numel() else ()

@@ -114,9 +114,9 @@ class Turns:
                 news, refusal, own = _News("failure", news.place), error, payloads.pack(call, summarize(error))
             is_unfinished = self._is_first_of_node and not self._has_run
             details = call.agree(detail=(own and tuple(news), own and own.label, is_unfinished)).details
-            (of_main, *_), labels, unfinished = zip(*details, strict=True)
-            payload, *_ = payloads.deliver(call, own, labels)
-            return _News(*of_main), payload, any(unfinished)
+            reports, labels, unfinished = zip(*details, strict=True)
+            payload = payloads.deliver(call, own, labels)[0]
+            return _News(*reports[0]), payload, any(unfinished)
 
         if self._has_failed:  # The others have left.
             return

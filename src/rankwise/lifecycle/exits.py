@@ -10,6 +10,7 @@ from types import TracebackType
 
 from rankwise import runtime, torch_internals
 from rankwise.errors import PeerError
+from rankwise.monitor.records import Cause
 from rankwise.monitor.threads import uncaught_exception
 from rankwise.runtime import Runtime
 
@@ -77,10 +78,15 @@ def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        shown = with_its_cause(error)
-        previous(kind if shown is error else type(shown), shown, trace)
+        monitor = runtime.current().monitor
+        if monitor and (cause := _cause_of(error)):
+            monitor.is_news(cause)
+            kind, error = PeerError, with_its_cause(error)
+        previous(kind, error, trace)
 
     def uninstall() -> None:
+        nonlocal previous
+        previous = restores  # If another hook has wrapped ours, that must no longer lead to torch's.
         if sys.excepthook is hook:
             sys.excepthook = restores
 
@@ -89,17 +95,18 @@ def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
 
 
 def with_its_cause(error: BaseException) -> BaseException:
-    """A PeerError in place of torch's "Connection closed by peer", if the cause is known. The caller must show it."""
-    monitor = runtime.current().monitor
-    if not (monitor and torch_internals.is_bare_connection_error(error)):
-        return error
-    cause = monitor.explain_torch_error(error)
+    """A PeerError in place of torch's "Connection closed by peer", if the cause is known."""
+    cause = _cause_of(error)
     if cause is None:
         return error
-    monitor.is_news(cause)
     clearer = PeerError(cause.text, cause.ranks).with_traceback(error.__traceback__)
     clearer.__context__ = error.__context__
     return clearer
+
+
+def _cause_of(error: BaseException) -> Cause | None:
+    monitor = runtime.current().monitor
+    return monitor.explain_torch_error(error) if monitor and torch_internals.is_bare_connection_error(error) else None
 
 
 def let_culprit_exit_first(*, now: bool) -> None:

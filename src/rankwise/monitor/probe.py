@@ -56,7 +56,6 @@ class Probe:
             wanted.update(thread.id for thread in described[:_MOST_THREADS])
         workers = self._loader_workers(moment, working)
         groups, timer = moment.groups, self._activity.timer
-        del moment  # It holds torch's groups.
         return replace(
             self.identity,
             threads=[thread for thread in described if thread.id in wanted],

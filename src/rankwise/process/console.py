@@ -1,8 +1,6 @@
-"""Log records on the console: each shows once, and a warning says which rank it is from.
+"""Log records on the console: each shows once, and a warning says which rank it is from."""
 
-A filter and a formatter do that, on our handler and on the user's own console handlers.
-"""
-
+import functools
 import logging
 import socket
 import sys
@@ -42,8 +40,13 @@ class Console:
     def _apply_rules(self, handler: "logging.StreamHandler[Any]") -> None:
         if not any(isinstance(each, _OnceFilter) for each in handler.filters):
             handler.addFilter(_OnceFilter(handler, self._rank))
-        if not isinstance(handler.formatter, _LabelFormatter):
-            handler.setFormatter(_LabelFormatter(handler.formatter or logging.Formatter(), self._rank))
+            # Not through its formatter, which the program may change, or share with a handler for a file.
+            vars(handler)["format"] = functools.partial(self._labelled, handler.format)
+
+    def _labelled(self, format: Callable[[logging.LogRecord], str], record: logging.LogRecord) -> str:
+        """Every line of a traceback gets the label, as launchers merge the ranks' output line by line."""
+        label = f"[rank {self._rank()} {socket.gethostname()}] " if record.levelno >= logging.WARNING else ""
+        return label + format(record).replace("\n", f"\n{label}")
 
     def _rank(self) -> int:
         joined = world.joined_world()
@@ -72,18 +75,6 @@ class _OnceFilter(logging.Filter):
         shown_on = getattr(record, _SHOWN_ON, ())
         setattr(record, _SHOWN_ON, (*shown_on, id(stream)))
         return not shown_on if isinstance(self._handler, _StderrHandler) else id(stream) not in shown_on
-
-
-class _LabelFormatter(logging.Formatter):
-    """Labels every line of a warning, a traceback's too, as launchers merge the ranks' output line by line."""
-
-    def __init__(self, inner: logging.Formatter, rank: Callable[[], int]) -> None:
-        vars(self).update(vars(inner))  # Programs read a handler's format, to give it to another.
-        self._inner, self._rank = inner, rank
-
-    def format(self, record: logging.LogRecord) -> str:
-        label = f"[rank {self._rank()} {socket.gethostname()}] " if record.levelno >= logging.WARNING else ""
-        return label + self._inner.format(record).replace("\n", f"\n{label}")
 
 
 def _console_handlers(name: str | None) -> "Iterator[logging.StreamHandler[Any]]":

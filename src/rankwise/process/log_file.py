@@ -1,6 +1,5 @@
 """A rank's log file. Beside its records it gets what Python prints by itself: warnings and uncaught exceptions."""
 
-import contextlib
 import logging
 import sys
 import threading
@@ -12,47 +11,52 @@ from rankwise.lifecycle import exits
 
 
 class LogFile:
-    """Its hooks pass everything on to those that were there, so the console shows what it did."""
+    """Its hooks first call those that were there, so the console gets its text even if the file's server hangs."""
 
     def __init__(self) -> None:
         self._handler: logging.Handler | None = None
         self._has_hooks = False
+        self._wrapped_show: object = None
 
     def replace(self, handler: logging.Handler | None) -> None:
         if self._handler:
             logging.root.removeHandler(self._handler)
             self._handler.close()
         self._handler = handler
-        if handler:
-            logging.root.addHandler(handler)
-        if handler and not self._has_hooks:
-            self._has_hooks = True
+        if handler is None:
+            return
+        logging.root.addHandler(handler)
+        if not self._has_hooks or warnings.showwarning is self._wrapped_show:  # `catch_warnings` takes ours out.
             self._hook_warnings()
+        if not self._has_hooks:
             self._hook_exceptions()
+        self._has_hooks = True
 
     def _hook_warnings(self) -> None:
-        show = warnings.showwarning
+        show = self._wrapped_show = warnings.showwarning
         if getattr(show, "__module__", None) == "logging":  # After `captureWarnings`, they are records already.
             return
 
-        def show_and_write(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        def show_and_write(
+            message: Any, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
+        ) -> None:
+            show(message, category, filename, lineno, file, line)
             self._write("py.warnings", logging.WARNING, f"{filename}:{lineno}: {category.__name__}: {message}")
-            show(message, category, filename, lineno, *rest)
 
-        warnings.showwarning = show_and_write  # type: ignore[assignment]
+        warnings.showwarning = show_and_write
 
     def _hook_exceptions(self) -> None:
         of_program, of_thread = sys.excepthook, threading.excepthook
 
         def on_program(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-            self._write("rankwise", logging.CRITICAL, "uncaught exception", exits.with_its_cause(error))
             of_program(kind, error, trace)
+            self._write("rankwise", logging.CRITICAL, "uncaught exception", exits.with_its_cause(error))
 
         def on_thread(raised: threading.ExceptHookArgs) -> None:
+            of_thread(raised)
             if raised.exc_type is not SystemExit:
                 where = f"uncaught exception in thread {threading.current_thread().name}"
                 self._write("rankwise", logging.ERROR, where, raised.exc_value)
-            of_thread(raised)
 
         sys.excepthook, threading.excepthook = on_program, on_thread
 
@@ -60,5 +64,4 @@ class LogFile:
         handler = self._handler
         if handler and handler in logging.root.handlers and level >= handler.level:
             details = None if error is None else (type(error), error, error.__traceback__)
-            with contextlib.suppress(OSError):  # The console must still get it.
-                handler.handle(logging.LogRecord(name, level, __file__, 0, text, (), details))
+            handler.handle(logging.LogRecord(name, level, __file__, 0, text, (), details))
