@@ -178,6 +178,22 @@ def test_under_mpi_such_an_address_ends_the_job(cluster, mpi, address, words):
     assert "startup_timeout)" not in job.stderr, job
 
 
+def test_the_error_shows_though_hydra_is_slow_to_read_it(cluster, jobs):
+    source = """
+        import fcntl, os, signal, subprocess, rankwise as rw
+        rw.is_main() or signal.pause()
+        try:
+            rw.init(startup_timeout=0.1)
+        finally:
+            os.kill(proxy := os.getppid(), signal.SIGSTOP)
+            subprocess.Popen(f"sleep 1; kill -CONT {proxy}", shell=True)
+            fcntl.fcntl(2, fcntl.F_SETPIPE_SZ, 2**20)
+            os.write(2, b"noise\\n" * 150_000)  # Hydra needs many reads to get to the error.
+    """
+    job = cluster.run(f"{cluster.mpich} -hosts {A} -n 2 python {jobs.script(source)}")
+    assert (job.returncode, job.stderr.count("LaunchError: The startup_timeout passed")) == (1, 1)
+
+
 @pytest.mark.parametrize("program", ["python", thorough("rankwise run")])
 def test_node_names_that_do_not_resolve(cluster, program):
     with cluster.etc_hosts(A, "127.0.0.1 localhost\n"), cluster.etc_hosts(B, "127.0.0.1 localhost\n"):

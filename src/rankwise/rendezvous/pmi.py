@@ -3,6 +3,7 @@
 The launcher hands each rank a socket, PMI_FD. A request is one line of key=value pairs, and so is its reply.
 """
 
+import array
 import atexit
 import contextlib
 import functools
@@ -10,10 +11,13 @@ import os
 import socket
 import stat
 import sys
+import time
 
 from rankwise.errors import LaunchError
+from rankwise.timeouts import Deadline
 
 _LONGEST_VALUE = 1000
+_SECONDS_FOR_OUTPUT = 10
 
 
 def is_available() -> bool:
@@ -95,9 +99,25 @@ class _Session:
     def _finalize(self) -> None:
         # Only at exit, since MPI_Init fails after it. If it is left out, Hydra kills the other ranks silently.
         if os.getpid() == self._pid and not _mpi_has_started():
+            if self.aborts:
+                _wait_until_error_is_read()
             with contextlib.suppress(LaunchError):
                 self._ask("abort exitcode=1" if self.aborts else "finalize", 2)
         self._socket.close()
+
+
+def _wait_until_error_is_read() -> None:
+    """On an abort, Hydra drops the output that is still in its pipe."""
+    import fcntl
+    import termios
+
+    deadline, unread = Deadline(_SECONDS_FOR_OUTPUT), array.array("i", [0])
+    with contextlib.suppress(OSError):  # The program may have closed stderr.
+        while stat.S_ISFIFO(os.fstat(2).st_mode) and deadline.left > 0:
+            fcntl.ioctl(2, termios.FIONREAD, unread)
+            if unread[0] == 0:
+                return
+            time.sleep(deadline.pause)
 
 
 _session = functools.cache(_Session)
