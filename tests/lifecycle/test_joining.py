@@ -116,7 +116,6 @@ def test_a_torchrun_restart_reads_no_stale_key(jobs):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_submitits_local_executor(jobs):
     source = """
         import submitit

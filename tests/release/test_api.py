@@ -69,6 +69,11 @@ RECORDS = {
     "Placement": "rank world_size launcher local_rank local_size node_rank node_count host port store_file job_id "
     "opens_store variables notice",
 }
+MEMBERS = {
+    "TrainLoader": "epoch load_state_dict(self,state) state_dict(self) step",
+    "Checkpoints": "restore(self,step=None) save(self,step) steps wait(self)",
+    "StopSignal": "reason requested(self) signalled worker_init_fn",
+}
 ERRORS = ["RankwiseError", "LaunchError", "MismatchError", "PeerError", "NonFiniteError", "RankwiseWarning"]
 REFERENCE = (Path(__file__).parents[2] / "docs/api.md").read_text().replace('"', "'")
 
@@ -79,13 +84,23 @@ def test_the_public_names():
     assert rankwise.launchers.__all__ == ["Placement", "detect", "expand_hostlist"]
 
 
+def without_annotations(function):
+    parameters = inspect.signature(function).parameters
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()]))
+
+
 @pytest.mark.parametrize("line", SIGNATURES, ids=lambda line: line.partition("(")[0])
 def test_signature(line):
     name = line.partition("(")[0]
-    parameters = inspect.signature(operator.attrgetter(name)(rankwise)).parameters
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()])
-    assert f"{name}{bare}" == line
+    assert name + without_annotations(operator.attrgetter(name)(rankwise)) == line
     assert f"`{line}" in REFERENCE
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members(name):
+    public = {key: member for key, member in inspect.getmembers(getattr(rankwise, name)) if not key.startswith("_")}
+    found = [key + (without_annotations(member) if callable(member) else "") for key, member in public.items()]
+    assert [each.replace(" ", "") for each in found] == MEMBERS[name].split()
 
 
 @pytest.mark.parametrize("name", RECORDS)
