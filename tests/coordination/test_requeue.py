@@ -1,5 +1,7 @@
 """Why Slurm has signalled, and what is done about it. tests/cluster/test_resume.py has the real thing."""
 
+import sys
+
 import pytest
 from monitor.matrix import script
 
@@ -74,6 +76,20 @@ def test_only_a_block_that_was_stopped_and_ends_well_is_requeued(jobs, end):
     assert (first.stdout, second.stdout) == ("signalled\n", "signalled\n"), (first, second)
     assert asked.read_text().count("requeue 7") == (notice == REQUEUED), (first, second)
     assert (notice in first.stderr) if notice else ("requeued" not in first.stderr), first
+
+
+def test_scontrol_survives_the_signal_that_its_requeue_causes(jobs):
+    program = f"#!{sys.executable}\nimport signal\nsignal.raise_signal(signal.SIGTERM)\nprint({shown('RUNNING')!r})"
+    jobs.script(program, "scontrol").chmod(0o755)
+    source = script("""
+        os.environ.update(SLURM_JOB_ID="7", PATH=".")
+        with rw.StopSignal(requeue=True) as stop:
+            signal.raise_signal(signal.SIGUSR1)
+            stop.requested()
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+    """)
+    job = jobs.start(source).wait()
+    assert (job.stdout, job.stderr) == ("set()\n", "rankwise: job 7 is requeued.\n")
 
 
 @pytest.mark.parametrize(("job", "why"), [("", "it does not run under Slurm"), ("7", "scontrol cannot be run")])

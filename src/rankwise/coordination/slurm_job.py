@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import time
 from collections.abc import Mapping
@@ -87,6 +88,8 @@ def _status(job: str, limit: float) -> JobStatus:
 
 
 def _scontrol(*arguments: str, limit: float) -> str:
+    # Slurm signals every process of the job, also when it requeues. scontrol inherits this mask, and so survives.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
     try:
         done = subprocess.run(
             ["scontrol", "--", *arguments],
@@ -98,6 +101,8 @@ def _scontrol(*arguments: str, limit: float) -> str:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RankwiseError(f"scontrol cannot be run ({summarize(error)})") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode:
         raise RankwiseError(f"`scontrol {' '.join(arguments)}` has failed ({done.stderr.strip()})")
     return done.stdout
