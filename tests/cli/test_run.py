@@ -1,6 +1,7 @@
 """`rankwise run` on one host. The scripts leave torch unloaded where they can, as each rank is a cold process."""
 
 import json
+import re
 import signal
 import socket
 
@@ -56,7 +57,8 @@ def test_arguments_pass_through_as_they_are(jobs, run):
 )
 def test_a_ranks_failure_ends_the_others_and_gives_the_exit_code(jobs, run, ending, code, message):
     process = run("-n", 2, jobs.script(SAY + f"{ending} if os.environ['RANK'] == '1' else time.sleep(600)")).wait()
-    assert (process.returncode, process.stderr) == (code, f"rankwise: rank 1 {message}.\n")
+    assert process.returncode == code
+    assert re.fullmatch(rf"rankwise: rank 1 \(\S+, pid \d+\) {message}\.\n", process.stderr)
 
 
 def test_signals_reach_every_rank_which_may_finish_in_its_own_time(jobs, run):

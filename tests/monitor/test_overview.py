@@ -50,6 +50,16 @@ def test_a_worker_that_has_sent_no_stack_is_shown_with_the_likely_reasons():
     assert "    worker 0 (pid 5)  no stack (not forked" in describe(overview(job(3, WAIT, own)), 0, is_silent=False)
 
 
+def test_the_moment_after_a_rank_was_killed():
+    """`srun --kill-on-bad-exit` ends the job then, so this is its last status."""
+    asking = state(0, replace(BACKWARD, error="closed", site="train.py:88"), threads=[Thread(1, inside="rankwise")])
+    snapshot = Snapshot(2, {0: asking, 1: at_line(1, 81, silent=0.1)}, disconnected={1})
+    assert [line.partition("  ")[2] for line in describe(overview(snapshot), 9, is_silent=True).split("\n")[1:3]] == [
+        "backward has failed at train.py:88",
+        "probably killed or crashed, as its connection has closed; last seen at train.py:81",
+    ]
+
+
 def test_another_thread_that_communicates_is_shown():
     saving = replace(BARRIER, thread=2, site="save.py:7")
     own = state(1, saving, threads=[Thread(1, site="train.py:5"), Thread(2, name="saver")])

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from types import FrameType
@@ -144,8 +145,9 @@ def _report_failure(error: ChildFailedError) -> int:
     order_of_codes = {1: 1, -signal.SIGTERM: 2}
     rank = min(error.failures, key=lambda rank: order_of_codes.get(error.failures[rank].exitcode, 0))
     failure = error.failures[rank]
+    who = f"rank {rank} ({socket.gethostname()}, pid {failure.pid})"
     if failure.exitcode > 0:
-        notify(f"rank {rank} exited with code {failure.exitcode}.")
+        notify(f"{who} exited with code {failure.exitcode}.")
         return failure.exitcode
-    notify(f"rank {rank} was killed by {failure.signal_name()}.")
+    notify(f"{who} was killed by {failure.signal_name()}.")
     return 128 - failure.exitcode

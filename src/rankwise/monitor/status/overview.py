@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from rankwise.messages import name_ranks, ranks_by, runs_of
 from rankwise.monitor import diagnosis, report
-from rankwise.monitor.records import Ending, LoaderWorker, Operation, RankState, Snapshot, Thread
+from rankwise.monitor.records import Ending, LoaderWorker, Operation, Snapshot, Thread
 from rankwise.monitor.timing.balance import Balance
 
 _MOST_PLACES = 64
@@ -94,7 +94,7 @@ def summarize_job(job: Job, snapshot: Snapshot, seconds: float, balance: Balance
 
 def places_in(snapshot: Snapshot) -> list[Place]:
     """Of very many, those with the most ranks are kept, and those with the fewest."""
-    by_spot = ranks_by((rank, _spot(snapshot.states.get(rank))) for rank in range(snapshot.size))
+    by_spot = ranks_by((rank, _spot(rank, snapshot)) for rank in range(snapshot.size))
 
     def by_size(spot: _Spot) -> tuple[int, bool]:
         return -len(by_spot[spot]), spot.kind != "waiting"
@@ -144,7 +144,8 @@ def _place(spot: _Spot, ranks: Sequence[int], snapshot: Snapshot) -> Place:
     )
 
 
-def _spot(state: RankState | None) -> _Spot:
+def _spot(rank: int, snapshot: Snapshot) -> _Spot:
+    state = snapshot.states.get(rank)
     if state is None:
         return _Spot("silent", "not heard from")
     if state.ending:
@@ -152,7 +153,11 @@ def _spot(state: RankState | None) -> _Spot:
     thread = diagnosis.thread_for(state, "")
     if state.silent:
         seen = f"; last seen at {thread.site}" if thread else ""
+        if rank in snapshot.disconnected:  # The launcher may end the job before that is confirmed.
+            return _Spot("silent", f"probably killed or crashed, as its connection has closed{seen}")
         return _Spot("silent", f"not answering (stopped, cut off, or holding the GIL){seen}")
+    if failed := next((each for each in state.operations if each.error), None):
+        return _Spot("waiting", f"{failed.name} has failed at {failed.site}")
     if thread is None:
         return _Spot("working", "outside Python")
     own = next((each for each in state.operations if each.thread == thread.id and each.is_certain), None)
