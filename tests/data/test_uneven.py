@@ -25,6 +25,13 @@ def test_the_loops_for_every_combination_of_lengths():
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.parametrize(("lengths", "speaker"), [((0, 2, 2), 1), ((0, 0, 0), None), ((1, 2, 2), None)])
+def test_one_rank_says_when_all_items_are_dropped(caplog, lengths, speaker):
+    list(rw.until_shortest(range(lengths[rw.rank()])))
+    assert caplog.text.count("until_shortest yields nothing") == (rw.rank() == speaker)
+
+
+@pytest.mark.ranks(3)
 def test_a_repeated_batch_is_whole_and_on_the_ranks_device():
     batches = ({"x": torch.ones(2, device=rw.device()), "y": {"label": 1}} for _ in range([0, 3, 1][rw.rank()]))
     seen = [(batch.pop("y").pop("label"), batch["x"].device) for batch, _ in rw.until_longest(batches)]

@@ -178,3 +178,16 @@ def test_torchs_prefix_ends_with_the_job_even_under_our_hook(jobs):
         START + "with rw.init(): rw.configure_logging(directory='.')\nraise ValueError('late')", 2
     )
     assert other.stderr.endswith("\nValueError: late\n")
+
+
+def test_a_full_disk_does_not_stop_the_move_to_another_folder(jobs):
+    source = """
+        os.symlink("/dev/full", "rank-0.log")
+        rw.configure_logging(directory=".")
+        logging.info("lost")
+        rw.configure_logging(directory="other")
+        logging.info("kept")
+    """
+    job = jobs.start("import os\n" + START + textwrap.dedent(source)).wait()
+    assert job.returncode == 0, job
+    assert "kept" in (jobs.folder / "other/rank-0.log").read_text()

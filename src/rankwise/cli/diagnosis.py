@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rankwise.messages import name_ranks, rank_table, ranks_by
+from rankwise.rendezvous import devices
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,13 @@ def _unused_gpus(ranks: Sequence[RankFacts]) -> list[str]:
         for rank, process in enumerate(ranks)
         if process.device == "cpu"
         and "RANKWISE_DEVICE" not in process.settings
-        and process.settings.get("CUDA_VISIBLE_DEVICES", "NoDevFiles") != "NoDevFiles"  # Slurm's word for none
+        and devices.are_gpus_given(process.settings)
     ]
     if not without_gpus:
         return []
     return [
-        f"CUDA_VISIBLE_DEVICES gives GPUs to {name_ranks(without_gpus)}, but torch sees none there. Check the driver "
-        "and that this build of torch is for GPUs, or set RANKWISE_DEVICE=cpu."
+        f"CUDA_VISIBLE_DEVICES gives GPUs to {name_ranks(without_gpus)}, but torch sees none there. "
+        + devices.HOW_TO_SEE_GPUS
     ]
 
 

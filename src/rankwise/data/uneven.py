@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from rankwise import world
 from rankwise.collectives import payloads
 from rankwise.collectives.groups import Group, run
 from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
+from rankwise.log import notify
 
 Item = TypeVar("Item")
 
@@ -41,8 +43,10 @@ def until_shortest(iterable: Iterable[Item], *, group: Group | None = None) -> I
     items = iter(iterable)
     for number in itertools.count():
         item = next(items, _NOTHING)
-        _, any_has_none = _vote(f"until_shortest (item {number})", group, item is not _NOTHING)
+        first_with_item, any_has_none = _vote(f"until_shortest (item {number})", group, item is not _NOTHING)
         if any_has_none:
+            if number == 0 and first_with_item == world.rank(group):
+                notify("until_shortest yields nothing, as a rank has no item. Split the data into more parts.")
             return
         yield item
 

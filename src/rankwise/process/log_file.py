@@ -1,5 +1,6 @@
 """A rank's log file. Beside its records it gets what Python prints by itself: warnings and uncaught exceptions."""
 
+import contextlib
 import logging
 import sys
 import threading
@@ -21,7 +22,8 @@ class LogFile:
     def replace(self, handler: logging.Handler | None) -> None:
         if self._handler:
             logging.root.removeHandler(self._handler)
-            self._handler.close()
+            with contextlib.suppress(OSError):  # Its disk may be full, which logging has already reported.
+                self._handler.close()
         self._handler = handler
         if handler is None:
             return

@@ -1,6 +1,7 @@
 """Which device and backend each rank gets. The choices are pure; the functions from `survey` on look at hardware."""
 
 import contextlib
+import os
 import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from rankwise.messages import name_ranks, summarize, table
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl", "mps": "gloo", "cpu": "gloo"}  # ROCm calls itself cuda.
 UNNUMBERED = ("cpu", "mps")
+HOW_TO_SEE_GPUS = "Check the driver and that this build of torch is for GPUs, or set RANKWISE_DEVICE=cpu."
 _NO_UUID = ("", "5858")  # Without the zeros. An AMD card with no unique id gives "XX" in hex.
 
 
@@ -39,6 +41,8 @@ class DeviceRequest:
     visible: Sequence[str] = ()
     """The UUIDs of its accelerators, by index. Indices say nothing: each task may see its own as 0."""
     may_share: bool = False
+    misses_gpus: bool = False
+    """Whether it is on the CPU only because torch does not see the GPUs that it was given."""
 
 
 def choose_kind(device: torch.device | None, backend: str | None, hardware: Hardware) -> tuple[str, str]:
@@ -99,6 +103,11 @@ def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[i
     """What is worth a notice about one host's GPUs, by topic."""
     seen = {uuid for request in requests.values() for uuid in request.visible}
     found = {}
+    if any(request.misses_gpus for request in requests.values()):
+        found["unseen"] = (
+            f"CUDA_VISIBLE_DEVICES gives GPUs to the ranks on {host}, but torch sees none, so they run on the CPU. "
+            + HOW_TO_SEE_GPUS
+        )
     if idle := len(seen) - len(set(_taken(requests, indices).values())):
         found["idle"] = (
             f"{idle} of the {len(seen)} GPUs on {host} are idle. To use them, start one rank per GPU, "
@@ -110,6 +119,10 @@ def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[i
             "ordinal', ask for GPUs per node instead of per task, or add --gpu-bind=none."
         )
     return found
+
+
+def are_gpus_given(env: Mapping[str, str]) -> bool:
+    return env.get("CUDA_VISIBLE_DEVICES", "").strip() not in ("", "-1", "NoDevFiles")  # The last is Slurm's.
 
 
 def _taken(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | None]) -> dict[int, str]:
@@ -139,7 +152,7 @@ def make_request(device: torch.device | None, backend: str | None, *, may_share:
     hardware = survey(device)
     kind, backend = choose_kind(device, backend, hardware)
     if kind in UNNUMBERED:
-        return DeviceRequest(kind, backend)
+        return DeviceRequest(kind, backend, misses_gpus=device is None and are_gpus_given(os.environ))
     visible = identities(_properties(kind, hardware.devices[kind]))
     choose_kind(device, backend, hardware._replace(devices={kind: len(visible)}))  # There may be fewer than counted.
     return DeviceRequest(kind, backend, device.index if device is not None else None, visible, may_share)
