@@ -149,7 +149,7 @@ def test_a_step_that_was_found_damaged_does_not_count_until_it_is_repaired(tmp_p
         checkpoints.restore()
     checkpoints.restore(1)
     checkpoints.save(4)
-    assert checkpoints.steps == [1, 4]
+    assert (checkpoints.restore(), checkpoints.steps) == (4, [1, 4])
     flip_a_bit(part)
     assert (checkpoints.restore(3), checkpoints.steps) == (3, [1, 3, 4])
 

@@ -148,6 +148,7 @@ def test_a_formatter_that_is_set_later_gets_the_label_too(jobs):
         log.addHandler(handler)
         rw.configure_logging()
         log.warning("first")
+        handler.filters.clear()
         handler.setFormatter(logging.Formatter("mine: %(message)s"))
         log.addHandler(file := logging.FileHandler("mine"))
         file.setFormatter(handler.formatter)
@@ -191,3 +192,25 @@ def test_a_full_disk_does_not_stop_the_move_to_another_folder(jobs):
     job = jobs.start("import os\n" + START + textwrap.dedent(source)).wait()
     assert job.returncode == 0, job
     assert "kept" in (jobs.folder / "other/rank-0.log").read_text()
+
+
+def test_the_file_has_the_traceback_though_an_earlier_hook_ends_the_process(jobs):
+    source = """
+        import os
+        sys.excepthook = lambda *_: os._exit(3)
+        rw.configure_logging(directory=".")
+        raise ValueError("last")
+    """
+    assert jobs.start(START + textwrap.dedent(source)).wait().returncode == 3
+    assert (jobs.folder / "rank-0.log").read_text().endswith("ValueError: last\n")
+
+
+@pytest.mark.slow
+def test_a_file_that_hangs_does_not_hide_the_traceback(jobs):
+    source = """
+        import time
+        logging.FileHandler.emit = lambda *_: time.sleep(600)
+        rw.configure_logging(directory=".")
+        raise ValueError("last")
+    """
+    jobs.start(START + textwrap.dedent(source)).wait_for("ValueError: last")

@@ -124,7 +124,7 @@ def test_sharing_keeps_the_users_settings_and_leaves_the_interface_alone_across_
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="torch sees a GPU here")
 @pytest.mark.parametrize(
-    ("given", "device", "notices"), [("0,1", None, 1), ("0,1", "cpu", 0), ("-1", None, 0), ("NoDevFiles", None, 0)]
+    ("given", "device", "notices"), [("0,1", None, 1), ("0,1", "cpu", 0), ("-1", None, 0), ("none", None, 0)]
 )
 def test_a_job_that_falls_back_to_the_cpu_says_so_once(jobs, given, device, notices):
     env = {"CUDA_VISIBLE_DEVICES": given, "RANKWISE_DEVICE": device}

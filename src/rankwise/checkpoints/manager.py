@@ -164,11 +164,11 @@ class Checkpoints:
         step = None if step is None else _whole_number(step, "step", least=0)
         phases = self._begin(f"Checkpoints.restore({'' if step is None else step})")
         choice = choosing.choose(self._directory, step, phases)
-        unseen = set() if step is None else self._damaged - {step}  # Asking for one step tells nothing of the others.
-        self._damaged = choice.damaged_steps | unseen
+        self._damaged |= choice.damaged_steps  # It checks no step that is older than the one it finds.
         choosing.report_skipped(choice, self._directory, step, phases)
         found, self._has_saved = choice.folder, False
         if found:
+            self._damaged.discard(found.step)  # It may have been repaired.
             folder, size = self._directory / found.path.name, world.world_size()
             restoration = phases.on_all(lambda: Restoration(folder, self._state, self._per_rank, phases.rank, size))
             phases.on_all(lambda: restoration.apply(found.step))

@@ -46,7 +46,10 @@ def until_shortest(iterable: Iterable[Item], *, group: Group | None = None) -> I
         first_with_item, any_has_none = _vote(f"until_shortest (item {number})", group, item is not _NOTHING)
         if any_has_none:
             if number == 0 and first_with_item == world.rank(group):
-                notify("until_shortest yields nothing, as a rank has no item. Split the data into more parts.")
+                notify(
+                    "until_shortest yields nothing, as a rank has no item. That is fine if the job has resumed at the "
+                    "end of its data. Otherwise split the data into more parts."
+                )
             return
         yield item
 

@@ -40,7 +40,8 @@ class Console:
     def _apply_rules(self, handler: "logging.StreamHandler[Any]") -> None:
         if not any(isinstance(each, _OnceFilter) for each in handler.filters):
             handler.addFilter(_OnceFilter(handler, self._rank))
-            # Not through its formatter, which the program may change, or share with a handler for a file.
+        # Not through its formatter, which the program may change, or share with a handler for a file.
+        if getattr(handler.format, "func", None) != self._labelled:
             vars(handler)["format"] = functools.partial(self._labelled, handler.format)
 
     def _labelled(self, format: Callable[[logging.LogRecord], str], record: logging.LogRecord) -> str:

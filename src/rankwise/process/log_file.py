@@ -9,10 +9,13 @@ from types import TracebackType
 from typing import Any
 
 from rankwise.lifecycle import exits
+from rankwise.timeouts import within
+
+_SECONDS_FOR_THE_FILE = 5.0
 
 
 class LogFile:
-    """Its hooks first call those that were there, so the console gets its text even if the file's server hangs."""
+    """Its hooks pass everything on to those that were there, so the console shows what it did."""
 
     def __init__(self) -> None:
         self._handler: logging.Handler | None = None
@@ -51,19 +54,25 @@ class LogFile:
         of_program, of_thread = sys.excepthook, threading.excepthook
 
         def on_program(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            self._write_exception(logging.CRITICAL, "uncaught exception", exits.with_its_cause(error))
             of_program(kind, error, trace)
-            self._write("rankwise", logging.CRITICAL, "uncaught exception", exits.with_its_cause(error))
 
         def on_thread(raised: threading.ExceptHookArgs) -> None:
-            of_thread(raised)
             if raised.exc_type is not SystemExit:
                 where = f"uncaught exception in thread {threading.current_thread().name}"
-                self._write("rankwise", logging.ERROR, where, raised.exc_value)
+                self._write_exception(logging.ERROR, where, raised.exc_value)
+            of_thread(raised)
 
         sys.excepthook, threading.excepthook = on_program, on_thread
+
+    def _write_exception(self, level: int, text: str, error: BaseException | None) -> None:
+        """The next hook may end the process, so this comes first. A file server that hangs must not hide the error."""
+        with contextlib.suppress(TimeoutError):
+            within(_SECONDS_FOR_THE_FILE, lambda: self._write("rankwise", level, text, error))
 
     def _write(self, name: str, level: int, text: str, error: BaseException | None = None) -> None:
         handler = self._handler
         if handler and handler in logging.root.handlers and level >= handler.level:
             details = None if error is None else (type(error), error, error.__traceback__)
-            handler.handle(logging.LogRecord(name, level, __file__, 0, text, (), details))
+            with contextlib.suppress(OSError):  # A closed handler opens its file again, which may fail.
+                handler.handle(logging.LogRecord(name, level, __file__, 0, text, (), details))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -122,7 +123,8 @@ def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[i
 
 
 def are_gpus_given(env: Mapping[str, str]) -> bool:
-    return env.get("CUDA_VISIBLE_DEVICES", "").strip() not in ("", "-1", "NoDevFiles")  # The last is Slurm's.
+    """CUDA takes an index or a UUID. Any other word hides the GPUs, such as -1 or Slurm's NoDevFiles."""
+    return bool(re.match(r"\s*(\d|GPU-|MIG-)", env.get("CUDA_VISIBLE_DEVICES", "")))
 
 
 def _taken(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | None]) -> dict[int, str]:
