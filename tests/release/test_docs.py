@@ -2,6 +2,7 @@
 
 import re
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ SNIPPETS = [
 def test_snippet(page, how, source, jobs, request):
     if "import fully_shard" in source and torch.__version__ < "2.8":
         pytest.skip("FSDP2 does not run on the CPU")
+    if "import hydra" in source and sys.version_info >= (3, 14) and version("hydra-core").startswith("1.3."):
+        pytest.skip("Hydra 1.3 does not start on Python 3.14")
     for name, text in blocks(page, "yaml"):
         if name:
             jobs.script(text, name)
