@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -18,17 +19,13 @@ def test_the_loops_for_every_combination_of_lengths():
     for lengths in itertools.product([0, 1, 3], repeat=rw.world_size()):
         items = [[(rank, number) for number in range(length)] for rank, length in enumerate(lengths)]
         own = items[rw.rank()]
-        assert list(rw.until_shortest(iter(own))) == own[: min(lengths)]
+        with mock.patch("rankwise.data.uneven.notify") as notify:
+            assert list(rw.until_shortest(iter(own))) == own[: min(lengths)]
+        drops_everything = max(lengths) > min(lengths) == 0
+        assert rw.all_reduce(notify.call_count) == drops_everything
         spare = own[-1:] or next(filter(None, items), [])[:1]
         filled = [(item, True) for item in own] + [(item, False) for item in spare * (max(lengths) - len(own))]
         assert list(rw.until_longest(iter(own))) == filled
-
-
-@pytest.mark.ranks(3)
-@pytest.mark.parametrize(("lengths", "speaker"), [((0, 2, 2), 1), ((0, 0, 0), None), ((1, 2, 2), None)])
-def test_one_rank_says_when_all_items_are_dropped(caplog, lengths, speaker):
-    list(rw.until_shortest(range(lengths[rw.rank()])))
-    assert caplog.text.count("until_shortest yields nothing") == (rw.rank() == speaker)
 
 
 @pytest.mark.ranks(3)

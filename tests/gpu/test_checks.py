@@ -54,4 +54,4 @@ def test_uneven_data_never_waits_for_the_gpu():
         rw.shard(whole)
         for batch, _ in rw.until_longest(batches):
             rw.all_gather(batch[:, : 1 + rw.rank()], pad=0).sum().backward()
-        assert list(rw.until_shortest(batches)) == []
+        assert len(list(rw.until_shortest([whole, *batches]))) == 1
