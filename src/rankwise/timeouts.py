@@ -89,15 +89,16 @@ class ServiceThread(threading.Thread):
 def in_background(call: Callable[[], Result]) -> Future[Result]:
     """Run `call` on a thread that can be abandoned. A pool's threads cannot: Python waits for them at exit."""
     future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    ServiceThread(run, _HELPER).start()
+    ServiceThread(lambda: run_into(future, call), _HELPER).start()
     return future
+
+
+def run_into(future: Future[Result], call: Callable[[], Result]) -> None:
+    """Give `future` the call's result or its exception."""
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def wait_for_abandoned_calls(seconds: float) -> None:

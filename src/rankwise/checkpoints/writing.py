@@ -16,6 +16,7 @@ from rankwise.collectives import buffers
 from rankwise.errors import PeerError
 from rankwise.log import notify
 from rankwise.messages import summarize
+from rankwise.timeouts import run_into
 
 
 class Copies:
@@ -89,15 +90,7 @@ class Write(NamedTuple):
 def in_a_thread(write: Callable[[], None]) -> Future[None]:
     """Python waits for the thread at exit."""
     future: Future[None] = Future()
-
-    def run_write() -> None:
-        try:
-            write()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run_write, name="checkpoint-writer", daemon=False).start()
+    threading.Thread(target=run_into, args=(future, write), name="checkpoint-writer", daemon=False).start()
     return future
 
 

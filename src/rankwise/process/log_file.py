@@ -19,8 +19,7 @@ class LogFile:
 
     def __init__(self) -> None:
         self._handler: logging.Handler | None = None
-        self._has_hooks = False
-        self._wrapped_show: object = None
+        self._wrapped_show: object = None  # None until the hooks are set.
 
     def replace(self, handler: logging.Handler | None) -> None:
         if self._handler:
@@ -31,11 +30,11 @@ class LogFile:
         if handler is None:
             return
         logging.root.addHandler(handler)
-        if not self._has_hooks or warnings.showwarning is self._wrapped_show:  # `catch_warnings` takes ours out.
-            self._hook_warnings()
-        if not self._has_hooks:
+        if self._wrapped_show is None:
             self._hook_exceptions()
-        self._has_hooks = True
+            self._hook_warnings()
+        elif warnings.showwarning is self._wrapped_show:  # `catch_warnings` has taken ours out.
+            self._hook_warnings()
 
     def _hook_warnings(self) -> None:
         show = self._wrapped_show = warnings.showwarning
