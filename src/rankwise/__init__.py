@@ -10,14 +10,16 @@ __version__ = "0.1.0"
 # The public names. Editors and type checkers read these lines, and so does `_homes`.
 if TYPE_CHECKING:
     from rankwise import launchers as launchers
+    from rankwise.allowed import allow as allow
     from rankwise.checkpoints.manager import Checkpoints as Checkpoints
     from rankwise.checkpoints.single_file import load_checkpoint as load_checkpoint
     from rankwise.checkpoints.single_file import save_checkpoint as save_checkpoint
+    from rankwise.checks.finite import assert_finite as assert_finite
+    from rankwise.checks.replicas import check_replicas as check_replicas
+    from rankwise.checks.same import assert_same as assert_same
     from rankwise.collectives.agreement import all_ranks as all_ranks
     from rankwise.collectives.agreement import any_rank as any_rank
-    from rankwise.collectives.agreement import assert_same as assert_same
     from rankwise.collectives.agreement import barrier as barrier
-    from rankwise.collectives.finite import assert_finite as assert_finite
     from rankwise.collectives.gather import all_gather as all_gather
     from rankwise.collectives.groups import node_group as node_group
     from rankwise.collectives.metrics import average_metrics as average_metrics
@@ -49,10 +51,8 @@ if TYPE_CHECKING:
     from rankwise.process.output import progress as progress
     from rankwise.process.threads import configure_threads as configure_threads
     from rankwise.spawning import spawn as spawn
-    from rankwise.training.checks import check_replicas as check_replicas
     from rankwise.training.evaluation import evaluating as evaluating
     from rankwise.training.models import ddp as ddp
-    from rankwise.training.models import unwrap as unwrap
     from rankwise.training.seeds import seed as seed
     from rankwise.world import World as World
     from rankwise.world import device as device
@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from rankwise.world import node_rank as node_rank
     from rankwise.world import rank as rank
     from rankwise.world import world_size as world_size
+    from rankwise.wrappers import unwrap as unwrap
 else:
     _CODE = sys._getframe().f_code  # Not the source file, which an installation may lack.
 

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from torch.distributed import ProcessGroup, Store
-    from torch.nn import Module
     from torch.nn.parallel import DistributedDataParallel
 
     from rankwise.comm.pool import Communicators
@@ -75,9 +74,6 @@ class Runtime:
         """Those from `ddp`, each with a key that is the same on the ranks of its group."""
         self.wrapper_counts: collections.Counter[str] = collections.Counter()
         """By group."""
-        self.drifted_models: weakref.WeakSet[Module] = weakref.WeakSet()
-        self.nan_weights: set[str] = set()
-        """These two hold what has had its warning."""
         self.splits: dict[str, tuple[int, int, int, str]] = {}
         """By line, what this rank has split since the last collective."""
         self.warned_splits: set[str] = set()

@@ -194,8 +194,7 @@ def nccl_counter(group: dist.ProcessGroup) -> Callable[[], int | None] | None:
 
 
 def cuda_graphs() -> list[torch.cuda.CUDAGraph]:
-    """Those that are alive. It looks at every object, as torch keeps no list."""
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.cuda.CUDAGraph)]
+    return instances_of(torch.cuda.CUDAGraph)
 
 
 @_optional("using a group's own timeout", lambda group: None)
@@ -507,12 +506,15 @@ def is_fsdp(module: torch.nn.Module) -> bool:
     return any(isinstance(module, getattr(fsdp, name, ())) for name in ("FSDPModule", "FullyShardedDataParallel"))
 
 
+def fsdp2_modules(model: torch.nn.Module) -> list[Any]:
+    return [each for each in model.modules() if hasattr(type(each), "reshard") and is_fsdp(each)]
+
+
 @_optional("checking FSDP2's parameters while they are unsharded", lambda model: {})
 def fsdp_shards(model: torch.nn.Module) -> dict[tuple[int, str], torch.Tensor]:
     """By the module's id and the parameter's name. After a forward pass, a module may hold a whole copy instead."""
     shards = {}
-    sharded: list[Any] = [each for each in model.modules() if hasattr(type(each), "reshard") and is_fsdp(each)]
-    for module in sharded:
+    for module in fsdp2_modules(model):
         state = module._get_fsdp_state()
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         for each in (each for group in groups if group for each in group.fsdp_params):
@@ -587,24 +589,29 @@ def _wrap_methods(methods: Sequence[tuple[type, str]], wrap: Wrap) -> Callable[[
 
 # Checkpoints
 
-IN_CHECKPOINT_METADATA = {
-    "torch": ["Size"],
-    "torch.serialization": ["_get_layout"],
-    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
-    "torch.distributed.checkpoint.metadata": [
-        *("Metadata", "MetadataIndex", "BytesStorageMetadata", "TensorStorageMetadata", "ChunkStorageMetadata"),
-        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
-    ],
-}
-"""By module, all that the pickle `.metadata` needs, but for the dtypes."""
+PORTABLE_TENSOR_PROPERTIES = 5  # The fields that every supported torch unpickles. 2.16 writes a sixth, but needs none.
 
 
-def use_up_storage_warning() -> None:
-    """torch 2.6's writer causes a warning that is given once. Another thread could not filter it safely."""
-    if torch.__version__ < "2.8":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.empty(0, device="cpu").storage()
+def storage_info(file: str, offset: int, length: int) -> object:
+    """Where an entry is stored, as `.metadata` records it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. Most optimizers' kernels count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_zero(optimizer: object) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer, without the import."""
+    return isinstance(optimizer, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))
+
+
+def scheduled_rates(scheduler: Any) -> list[Any] | None:
+    """The rates at the scheduler's step by its formula, if it has one. Its own steps build on the last rate."""
+    return scheduler._get_closed_form_lr() if hasattr(scheduler, "_get_closed_form_lr") else None
 
 
 def keeping_optimizer_dtypes() -> contextlib.AbstractContextManager[None]:
@@ -657,9 +664,7 @@ def frames_of_loading(frames: Stack) -> Stack:
 def loader_workers() -> list[Any]:
     """The processes of the iterators that are alive."""
     kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
-    return [
-        worker for each in gc.get_objects() if issubclass(type(each), kind) for worker in vars(each).get("_workers", ())
-    ]
+    return [worker for each in instances_of(kind) for worker in vars(each).get("_workers", ())]
 
 
 @contextlib.contextmanager
@@ -699,6 +704,17 @@ STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PING_REPLY  # valida
 
 
 STORAGE_LOADER = ("torch.storage", "_load_from_bytes")  # What a pickled storage calls, with the bytes of a torch.save.
+
+
+def instances_of(kind: type[Result]) -> list[Result]:
+    """Those that are alive, as torch keeps no list. It takes some 0.1 s for a million objects.
+
+    A list of all objects would hold the tuples that other threads are building, which makes those threads raise.
+    """
+    kinds = [kind]
+    for each in kinds:
+        kinds += type.__subclasses__(each)
+    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), kind)]
 
 
 def compiler_is_loaded() -> bool:

@@ -181,10 +181,14 @@ def test_paths_that_would_lose_the_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     with pytest.raises(ValueError, match="is a URL"):
         rw.save_checkpoint(1, "s3://bucket/last.pt")
-    with pytest.warns(UserWarning, match=r"different files \(0.pt, 1.pt\)"):
+    with pytest.raises(rw.MismatchError, match=r"different files .*/0.pt, .*/1.pt\).*rw.broadcast\(path\)"):
         rw.save_checkpoint(rw.rank(), f"~/{rw.rank()}.pt")
     assert rw.load_checkpoint("~/0.pt") == 0
     assert list(tmp_path.rglob("*.pt")) == [tmp_path / "home/0.pt"]
+    with pytest.raises(rw.MismatchError, match="different files"):
+        rw.save_checkpoint(rw.rank(), tmp_path / f"rank_{rw.rank()}" / "features.pt")
+    rw.save_checkpoint(1, rw.broadcast(f"~/{rw.rank()}.pt"))
+    rw.save_checkpoint(1, tmp_path / f"mount-of-node-{rw.rank()}" / "last.pt")
 
 
 class Moved:

@@ -4,6 +4,7 @@ import argparse
 import collections
 import pickle
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import rankwise as rw
 from rankwise.checkpoints import folders
-from rankwise.collectives import checksums
+from rankwise.checks import digests
 
 VERSION_1 = Path(__file__).with_name("version_1")
 needs_fsdp = pytest.mark.skipif(not RUNS_FSDP, reason="this FSDP2 cannot run on the CPU")
@@ -167,7 +168,7 @@ def test_each_rank_gets_its_own_state_buffers_and_random_streams(tmp_path):
 
 @pytest.mark.ranks(4)
 def test_any_placements_are_written_once_and_read_into_any_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(checksums, "_BYTES_IN_A_PIECE", 40_000)
+    monkeypatch.setattr(digests, "_BYTES_IN_A_PIECE", 40_000)
     mesh, whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), torch.arange(301.0 * 203).view(301, -1)
     layouts = [(mesh, [Replicate(), Shard(0)]), (mesh, [Shard(0), Shard(1)]), (mesh["tp"], [Shard(1)]), None]
     for step, layout in enumerate(layouts):
@@ -183,7 +184,7 @@ def test_any_placements_are_written_once_and_read_into_any_others(tmp_path, monk
 
 @pytest.mark.ranks(1)
 def test_a_tensor_whose_rows_are_too_large_for_a_chunk_is_split_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(checksums, "_BYTES_IN_A_PIECE", 40)
+    monkeypatch.setattr(digests, "_BYTES_IN_A_PIECE", 40)
     whole = torch.arange(2.0 * 3 * 25).view(1, 25, 3, 2).permute(0, 3, 2, 1)
     folder = saved(tmp_path, {"d": {"x": whole}})
     chunks = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata["d.x"].chunks
@@ -203,11 +204,12 @@ def on_a_replicated_mesh(rank):
 
 DIFFERENCES = {
     "a number": (lambda rank: {"x": rank}, r'\["x"\] differs.\n +rank 0 .* 0\n +rank 1 .* 1\n'),
-    "one element": (lambda rank: {"x": one_changed(rank)}, r'\["x"\] differs'),
-    "an order": (lambda rank: {"x": torch.arange(100_000).roll(rank)}, r'\["x"\] differs'),
+    "one element": (lambda rank: {"x": one_changed(rank)}, r'\["x"\] differ.*difference from rank 0 is 1\n'),
+    "a float's last bits": (lambda rank: {"x": torch.ones(9) + 1e-6 * rank}, r'\["x"\] differ'),
+    "an order": (lambda rank: {"x": torch.arange(100_000).roll(rank)}, r'\["x"\] differ'),
     "a list": (lambda rank: {"x": [0, rank]}, r'\["x"\] differs'),
     "a key": (lambda rank: {"x": 1} if rank else {}, r'\["x"\] differs.\n +rank 0 .* missing'),
-    "a replica": (lambda rank: {"x": on_a_replicated_mesh(rank)}, r'\["x"\] from index \[0\] differs'),
+    "a replica": (lambda rank: {"x": on_a_replicated_mesh(rank)}, r'\["x"\] differ'),
 }
 
 
@@ -286,8 +288,6 @@ def test_on_another_number_of_ranks(tmp_path):
     rw.seed(0, per_rank=False)
     assert rw.Checkpoints(tmp_path / "run", state).restore() == 6
     assert len(rw.all_gather(torch.rand(1)).unique()) == 3
-    with pytest.raises(rw.RankwiseError, match=r'on 2 rank\(s\), and this job has 3, so per_rank\["own"\] cannot be'):
-        rw.Checkpoints(tmp_path / "run", state, per_rank={"own": {}}).restore()
 
 
 @needs_fsdp
@@ -322,10 +322,11 @@ def test_restoring_runs_no_code_from_the_metadata(tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     folder = saved(tmp_path, {})
-    files = folders.read_manifest(folder)
-    (folder / ".metadata").write_bytes(pickle.dumps(Touch()))
-    (folder / "rankwise.unfinished").touch()
-    folders.commit(folder, files | {".metadata": folders.checksum_of(folder / ".metadata")})
+    manifest, data = folders.read_manifest(folder), pickle.dumps(Touch())
+    (folder / ".metadata").write_bytes(data)
+    (folder / "rankwise.json").unlink()
+    files = manifest.files | {".metadata": folders.Checksum(len(data), zlib.crc32(data))}
+    folders.commit(folder, manifest._replace(files=files))
     with pytest.raises(rw.RankwiseError, match=r"holds _?io\.open, and loading that could run code"):
         rw.Checkpoints(tmp_path, {}).restore()
     assert not (tmp_path / "ran").exists()

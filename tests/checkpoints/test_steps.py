@@ -15,7 +15,7 @@ from monitor.matrix import script
 from support.processes import eventually
 
 import rankwise as rw
-from rankwise.checkpoints import dcp, folders, sharing
+from rankwise.checkpoints import dcp, folders, manager
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def filled(folder, *steps, **options):
 
 
 def names_in(folder):
-    return sorted(os.listdir(folder))
+    return sorted(name for name in os.listdir(folder) if not name.startswith(".rankwise-lease"))
 
 
 def flip_a_bit(path):
@@ -106,13 +106,6 @@ def test_saving_a_step_again_replaces_it(tmp_path, monkeypatch, can_rename):
     assert names_in(tmp_path) == ["step-00000004" + ("" if can_rename else ".again-2")]
 
 
-@pytest.mark.ranks(1)
-def test_a_later_step_of_another_run_is_kept_and_pointed_out(tmp_path, capfd):
-    filled(tmp_path, 900)
-    assert filled(tmp_path, 1, 2, keep=1)[0].steps == [2, 900]
-    assert capfd.readouterr().err.count("also holds step 900, which restore() would take") == 1
-
-
 DAMAGES = {
     "a bit of rank 1's part": ("__1_0.distcp", flip_a_bit),
     "a bit of the metadata": (".metadata", flip_a_bit),
@@ -136,7 +129,7 @@ def test_a_damaged_step_is_skipped_and_never_counts(tmp_path, damage):
             attempt()
     checkpoints.save(4)
     assert checkpoints.steps == [1, 4]
-    rw.run_on_main(lambda: [shutil.rmtree(tmp_path / f"step-{step:08}") for step in (1, 4)])
+    rw.run_on_main(lambda: harm(tmp_path / "step-00000004" / name) or shutil.rmtree(tmp_path / "step-00000001"))
     with pytest.raises(rw.RankwiseError, match=f"(?s)No checkpoint in .* can be restored:.*{name}"):
         checkpoints.restore()
 
@@ -147,18 +140,15 @@ def test_a_step_that_was_found_damaged_does_not_count_until_it_is_repaired(tmp_p
     flip_a_bit(part := tmp_path / "step-00000003" / "__0_0.distcp")
     with pytest.warns(UserWarning, match="step 3 is skipped"):
         checkpoints.restore()
-    checkpoints.restore(1)
-    checkpoints.save(4)
-    assert (checkpoints.restore(), checkpoints.steps) == (4, [1, 4])
+    assert checkpoints.steps == [1]
     flip_a_bit(part)
-    assert (checkpoints.restore(3), checkpoints.steps) == (3, [1, 3, 4])
+    assert (checkpoints.restore(3), checkpoints.steps) == (3, [1, 3])
 
 
 @pytest.mark.ranks(1)
 def test_a_first_write_that_was_cut_short_is_no_checkpoint(tmp_path):
-    (folders.begin(tmp_path, 9) / "__0_0.distcp").touch()
-    with pytest.warns(UserWarning, match="step 9 is skipped: .*rankwise.unfinished.*starts from zero"):
-        assert filled(tmp_path)[0].restore() == 0
+    (tmp_path / folders.begin(tmp_path, 9, ()).name / "__0_0.distcp").touch()
+    assert filled(tmp_path)[0].restore() == 0
     filled(tmp_path, 1)
     assert names_in(tmp_path) == ["step-00000001"]
 
@@ -173,8 +163,8 @@ def test_a_newer_format_is_not_skipped(tmp_path):
 
 @pytest.mark.ranks(3)
 def test_a_directory_that_a_rank_does_not_see_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "_SECONDS_TO_APPEAR", 0.1)  # On a local disk the file is there at once, or never.
-    with pytest.raises(rw.RankwiseError, match=r"ranks 0-1 +can write to .*\n +rank 2 \(.*\) +cannot see in .*local"):
+    monkeypatch.setattr(manager, "_SECONDS_TO_APPEAR", 0.1)  # On a local disk the file is there at once, or never.
+    with pytest.raises(rw.RankwiseError, match=r"share the directory.\n +rank 2 \(.*\) +cannot see in .*local"):
         rw.Checkpoints(tmp_path / ("local" if rw.rank() == 2 else "shared"), {}).__enter__()
     rw.barrier()
     assert names_in(tmp_path / "shared") == []
@@ -221,9 +211,8 @@ def test_wherever_the_disk_fills_up_one_whole_step_is_restored(small_disk):
         rw.run_on_main(leave_room, pages - 1)
         for tensor in values.values():
             tensor.fill_(pages)
-        checkpoints.save(pages)
         try:
-            checkpoints.wait()
+            checkpoints.save(pages)
             outcomes.append(pages)
         except (OSError, rw.PeerError) as error:
             assert "No space left" in str(error)  # noqa: PT017
@@ -234,10 +223,11 @@ def test_wherever_the_disk_fills_up_one_whole_step_is_restored(small_disk):
 
 def test_a_slow_disk_is_not_taken_for_a_stall(jobs):
     source = script("""
-        from rankwise.checkpoints import folders
+        from rankwise.checkpoints import dcp
         rw.init(stall_warning=3, timeout=6)
-        checksum_of = folders.checksum_of
-        folders.checksum_of = lambda path: time.sleep(7 * path.name.startswith("__1")) or checksum_of(path)
+        write_part, verify = dcp.write_part, dcp.Reader.verify
+        dcp.write_part = lambda *arguments: time.sleep(7 * rw.rank()) or write_part(*arguments)
+        dcp.Reader.verify = lambda *arguments: time.sleep(7 * rw.rank()) or verify(*arguments)
         with rw.Checkpoints("run", {}) as checkpoints:
             checkpoints.save(1)
             print(checkpoints.restore())
@@ -252,11 +242,37 @@ def test_a_program_that_ends_without_waiting_still_writes(jobs, end):
         rw.init()
         begin = folders.begin
         folders.begin = lambda *arguments: time.sleep(1) or begin(*arguments)
-        rw.Checkpoints("run", {{"d": {{"x": 1}}}}).save(1)
+        rw.Checkpoints("run", {{"d": {{"x": 1}}}}).__enter__().save(1)
         {end}
     """)
     assert [(rank.returncode, rank.stderr) for rank in jobs.run_ranks(source, 2)] == [(0, "")] * 2
     assert rw.load_checkpoint(jobs.folder / "run" / "step-00000001") == {"d": {"x": 1}}
+
+
+@pytest.mark.parametrize("block", ["checkpoints.save(1)", "interrupted()"])
+def test_a_last_write_that_fails_is_no_exit_code_of_0(jobs, block):
+    source = script(f"""
+        import contextlib, resource
+        rw.init()
+        checkpoints = rw.Checkpoints("run", {{"d": {{"x": torch.ones(99_999)}}}})
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+        def interrupted():
+            with contextlib.suppress(KeyboardInterrupt), checkpoints:
+                checkpoints.save(1)
+                raise KeyboardInterrupt
+
+        {block}
+    """)
+    assert [(rank.returncode, "File too large" in rank.stderr) for rank in jobs.run_ranks(source, 2)] == [(1, True)] * 2
+
+
+@pytest.mark.ranks(1)
+def test_a_write_that_fails_in_the_background_is_logged_at_once(tmp_path, capfd):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    with pytest.raises(OSError, match="too large"), rw.Checkpoints(tmp_path, {"d": {"x": torch.ones(99_999)}}) as steps:  # noqa: PT012
+        steps.save(1)
+        assert eventually(lambda: "the last checkpoint was not written" in capfd.readouterr().err)
 
 
 KILLED = script("""
@@ -273,7 +289,7 @@ KILLED = script("""
 
     def count_down(frame, event, argument):
         global lines_left
-        if not frame.f_code.co_filename.endswith(("folders.py", "atomic.py", "writing.py", "filesystem.py")):
+        if not frame.f_code.co_filename.endswith(("folders.py", "files.py", "directory.py", "dcp.py")):
             return None
         lines_left -= 1
         if lines_left < 0:

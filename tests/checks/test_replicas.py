@@ -1,14 +1,14 @@
-"""Replicas that drift apart, and weights that are NaN. Any warning that a test does not expect is an error."""
+"""Replicas that drift apart."""
 
+import contextlib
 import copy
+import gc
 import itertools
-import math
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from checks.warned import warns_once
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -55,42 +55,80 @@ def save_step(model, optimizer, folder):
 PLACES = evaluate, save_file, save_step
 
 
+def refused(pattern):
+    return pytest.raises(rw.MismatchError, match=f"(?s){pattern}")
+
+
 @pytest.mark.ranks(3)
-def test_each_mistake_warns_once_wherever_it_is_first_seen(tmp_path):
-    for number, mistake in enumerate(("unwrapped", "clipping", "scheduler") * 3):
+def test_each_mistake_is_refused_wherever_it_is_seen_until_it_is_allowed(tmp_path):
+    for mistake, place in itertools.product(("unwrapped", "clipping", "scheduler"), PLACES):
         model, optimizer = trained(mistake)
         odd_ones = "ranks 1-2 " if mistake == "unwrapped" else "rank 0 "
-        pattern = rf"replicas of \S+\.0\.weight differ.*{odd_ones}[^\n]*largest difference.*model.module.*scheduler"
-        with warns_once(pattern):
-            for place in PLACES[number // 3 :] + PLACES:
-                place(model, optimizer, tmp_path)
+        pattern = rf"replicas of \S+0\.weight\S* differ.*{odd_ones}[^\n]*largest difference.*model.module.*scheduler"
+        for _ in range(2):
+            with refused(rf'{pattern}.*call rw.allow\("different-replicas"\).$'):
+                place(model, optimizer, tmp_path / mistake)
+        with rw.allow("different-replicas") if rw.rank() == 2 else contextlib.nullcontext():
+            place(model, optimizer, tmp_path / mistake)
         del model
+        gc.collect()
 
 
 @pytest.mark.ranks(2)
-def test_a_drifted_job_saves_and_resumes_with_the_main_ranks_weights(tmp_path):
-    model, optimizer = trained("unwrapped")
-    main = rw.broadcast(model.module[0].weight.detach().clone())
-    checkpoints = rw.Checkpoints(tmp_path, {"model": model.module, "optimizer": optimizer}, background=False)
-    with warns_once("The checkpoint holds rank 0's values"):
+def test_drifted_replicas_replace_nothing_and_are_kept_aside(tmp_path):
+    model, optimizer = trained()
+    checkpoints = rw.Checkpoints(tmp_path, {"model": model.module, "optimizer": optimizer}, keep=1)
+    checkpoints.save(1)
+    save_file(model, optimizer, tmp_path)
+    good = model.module[0].weight.detach().cpu().clone()
+    train(model.module, optimizer)
+    main = rw.broadcast(model.module[0].weight.detach().cpu())
+    with refused("Step 1 is untouched. This state is kept in .*refused-step-00000007"):
         checkpoints.save(7)
-    assert checkpoints.restore() == 7
-    assert torch.equal(model.module[0].weight, main)
+    with refused("last.pt is untouched. This state is kept in .*last.pt.refused"):
+        save_file(model, optimizer, tmp_path)
+    for name, weight in ("step-00000001", good), ("refused-step-00000007", main):
+        assert torch.equal(rw.load_checkpoint(tmp_path / name)["model"]["0.weight"], weight)
+    for name, weight in ("last.pt", good), ("last.pt.refused", main):
+        assert torch.equal(rw.load_checkpoint(tmp_path / name)["module.0.weight"], weight)
+    rw.run_on_main(lambda: (tmp_path / "refused-step-00000007").rename(tmp_path / "step-00000007"))
+    assert (checkpoints.restore(), torch.equal(model.module[0].weight.cpu(), main)) == (7, True)
+
+
+@pytest.mark.ranks(3)
+def test_a_difference_by_rounding_is_refused_only_on_request(tmp_path):
+    model, optimizer = trained()
+    weight = model.module[2].weight
+    for tensor in (*model.parameters(), optimizer.state[weight]["momentum_buffer"]):
+        tensor.data *= 1 + 4e-4 * rw.rank()
+    for place in PLACES:
+        place(model, optimizer, tmp_path)
+    rw.Checkpoints(tmp_path / "average", {"model": model, "average": {"weight": 0.5 * weight.detach()}}).save(1)
+    with refused("0.weight differ"):
+        rw.check_replicas(model)
+    weight.data *= 1 + 4e-4 * rw.rank()
+    for place in PLACES:
+        with refused(r"2\.weight\S* differ"):
+            place(model, optimizer, tmp_path)
 
 
 @pytest.mark.ranks(2)
-def test_a_model_that_nothing_keeps_equal_is_refused_by_checkpoints(tmp_path):
+def test_a_model_that_nothing_keeps_equal_belongs_in_per_rank(tmp_path):
     rw.seed(0)
-    with pytest.raises(rw.MismatchError, match="`per_rank`"):
-        rw.Checkpoints(tmp_path, {"ensemble": new_net().to(rw.device())}).save(1)
+    first, second = (new_net().to(rw.device()) for _ in range(2))
+    with refused("`per_rank`"):
+        rw.Checkpoints(tmp_path, {"ensemble": first}).save(1)
+    rw.Checkpoints(tmp_path, {}, per_rank={"ensemble": first}).save(1)
+    rw.Checkpoints(tmp_path, {}, per_rank={"ensemble": second}).restore()
+    assert torch.equal(first[0].weight, second[0].weight)
 
 
 @pytest.mark.ranks(2)
-def test_a_copy_made_before_wrapping_warns():
+def test_a_copy_made_before_wrapping_is_refused():
     rw.seed(0)
     average = copy.deepcopy(net := new_net().to(rw.device()))
     evaluate(rw.ddp(net))
-    with warns_once(r"in evaluating at test_replicas.py:\d+.*per_rank=False"):
+    with refused(r"in evaluating at test_replicas.py:\d+.*per_rank=False"):
         evaluate(average)
 
 
@@ -116,43 +154,6 @@ def test_other_architectures_are_an_error_only_on_request():
         rw.check_replicas(stage)
 
 
-@pytest.mark.ranks(1, 2)
-def test_weights_that_are_nan_warn_before_a_save_once_for_each_divergence(tmp_path):
-    model, optimizer = trained()
-    for place, spoilt in itertools.product(
-        [save_file, save_step], [model.module[2].weight, model.module[1].running_var]
-    ):
-        place(model, optimizer, tmp_path)
-        spoilt.data.fill_(math.nan)
-        evaluate(model)
-        with warns_once(r"weights that are NaN: state\[\S+(2.weight|1.running_var)"):
-            place(model, optimizer, tmp_path)
-            place(model, optimizer, tmp_path)
-        spoilt.data.fill_(1)
-
-
-@pytest.mark.ranks(2)
-def test_as_an_error_the_warning_keeps_the_good_checkpoint_for_good(tmp_path):
-    for place, path in (save_file, "last.pt"), (save_step, "step-00000001"):
-        model, optimizer = trained()
-        place(model, optimizer, tmp_path)
-        best = copy.deepcopy(model.state_dict())
-        model.module[2].weight.data[0, 1] = math.nan
-        for _ in range(2):
-            with pytest.raises(rw.RankwiseWarning, match="NaN"):
-                place(model, optimizer, tmp_path)
-        rw.assert_finite(rw.load_checkpoint(tmp_path / path))
-        rw.save_checkpoint({"best": best, "scores": torch.full([3], math.nan)}, tmp_path / "best.pt")
-
-
-@pytest.mark.ranks(2)
-def test_each_drifted_model_gets_its_own_warning(tmp_path):
-    models = [trained("unwrapped")[0] for _ in range(2)]
-    with warns_once("differ", "differ"):
-        for model in models:
-            save_file(model, None, tmp_path)
-
-
 @pytest.mark.ranks(2)
 def test_a_model_whose_group_is_gone_does_not_stop_a_save(tmp_path):
     model = rw.ddp(new_net(), process_group=(group := dist.new_group([0, 1])))
@@ -173,7 +174,7 @@ def test_ignored_parameters_may_differ_and_each_rank_gets_its_own_back(tmp_path)
     rw.check_replicas(model)
     rw.check_replicas(net)
     net[0].bias.data += rw.rank()
-    with warns_once("differ"):
+    with refused("differ"):
         save_step(model, optimizer, tmp_path)
     net[0].bias.data.copy_(rw.broadcast(net[0].bias.data))
     own = copy.deepcopy((net.state_dict(), optimizer.state_dict()["state"]))
@@ -200,8 +201,7 @@ def test_each_group_is_compared_by_itself(tmp_path):
     evaluate(model)
     save_file(shared, None, tmp_path)
     model.module[0].bias.data += rw.rank()
-    with warns_once(r"Sequential.0.bias differ.\n  rank 1 [^\n]*\n  rank 2 [^\n]* is 1\n"):
-        save_file(shared, None, tmp_path)
+    with refused(r"Sequential.0.bias differ.\n  rank 1 [^\n]*\n  rank 2 [^\n]* is 1\n"):
         save_file(shared, None, tmp_path)
 
 
@@ -230,18 +230,6 @@ def test_a_frozen_model_is_wrapped_with_the_main_ranks_weights(tmp_path):
     assert torch.equal(copy.deepcopy(teacher)(x), output)
     rw.Checkpoints(tmp_path, {"teacher": teacher}, background=False).save(1)
     assert rw.ddp(nn.ReLU())(torch.tensor([-1.0])).item() == 0
-
-
-def test_one_rank_shows_the_warning(jobs):
-    source = """
-        import torch, rankwise as rw
-        rw.init()
-        rw.seed(0)
-        with rw.evaluating(torch.nn.Linear(1, 1)):
-            pass
-    """
-    first, second = jobs.run_ranks(source, 2)
-    assert (first.stderr.count("train.py:5: RankwiseWarning: "), second.stderr) == (1, ""), first
 
 
 def test_ignored_parameters_do_not_restore_on_another_number_of_ranks(jobs):

@@ -4,11 +4,10 @@ import math
 
 import pytest
 import torch
-from checks.warned import warns_once
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rankwise as rw
@@ -50,16 +49,47 @@ def test_healthy_sharded_models_are_silent(tmp_path):
 
 
 @pytest.mark.ranks(4)
-def test_replicas_of_shards_that_were_seeded_by_rank_warn(tmp_path):
+def test_replicas_of_shards_that_were_seeded_by_rank_are_refused(tmp_path):
     rw.seed(0)
     mesh = mesh_of(2, 2)
-    pattern = r"1\.weight differ[^\n]*\n  rank \d [^\n]*reference\n  rank \d [^\n]*largest difference[^\n]*\nThe usual"
-    with warns_once(pattern), rw.evaluating(model := fully_shard(new_net(), mesh=mesh)) as net:
+    pattern = (
+        r"1\.weight\S* differ[^\n]*\n  rank \d [^\n]*reference\n  rank \d [^\n]*largest difference[^\n]*\nThe usual"
+    )
+    model = fully_shard(new_net(), mesh=mesh)
+    with pytest.raises(rw.MismatchError, match=pattern), rw.evaluating(model):
+        pass
+    with rw.allow("different-replicas"), rw.evaluating(model) as net:
         net(torch.ones(1, 4).to(rw.device()))
     with pytest.raises(rw.MismatchError, match=pattern):  # The forward pass has left it unsharded.
         rw.check_replicas(model)
-    with warns_once(pattern):
+    with pytest.raises(rw.MismatchError, match=pattern):
         rw.Checkpoints(tmp_path, {"model": fully_shard(new_net(), mesh=mesh)}, background=False).save(1)
+
+
+@pytest.mark.ranks(4)
+def test_each_block_is_compared_among_the_ranks_that_hold_it(tmp_path):
+    mesh = mesh_of(2, 2)
+
+    def on(mesh, placements, value):
+        return DTensor.from_local(torch.full((2, 2), float(value), device=rw.device()), mesh, placements)
+
+    outer, inner = mesh.get_coordinate()
+    for number, (part, placements, healthy, drifted) in enumerate(
+        [
+            (mesh, [Shard(0), Replicate()], outer, inner),
+            (mesh, [Replicate(), Shard(1)], inner, outer),
+            (mesh, [Replicate(), Replicate()], 1, rw.rank() == 3),
+            (mesh["inner"], [Shard(0)], inner, outer),
+        ]
+    ):
+        model = nn.ParameterDict({"a": on(mesh, [Shard(0), Shard(1)], rw.rank()), "b": on(part, placements, healthy)})
+        checkpoints = rw.Checkpoints(tmp_path / str(number), {"model": model})
+        checkpoints.save(1)
+        model["b"].data.to_local().fill_(drifted)
+        with pytest.raises(rw.MismatchError, match=r'replicas of state\["model"\]\["b"\] differ'):
+            checkpoints.save(2)
+        assert checkpoints.restore() == 1
+        assert [model[name].to_local().unique().item() for name in "ab"] == [rw.rank(), healthy]
 
 
 @pytest.mark.ranks(4)
@@ -70,7 +100,7 @@ def test_a_nan_in_one_shard_is_found(tmp_path):
         model[2].weight.data.to_local().fill_(math.nan)
     with pytest.raises(rw.NonFiniteError, match=r"rank 2 \S+  value.2.weight has NaN"):
         rw.assert_finite(model)
-    with warns_once(r'state\["model"\].2.weight, on rank 2\.'):
+    with pytest.raises(rw.NonFiniteError, match=r'state\["model"\].2.weight has NaN, on rank 2\.'):
         rw.Checkpoints(tmp_path, {"model": model}, background=False).save(1)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import rankwise as rw
-from rankwise.collectives.checksums import checksums
+from rankwise.checks.digests import checksums
 
 ROW = 1023 * 8  # bytes
 

@@ -1,6 +1,7 @@
 """The tests of the checks and of uneven data, again with every model and tensor on the GPU."""
 
 import importlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,18 @@ def run(*names):
 
 @on_gpus(1, 2, pytest.param(3, marks=pytest.mark.thorough))
 def test_replicas_and_values():
-    run("checks.test_replicas", "checks.test_values")
+    run("checks.test_replicas", "checks.test_values", "checks.test_nonfinite")
+
+
+@on_gpus(2, *(pytest.param(size, marks=pytest.mark.thorough) for size in (3, 4)))
+def test_healthy_jobs():
+    seeds = {2: range(10), 3: range(10, 30), 4: range(30, 50)}[rw.world_size()]
+    importlib.import_module("checks.test_healthy").run_jobs(seeds, Path("healthy"))
+
+
+@on_gpus(2)
+def test_what_is_resumed_is_whole():
+    run("checkpoints.test_whole")
 
 
 @on_gpus(2)

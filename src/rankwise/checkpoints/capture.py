@@ -1,105 +1,179 @@
 """One rank's view of the state, as the entries of a checkpoint.
 
 model.weight, ...                  the user's state
-rankwise.index                     the world size; each name's `Node` and traits; the order of DDP's buckets
-rankwise.rank_3.index              that rank's random state, and the same for each name in `per_rank`
+rankwise.parts.NAME...             the hidden parts of its objects
+rankwise.index                     the world size; the `Node` and traits of each name and part; the settings; the
+                                   parameter groups that were added in the run; the order of DDP's buckets
+rankwise.rank_3.index              that rank's random state, and the same for `per_rank` and its own parts
 rankwise.rank_3.per_rank.NAME...   those names' entries
+rankwise.rank_3.parts.NAME...      its own parts
 rankwise.rank_3.buffers.KEY        its buffers, where they differ from rank 0's
 """
 
+import itertools
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import Module
+from torch.optim import Optimizer
 
-from rankwise.checkpoints import dcp, pickles, stateful, trees
+from rankwise.checkpoints import dcp, hidden, pickles, state_dicts, trees
 from rankwise.checkpoints.dcp import Chunk, Item
-from rankwise.checkpoints.stateful import OURS
-from rankwise.checkpoints.trees import Leaf
-from rankwise.collectives.checksums import pieces
-from rankwise.collectives.structure import Path, name_path
+from rankwise.checkpoints.state_dicts import OURS, Owner, ParameterNames
+from rankwise.checkpoints.trees import Leaf, key_of
+from rankwise.checks import complete, settings
+from rankwise.checks.digests import pieces
+from rankwise.collectives.structure import Path
 from rankwise.training import models, seeds
+from rankwise.wrappers import unwrap
 
 INDEX = f"{OURS}.index"
+
+
+class Shared(NamedTuple):
+    """An entry that the ranks should have in common."""
+
+    name: str
+    """As messages show it."""
+    leaf: Leaf
+    role: str
+    """It is "weight" in a module or an optimizer, "buffer" if it may differ between the ranks, and else "other"."""
+    items: list[Item]
+    """All of it that this rank could write."""
 
 
 class Capture(NamedTuple):
     """Its tensors are still the program's own."""
 
-    shared: Mapping[str, Leaf]
-    buffers: frozenset[str]
-    """The keys of those that may differ between ranks: plain buffers, and what DDP ignores."""
-    items: Mapping[str, list[Item]]
-    """For each shared key, all that this rank could write."""
+    shared: Mapping[str, Shared]
     own_items: list[Item]
+    contents: Mapping[str, Any]
+    """By the name that messages show: each module, and the state dict of each other object."""
+    only_weights: frozenset[str]
+    """The names of the contents that have nothing but parameters."""
+    addresses: frozenset[int]
+    """Of all tensors that are saved."""
 
 
 def own_path(rank: int, *rest: str) -> Path:
     return OURS, f"rank_{rank}", *rest
 
 
-def own_buffer_path(rank: int, key: str) -> Path:
-    return own_path(rank, "buffers", key)
+def own_buffer_key(rank: int, key: str) -> str:
+    return key_of(own_path(rank, "buffers", key))
 
 
-def key_of(path: Path) -> str:
-    return ".".join(map(str, path))
+def as_own_buffer(item: Item, rank: int) -> Item:
+    return item._replace(key=own_buffer_key(rank, item.key), place=tuple(map(str, own_path(rank, "buffers", item.key))))
+
+
+def stored_path(owner: Owner, rank: int) -> Path:
+    """What the keys of an object's entries begin with."""
+    if len(owner.path) > 1:
+        return *(own_path(rank) if owner.is_own else [OURS]), "parts", part_name(owner)
+    return (*own_path(rank, "per_rank"), *owner.path) if owner.is_own else owner.path
+
+
+def part_name(part: Owner) -> str:
+    return key_of((part.root, *part.path))
 
 
 def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, size: int) -> Capture:
     """It raises for whatever cannot be saved, or could not be loaded."""
     # This may communicate, so it comes before whatever can fail on one rank alone.
     orders = {name: order for name in sorted(state, key=str) if (order := models.bucket_order(state[name]))}
-    stateful.check_kinds(state, "state")
-    stateful.check_kinds(per_rank, "per_rank")
-    names = stateful.parameter_names({**per_rank, **state})
-    shared: dict[str, Leaf] = {}
-    own: dict[str, Leaf] = {}
+    owners = state_dicts.owners_in(state, per_rank)
+    names, elsewhere = state_dicts.parameter_names(owners), frozenset(id(each.value) for each in owners)
+    index: dict[str, Any] = {"world_size": size, "state": {}, "parts": {}, "bucket_orders": orders}
+    own_index: dict[str, Any] = {"random": seeds.capture(), "per_rank": {}, "parts": {}}
+    index["settings"], own_index["settings"] = settings.record(state, "state"), settings.record(per_rank, "per_rank")
+    index["added_groups"] = {name: added for name in state if (added := _added_groups(state[name], names))}
+    leaves: dict[str, Leaf] = {}
+    found: list[tuple[Owner, list[str]]] = []
+    contents: dict[str, Any] = {}
 
-    def describe(owner: Any, path: Path, leaves: dict[str, Leaf]) -> dict[str, Any]:
-        node = trees.flatten(stateful.state_dict_of(owner, names), path, leaves)
-        return {"node": node, "traits": stateful.traits_of(owner)}
+    def add(owner: Owner) -> None:
+        before, state_dict = len(leaves), state_dicts.state_dict_of(owner.value, names)
+        record = {
+            "node": _flatten(owner, state_dict, rank, leaves, elsewhere),
+            "traits": state_dicts.traits_of(owner.value),
+        }
+        section, name = ("parts", part_name(owner)) if len(owner.path) > 1 else (owner.root, owner.path[0])
+        (own_index if owner.is_own else index)[section][name] = record
+        contents[owner.where()] = unwrap(owner.value) if isinstance(owner.value, Module) else state_dict
+        found.append((owner, [*itertools.islice(leaves, before, None)]))
 
-    nodes = {name: describe(owner, (name,), shared) for name, owner in state.items()}
-    own_nodes = {name: describe(owner, own_path(rank, "per_rank", name), own) for name, owner in per_rank.items()}
+    for owner in owners:
+        add(owner)
+    parts = [*hidden.parts_of(owners, names, _addresses(leaves))]
+    for part in parts:
+        add(part)
 
-    items = {key: [*_items(key, leaf, "state", leaf.path)] for key, leaf in shared.items()}
-    hidden = len(own_path(rank, "per_rank"))  # Messages show only the user's part of a path.
-    own_items = [item for key, leaf in own.items() for item in _items(key, leaf, "per_rank", leaf.path[hidden:])]
-    own_items.append(_index(own_path(rank, "index"), {"random": seeds.capture(), "per_rank": own_nodes}))
+    ignored = {(owner.path, path) for owner, path in state_dicts.ignored_paths([*owners, *parts], names)}
+    shared, own_items = {}, [_index(own_path(rank, "index"), own_index)]
     if rank == 0:
-        own_items.append(_index((OURS, "index"), {"world_size": size, "state": nodes, "bucket_orders": orders}))
-    return Capture(shared, _keys_that_may_differ(state, names, shared), items, own_items)
+        own_items.append(_index((OURS, "index"), index))
+    for owner, keys in found:
+        may_differ: set[Path] = {(name,) for name in state_dicts.buffer_names(owner.value)}
+        may_differ |= {path for owners_path, path in ignored if owners_path == owner.path}
+        has_weights = isinstance(owner.value, Module | Optimizer | hidden.OwnParameters)
+        for key in keys:
+            leaf = leaves[key]
+            path = leaf.path[len(stored_path(owner, rank)) :]
+            items = [*_items(key, leaf, owner, path)]
+            if owner.is_own:
+                own_items += items
+            else:
+                is_buffer = leaf.kind == "tensor" and (path[:1] in may_differ or path[:2] in may_differ)
+                role = "buffer" if is_buffer else "weight" if has_weights else "other"
+                shared[key] = Shared(owner.where(*path), leaf, role, items)
+    only_weights = frozenset(each.where() for each in parts if isinstance(each.value, hidden.OwnParameters))
+    return Capture(shared, own_items, contents, only_weights, _addresses(leaves))
 
 
-def as_own_buffer(item: Item, rank: int) -> Item:
-    path = own_buffer_path(rank, item.key)
-    return item._replace(key=key_of(path), place=tuple(map(str, path)))
+def _flatten(
+    owner: Owner, state_dict: Any, rank: int, leaves: dict[str, Leaf], elsewhere: frozenset[int]
+) -> trees.Node:
+    prefix = stored_path(owner, rank)
+    if isinstance(owner.value, Module) and {each.is_meta for each in owner.value.parameters()} == {True}:
+        raise TypeError(f"{owner.where()} {state_dicts.ON_META}")
+    try:
+        return trees.flatten(state_dict, prefix, leaves, elsewhere)
+    except trees.UnloadableError as error:
+        part, path = error.args
+        raise TypeError(
+            f"{owner.where(*path[len(prefix) :])} has the key {part!r}, which torch.load(weights_only=True) refuses. "
+            "Use strings or numbers as keys."
+        ) from None
 
 
-def _keys_that_may_differ(
-    state: Mapping[str, Any], names: stateful.ParameterNames, leaves: Mapping[str, Leaf]
-) -> frozenset[str]:
-    buffers = {(name, key) for name, owner in state.items() for key in stateful.buffer_names(owner)}
-    paths = buffers | stateful.ignored_paths(state, names)
-    # An optimizer's tensors lie below (name, "state", parameter), so only three parts of a path are compared.
-    return frozenset(key for key, leaf in leaves.items() if leaf.kind == "tensor" and leaf.path[:3] in paths)
+def _addresses(leaves: Mapping[str, Leaf]) -> frozenset[int]:
+    return frozenset(complete.address_of(each.value) for each in leaves.values() if each.kind in ("tensor", "sharded"))
+
+
+def _added_groups(optimizer: Any, names: ParameterNames) -> dict[int, list[tuple[str, str, bool]]]:
+    """By number, each group that was added in the run: its parameters' modules and names, and which are trained."""
+    if not isinstance(optimizer, Optimizer):
+        return {}
+    added = [*enumerate(optimizer.param_groups)][settings.groups_at_start(optimizer) :]
+    known = (each for each in added if all(parameter in names for parameter in each[1]["params"]))
+    return {number: [(*names[each], each.requires_grad) for each in group["params"]] for number, group in known}
 
 
 def _index(path: Path, content: Any) -> Item:
     return Item(key_of(path), tuple(map(str, path)), pickles.dumps(content, must_load=False))
 
 
-def _items(key: str, leaf: Leaf, root: str, shown: Path) -> Iterator[Item]:
+def _items(key: str, leaf: Leaf, owner: Owner, path: Path) -> Iterator[Item]:
     if leaf.kind == "value":
-        yield Item(key, leaf.place, _dumped(leaf.value, root, shown))
+        yield Item(key, leaf.place, _dumped(leaf.value, owner.root, (*owner.path, *path)))
         return
     if leaf.kind == "sharded" and any(placement.is_partial() for placement in leaf.value.placements):
         raise TypeError(
-            f"{name_path(shown, root)} is a DTensor that is not yet summed: its placement is Partial. "
-            "Call .full_tensor()."
+            f"{owner.where(*path)} is a DTensor that is not yet summed: its placement is Partial. Call .full_tensor()."
         )
     for chunk in dcp.local_chunks(leaf.value):
         for piece in _split(chunk):
@@ -111,8 +185,8 @@ def _dumped(value: Any, root: str, path: Path) -> bytes:
         return pickles.dumps(value, must_load=True)
     except Exception as error:
         advice = "allow it with torch.serialization.add_safe_globals."
-        if isinstance(value, torch.nn.Module):
-            advice = f"give the module a name of its own in {root}."
+        if isinstance(value, Module | Optimizer):
+            advice = f"give the {'module' if isinstance(value, Module) else 'optimizer'} a name of its own in {root}."
         elif torch.nn.parameter.is_lazy(value):
             advice = "run one forward pass first, so that the lazy module gets its weights."
         clearer = pickles.explain(error, value, path, root, must_load=True, advice=advice)

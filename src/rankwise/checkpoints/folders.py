@@ -1,10 +1,12 @@
-"""The steps in a directory: which are whole, and how one is begun, committed and deleted.
+"""The folders of a checkpoint directory: what each holds, and how one is begun, committed, set aside and deleted.
 
     step-00000500/
         __0_0.distcp ...      each rank's part, and
-        .metadata             their index, both as torch.distributed.checkpoint writes them
-        rankwise.json         the manifest: the format's version, and each file's size and CRC-32
-        rankwise.unfinished   only while the folder is being written or deleted
+        .metadata             their index, both in the format of torch.distributed.checkpoint
+        rankwise.json         the manifest, which is written last and deleted first. It alone makes a step whole.
+        rankwise.unfinished   says that a folder with no manifest is being written or deleted, and is not damaged
+    refused-step-00000600/    the newest state that a check has refused
+    set-aside-1/step-.../     the steps that the first rollback has left
 
 Nothing depends on renaming, which some mounts lack. A step that is saved again goes to `step-00000500.again-1`, and
 takes the plain name once the earlier folder is gone.
@@ -14,19 +16,20 @@ import contextlib
 import json
 import os
 import re
-import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwise.checkpoints.atomic import sync_folder, write_and_sync
+from rankwise.checkpoints.files import creating, sync_folder
 from rankwise.errors import RankwiseError
+from rankwise.launchers.attempts import Attempt
 
 METADATA = ".metadata"
 MANIFEST = "rankwise.json"
+REFUSED = "refused-"
+NAME = re.compile(rf"({REFUSED})?step-([0-9]+)(?:\.again-([0-9]+))?")
 _UNFINISHED = "rankwise.unfinished"
 _FORMAT, _VERSION = "rankwise_checkpoints", 1
-_STEP = re.compile(r"step-([0-9]+)(?:\.again-([0-9]+))?")
 _DATA = re.compile(r"__[0-9]+_0\.distcp|\.metadata")
 
 
@@ -39,104 +42,134 @@ class Checksum(NamedTuple):
     crc32: int
 
 
+class Manifest(NamedTuple):
+    files: Mapping[str, Checksum]
+    rollbacks: tuple[int, ...]
+    """For each rollback in the directory before this step, the last step that stayed in the history."""
+    attempt: Attempt
+    """The attempt that has written it."""
+    started_from: int | None
+    """The step that this attempt had passed to `restore` before it saved."""
+
+
 class StepFolder(NamedTuple):
     step: int
     generation: int
-    path: Path
+    name: str
+    manifest: Manifest | None = None
+    damage: str | None = None
+    """Why it has no manifest. None if it is only unfinished."""
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.manifest is None and self.damage is None
 
 
-def find(directory: Path) -> list[StepFolder]:
-    """Newest first, whole or not."""
-    found = []
-    for path in directory.iterdir() if directory.exists() else ():
-        if (name := _STEP.fullmatch(path.name)) and path.is_dir() and (_is_ours(path) or _data_files(path)):
-            found.append(StepFolder(int(name[1]), int(name[2] or 0), path))
-    return sorted(found, reverse=True)
+def scan(directory: Path) -> list[StepFolder]:
+    """All steps, newest first. Beside a writer that prunes, one pass can miss every whole step, so it may take more."""
+    found, earlier = _scan(directory), None
+    while found != earlier and (any(each.damage for each in found) or not any(each.manifest for each in found)):
+        found, earlier = _scan(directory), found
+    return found
 
 
-def is_unfinished(folder: Path) -> bool:
-    return (folder / _UNFINISHED).exists()
+def history(found: Sequence[StepFolder]) -> list[StepFolder]:
+    """The finished steps that no rollback has left. A step is left once a step from after the rollback is whole."""
+    rollbacks = rollbacks_in(found)
+    return [
+        each
+        for each in found
+        if each.damage
+        or (each.manifest and all(each.step <= kept for kept in rollbacks[len(each.manifest.rollbacks) :]))
+    ]
 
 
-def read_manifest(folder: Path) -> dict[str, Checksum]:
-    """It also checks that each file is there, with its size."""
-    if is_unfinished(folder):
-        raise DamagedError(f"{folder / _UNFINISHED} shows that it was never finished")
+def rollbacks_in(found: Sequence[StepFolder]) -> tuple[int, ...]:
+    return max((each.manifest.rollbacks for each in found if each.manifest), key=len, default=())
+
+
+def read_manifest(folder: Path) -> Manifest:
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest[_FORMAT] > _VERSION:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if fields[_FORMAT] > _VERSION:
             raise RankwiseError(
-                f"{folder} has checkpoint format {manifest[_FORMAT]}, which is newer than this rankwise reads "
+                f"{folder} has checkpoint format {fields[_FORMAT]}, which is newer than this rankwise reads "
                 f"({_VERSION}). Upgrade rankwise."
             )
-        files = {name: Checksum(**fields) for name, fields in manifest["files"].items()}
+        files = {name: Checksum(**checksum) for name, checksum in fields["files"].items()}
         if METADATA not in files or not all(map(_DATA.fullmatch, files)):
             raise ValueError
-        for name, checksum in files.items():
-            if (size := (folder / name).stat().st_size) != checksum.size:
-                raise DamagedError(f"{folder / name} has {size:,} bytes, and not {checksum.size:,}")
+        attempt = {kind: (str(name), int(count)) for kind, (name, count) in fields.get("attempt", {}).items()}
+        return Manifest(files, tuple(map(int, fields.get("rollbacks", ()))), attempt, fields.get("started_from"))
     except FileNotFoundError as error:
         raise DamagedError(f"{error.filename} is missing") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise DamagedError(f"{folder / MANIFEST} is damaged") from None
-    return files
 
 
-def looks_whole(folder: Path) -> bool:
-    """Without reading the data."""
-    with contextlib.suppress(RankwiseError):
-        return bool(read_manifest(folder))
+def still_has(folder: Path, manifest: Manifest) -> bool:
+    """False once a writer has begun to delete the step, or has replaced it."""
+    with contextlib.suppress(OSError, DamagedError):
+        return read_manifest(folder) == manifest
     return False
 
 
-def checksum_of(path: Path) -> Checksum:
-    size = crc32 = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            size, crc32 = size + len(block), zlib.crc32(block, crc32)
-    return Checksum(size, crc32)
+def looks_whole(directory: Path, folder: StepFolder) -> bool:
+    """By the sizes of its files."""
+    files = folder.manifest.files if folder.manifest else {}
+    with contextlib.suppress(OSError):
+        return bool(files) and all(
+            (directory / folder.name / name).stat().st_size == files[name].size for name in files
+        )
+    return False
 
 
-def first_damage(folder: Path, files: Mapping[str, Checksum]) -> str | None:
-    changed = (name for name, checksum in files.items() if checksum_of(folder / name) != checksum)
-    return next((f"{folder / name} does not match its checksum" for name in changed), None)
+def refused(directory: Path) -> list[StepFolder]:
+    return [_read(directory, name) for name in _names(directory) if name[1]]
 
 
-def begin(directory: Path, step: int, prefix: str = "") -> Path:
-    """A new folder for the step. What earlier writes left unfinished goes first, to make room."""
-    for folder in find(directory):
-        if is_unfinished(folder.path):
-            delete(folder.path)
-    generation = max((each.generation + 1 for each in find(directory) if each.step == step and not prefix), default=0)
-    while os.path.lexists(path := directory / f"{prefix}{_name(step, generation)}"):
+def begin(directory: Path, step: int, taken: Sequence[StepFolder], prefix: str = "") -> StepFolder:
+    """A new folder, with another name than those in `taken`: the ranks of a killed job may still write to one."""
+    generation = max((each.generation + 1 for each in taken if each.step == step), default=0)
+    while os.path.lexists(path := directory / (prefix + _name(step, generation))):
         generation += 1
-    path.mkdir(parents=True)
-    write_and_sync(path / _UNFINISHED, b"")
-    return path
+    path.mkdir()
+    with creating(path / _UNFINISHED):
+        pass
+    return StepFolder(step, generation, path.name)
 
 
-def commit(folder: Path, files: Mapping[str, Checksum]) -> None:
-    manifest = {_FORMAT: _VERSION, "files": {name: checksum._asdict() for name, checksum in files.items()}}
-    write_and_sync(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+def is_begun(folder: Path) -> bool:
+    return (folder / _UNFINISHED).exists()
+
+
+def commit(folder: Path, manifest: Manifest) -> None:
+    files = {name: checksum._asdict() for name, checksum in manifest.files.items()}
     sync_folder(folder)
-    (folder / _UNFINISHED).unlink()
+    with creating(folder / MANIFEST) as file:
+        file.write(json.dumps({_FORMAT: _VERSION, **manifest._asdict(), "files": files}, indent=1).encode())
+    with contextlib.suppress(OSError):  # Some mounts cannot delete.
+        (folder / _UNFINISHED).unlink()
     sync_folder(folder)
     sync_folder(folder.parent)
 
 
-def prune(committed: Path, step: int, keep: int | None, damaged: Collection[int]) -> None:
-    """Delete what the new step replaces, and the steps before the last `keep`. Later steps are left alone."""
-    others = [each for each in find(committed.parent) if each.path != committed and each.step <= step]
-    kept = {step}
-    for folder in others:
-        if folder.step == step or (keep is not None and len(kept) >= keep):
-            delete(folder.path)
-        elif folder.step not in damaged and looks_whole(folder.path):
-            kept.add(folder.step)
-    plain = committed.with_name(_name(step, 0))
-    if not os.path.lexists(plain) and not any(each.step == step and each.path.exists() for each in others):
+def take_plain_name(directory: Path, folder: StepFolder) -> StepFolder:
+    plain = folder.name.partition(".")[0]
+    if not os.path.lexists(directory / plain):
         with contextlib.suppress(OSError):
-            committed.rename(plain)
+            (directory / folder.name).rename(directory / plain)
+            return folder._replace(generation=0, name=plain)
+    return folder
+
+
+def set_aside(directory: Path, folder: StepFolder, rollback: int) -> None:
+    """This only tidies up, as the manifests say which steps have been left. A link to a folder is the user's."""
+    source, target = directory / folder.name, directory / f"set-aside-{rollback}" / folder.name
+    if not source.is_symlink() and _is_ours(source) and not os.path.lexists(target):
+        with contextlib.suppress(OSError):
+            target.parent.mkdir(exist_ok=True)
+            source.rename(target)
 
 
 def delete(folder: Path) -> None:
@@ -145,10 +178,37 @@ def delete(folder: Path) -> None:
         return
     with contextlib.suppress(OSError):  # The disk may be full.
         (folder / _UNFINISHED).touch()
-    for path in [*_data_files(folder), folder / MANIFEST, folder / _UNFINISHED]:
-        path.unlink(missing_ok=True)
+    for name in (MANIFEST, *filter(_DATA.fullmatch, os.listdir(folder)), _UNFINISHED):
+        (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+def _scan(directory: Path) -> list[StepFolder]:
+    found = (_read(directory, name) for name in _names(directory) if not name[1])
+    return sorted(found, key=lambda each: (each.step, each.generation), reverse=True)
+
+
+def _names(directory: Path) -> list[re.Match[str]]:
+    with contextlib.suppress(FileNotFoundError):
+        return [*filter(None, map(NAME.fullmatch, os.listdir(directory)))]
+    return []
+
+
+def _read(directory: Path, name: re.Match[str]) -> StepFolder:
+    folder, path = StepFolder(int(name[2]), int(name[3] or 0), name[0]), directory / name[0]
+    try:
+        return folder._replace(manifest=read_manifest(path))
+    except (DamagedError, OSError) as error:
+        try:
+            names = os.listdir(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return folder
+        if _UNFINISHED in names or not any(each == MANIFEST or _DATA.fullmatch(each) for each in names):
+            return folder
+        if isinstance(error, OSError):
+            raise
+        return folder._replace(damage=str(error))
 
 
 def _name(step: int, generation: int) -> str:
@@ -156,8 +216,4 @@ def _name(step: int, generation: int) -> str:
 
 
 def _is_ours(folder: Path) -> bool:
-    return is_unfinished(folder) or (folder / MANIFEST).exists()
-
-
-def _data_files(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if _DATA.fullmatch(path.name)]
+    return os.path.exists(folder / _UNFINISHED) or os.path.exists(folder / MANIFEST)

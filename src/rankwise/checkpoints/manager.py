@@ -1,56 +1,73 @@
-"""`Checkpoints`: a directory of steps, from which a job resumes exactly.
-
-The modules that need torch.distributed.checkpoint are imported on first use. It takes a second to load, and a build of
-torch may lack it, which must not break `from rankwise import *`.
-"""
+"""`Checkpoints`: a directory of steps, from which a job resumes exactly."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import numbers
+import operator
 import os
+import socket
+import time
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch.nn import Module
+from torch.optim import Optimizer
 
-from rankwise import runtime, torch_internals, world
-from rankwise.checkpoints import choosing, divergence, folders, sharing
-from rankwise.checkpoints.atomic import local_path
+from rankwise import runtime, world
+from rankwise.allowed import allowed
+from rankwise.checkpoints import dcp, folders, state_dicts
+from rankwise.checkpoints.capture import Capture, capture
+from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere
+from rankwise.checkpoints.files import creating
 from rankwise.checkpoints.phases import Phases
+from rankwise.checkpoints.restore import report_skipped, restore
+from rankwise.checkpoints.save import Copies, Refusal, Save, compare_ranks
+from rankwise.checks import complete, settings
 from rankwise.collectives.groups import run
-from rankwise.collectives.structure import name_path
-from rankwise.comm.communicator import Communicator
-from rankwise.errors import MismatchError, RankwiseError
+from rankwise.errors import PeerError, RankwiseError
 from rankwise.log import notify
-from rankwise.messages import summarize
-from rankwise.training import checks
+from rankwise.messages import rank_table, summarize
+from rankwise.paths import local_path
+from rankwise.timeouts import Deadline
+from rankwise.wrappers import unwrap
 
-if TYPE_CHECKING:
-    from rankwise.checkpoints.capture import Capture
-    from rankwise.checkpoints.replicas import Digests, Peers
-    from rankwise.checkpoints.writing import Write
+_SECONDS_TO_APPEAR = 5.0  # A network file system may remember for a moment that a folder was not there.
+
+
+class _Use(NamedTuple):
+    """What a `Checkpoints` leaves for a later one on the same directory, with the same names."""
+
+    modules: list[weakref.ref[Module]]
+    directory: Directory
+
+
+_last_uses: dict[tuple[Path, frozenset[str]], _Use] = {}
+_resumed: weakref.WeakKeyDictionary[object, tuple[Path, bool]] = weakref.WeakKeyDictionary()
+"""Each `Checkpoints` that has restored, and its optimizers: the directory, and whether it had a step."""
 
 
 class Checkpoints:
     """Save a job's state and its random states, and resume from them. Every rank must make the same calls.
 
-    Leaving the `with` block waits for the write.
+    Inside a `with` block, files are written in the background, and leaving the block waits for them.
 
     Args:
-        directory: A directory that all ranks see. Each step is a folder in it.
+        directory: A directory that all ranks see. Each step is a folder in it. One job at a time can save there.
         state: By name: modules, optimizers, dicts, and whatever has `state_dict` and `load_state_dict`. It must be the
             same on all ranks, or sharded over them.
         per_rank: The same kinds of objects, with values that may differ between the ranks.
         keep: How many steps to keep, or None for all.
-        background: Whether `save` returns before the files are written.
+        background: Whether `save` returns before the files are written, inside a `with` block.
 
     Raises:
         TypeError: If an object cannot be restored in place, as a bare number cannot.
-        ValueError: If `directory` is a URL, `keep` is below 1, or a name is "rankwise" or no string.
-        RankwiseError: On entering, or at the first call, if a rank cannot see or write to `directory`.
+        ValueError: If `directory` is a URL or one step's folder, `keep` is below 1, or a name is "rankwise" or no
+            string.
+        RankwiseError: On entering, or at the first call, if a rank cannot see `directory`.
 
     >>> with Checkpoints("runs/a", {"model": model, "optimizer": optimizer, "loader": loader}) as checkpoints:
     ...     checkpoints.restore()
@@ -69,67 +86,79 @@ class Checkpoints:
         keep: int | None = 3,
         background: bool = True,
     ) -> None:
-        from rankwise.checkpoints import stateful, writing
-
-        self._directory = local_path(directory).absolute()
+        self._directory = Directory(_checked_directory(directory))
         self._state, self._per_rank = state, {} if per_rank is None else per_rank
-        stateful.check_kinds(self._state, "state")
-        stateful.check_kinds(self._per_rank, "per_rank")
+        state_dicts.owners_in(self._state, self._per_rank)
+        settings.record(self._state, "state")  # Before a step can change them.
+        settings.record(self._per_rank, "per_rank")
         self._keep = None if keep is None else _whole_number(keep, "keep", least=1)
-        self._background = background
-        torch_internals.use_up_storage_warning()
-        self._copies = writing.Copies()
+        self._background, self._open_blocks = background, 0
+        self._copies = Copies()
         self._write: Future[None] | None = None  # until its outcome has been raised
         self._damaged: set[int] = set()  # The steps that `restore` has skipped.
-        self._is_directory_checked = self._is_state_checked = False
-        self._has_saved = False  # since the last `restore`
+        self._is_directory_checked = self._is_state_checked = self._has_saved = False
+        self._unjudged: tuple[int, complete.Changes] | None = (
+            None  # From a restore until the state is known to be whole.
+        )
+        dcp.torchs_metadata()  # Not in the writer's thread, which may run while the program forks or exits.
+        weakref.finalize(self, self._directory.lease.release)
 
     def __enter__(self) -> Checkpoints:
         self._begin("Checkpoints")
+        self._open_blocks += 1
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._open_blocks -= 1
         try:
             self.wait()
-        except Exception as failure:
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+        except Exception:  # It has been logged. Whatever may end in an exit code of 0 must give way to it.
+            if not isinstance(error, Exception) and not (isinstance(error, SystemExit) and error.code):
                 raise
-            notify(f"the last checkpoint was not written ({summarize(failure)}).")
         finally:
-            self._copies.release()
+            if not self._open_blocks and self._write is None:
+                self._copies.release()
+                self._directory.lease.release()
 
     @property
     def steps(self) -> list[int]:
         """The complete steps, oldest first. It waits for the write. Only `restore` verifies checksums."""
         runtime.current().finish_writing()
-        found = {each.step for each in folders.find(self._directory) if folders.looks_whole(each.path)}
+        path = self._directory.path
+        found = {each.step for each in folders.history(folders.scan(path)) if folders.looks_whole(path, each)}
         return sorted(found - self._damaged)
 
     def save(self, step: int) -> None:
-        """Wait for the earlier write, copy the state, and write the copy. Every rank must call this.
+        """Wait for the earlier write, check and copy the state, and write the copy. Every rank must call this.
 
-        If a model's replicas have drifted apart, or its weights are NaN, it first gives a RankwiseWarning.
+        A state that is refused is kept in the folder `refused-step-N`, and no step is replaced or pruned.
 
         Args:
-            step: The checkpoint's number, from 0 up. A step that exists is replaced.
+            step: The checkpoint's number, from 0 up. A step that exists is replaced. Steps later than the one that was
+                restored are set aside.
 
         Raises:
-            MismatchError: If anything else in `state` differs between the ranks.
+            NonFiniteError: If weights, an optimizer's state or running statistics are NaN or infinite.
+            MismatchError: If the replicas have drifted apart, or anything else in `state` differs between the ranks.
+            RankwiseError: If another job uses the directory, if it holds a run that was not restored, or if the job's
+                optimizer or loader is not in the state.
             TypeError: If a value cannot be saved, on the ranks that have it. The others raise a PeerError.
             OSError: If a write has failed, on the ranks where it has. The others raise a PeerError.
         """
-        from rankwise.checkpoints.writing import in_a_thread
-
         step = _whole_number(step, "step", least=0)
-        phases = self._begin(f"Checkpoints.save({step})")
-        captured, digests = phases.on_all(self._capture)
-        peers = self._check(phases, step, captured, digests)
-        write = self._copy(phases, step, captured, peers)
-        self._damaged.discard(step)
-        is_first_save, self._has_saved = not self._has_saved, True
-        finish = functools.partial(write.commit_and_prune, self._keep, set(self._damaged), is_first_save=is_first_save)
-        self._write = runtime.current().write = in_a_thread(finish)
-        if not self._background:
+        phases, checks_off = self._begin(f"Checkpoints.save({step})")
+        self._take_over_from_earlier_use(step)
+        captured = phases.on_all(self._capture)
+        left_out = None if "incomplete-state" in checks_off else self._left_out(phases, captured)
+        save = Save(phases, checks_off, self._directory, step, captured, self._copies)
+        self._write = runtime.current().write = save.start(self._keep, self._elsewhere(), left_out)
+        self._note_use()
+        self._damaged, self._has_saved = {each for each in self._damaged if each < step}, True
+        if self._unjudged and step > self._unjudged[0]:
+            self._unjudged = None
+        if self._background and self._open_blocks:
+            self._write.add_done_callback(_log_failure)
+        else:  # Nothing would be left to raise the write's error.
             self._copies.release()
             self.wait()
 
@@ -145,102 +174,150 @@ class Checkpoints:
             write.result()
 
     def restore(self, step: int | None = None) -> int:
-        """Load a checkpoint in place, with the random states. Every rank must call this.
+        """Load a checkpoint in place, with the random states. Every rank must call this. It needs no write access.
 
         The first call also checks that the state can be saved, and raises as `save` would.
 
         Args:
-            step: The step to load. By default the newest one. Damaged steps are then skipped with a warning.
+            step: The step to load. By default the newest one; damaged steps are then skipped with a warning. If the job
+                is requeued or restarted after it has gone on from `step`, the same call loads its newest step.
 
         Returns:
             On every rank, the step that was loaded, or 0 if there is no checkpoint.
 
         Raises:
             FileNotFoundError: If there is no such `step`.
-            RankwiseError: If `step` or every checkpoint is damaged, or if the checkpoint does not fit the state.
+            RankwiseError: If `step` or every checkpoint is damaged, if the checkpoint does not fit the state, or if
+                settings such as the learning rate have been edited.
         """
-        from rankwise.checkpoints.restoring import Restoration
-
         step = None if step is None else _whole_number(step, "step", least=0)
-        phases = self._begin(f"Checkpoints.restore({'' if step is None else step})")
-        choice = choosing.choose(self._directory, step, phases)
-        self._damaged |= choice.damaged_steps  # It checks no step that is older than the one it finds.
-        choosing.report_skipped(choice, self._directory, step, phases)
-        found, self._has_saved = choice.folder, False
-        if found:
-            self._damaged.discard(found.step)  # It may have been repaired.
-            folder, size = self._directory / found.path.name, world.world_size()
-            restoration = phases.on_all(lambda: Restoration(folder, self._state, self._per_rank, phases.rank, size))
-            phases.on_all(lambda: restoration.apply(found.step))
-            restoration.restore_buckets()
+        phases, checks_off = self._begin(f"Checkpoints.restore({'' if step is None else step})")
+        outcome = restore(phases, checks_off, self._directory, step, self._state, self._per_rank)
+        self._damaged = self._damaged.union(outcome.skipped) - {outcome.step}
+        report_skipped(outcome, self._directory.path)
         if not self._is_state_checked:  # Better now than at the first save, hours later.
-            _, digests = phases.on_all(self._capture)
-            _compare(phases, digests)
+            verdict = compare_ranks(phases, phases.on_all(self._capture), checks_off)
+            if isinstance(verdict, Refusal):
+                raise verdict.with_lines()
             self._is_state_checked = True
-        return found.step if found else 0
+        self._directory.note_restored(-1 if outcome.step is None else outcome.step, step)
+        self._note_use()
+        for each in (self, *self._values(Optimizer)):
+            _resumed[each] = self._directory.path, outcome.step is not None
+        if not self._has_saved:
+            self._unjudged = outcome.step or 0, complete.begin()
+        return outcome.step or 0
 
-    def _begin(self, name: str) -> Phases:
-        """The ranks meet as in any collective, so one that does not come is reported in the usual time."""
-        run(name, None, lambda call: call.meet())
+    def _begin(self, name: str) -> tuple[Phases, frozenset[str]]:
+        """Returns the checks that any rank allows. A rank that does not come is reported in the usual time."""
+        checks_off = run(name, None, lambda call: call.combine(allowed(), operator.or_))
         runtime.current().finish_writing()  # That of another Checkpoints too.
         self.wait()
         phases = Phases(name, world.rank())
         if not self._is_directory_checked:
-            sharing.require_shared(self._directory, phases)
+            _require_shared(self._directory, phases)
             self._is_directory_checked = True
-        return phases
+        return phases, checks_off
 
-    def _capture(self) -> tuple[Capture, Digests]:
-        from rankwise.checkpoints import capture, replicas
+    def _capture(self) -> Capture:
+        return capture(self._state, self._per_rank, world.rank(), world.world_size())
 
-        captured = capture.capture(self._state, self._per_rank, world.rank(), world.world_size())
-        return captured, replicas.digests_of(captured, world.world_size())
+    def _values(self, kind: type[Any] = object) -> list[Any]:
+        return [each for each in (*self._state.values(), *self._per_rank.values()) if isinstance(each, kind)]
 
-    def _check(self, phases: Phases, step: int, captured: Capture, digests: Digests) -> Peers | None:
-        """Warn of NaN, and compare the ranks.
+    # What the job's other Checkpoints mean for this one
 
-        Returns None if a model's replicas have drifted apart. Plain torch lets such a job go on, so it only warns.
-        """
-        nan = divergence.find_nan(self._state)
-        firsts = run(phases.name, None, lambda call: call.agree(detail=next(iter(nan), None)).details)
-        divergence.warn_of_nan(phases.name, firsts, nan, is_shown=phases.rank == 0)
-        try:
-            return _compare(phases, digests)
-        except MismatchError as error:
-            modules = ((name, owner) for name, owner in self._state.items() if isinstance(owner, Module))
-            models: checks.Models = {(name_path((name,), "state"),): module for name, module in modules}
-            drifts = run(phases.name, None, lambda call: checks.look_for_drift(call, models, only_synchronized=True))
-            if not drifts:
-                raise MismatchError(f"{error}{self._keep_refused(phases, step, captured)}") from error.__context__
-        checks.warn_of_drift(
-            drifts, models, is_shown=phases.rank == 0, ending="\nThe checkpoint holds rank 0's values."
+    def _left_out(self, phases: Phases, captured: Capture) -> str | None:
+        """A job may divide its state among several that it resumes from."""
+        if self._unjudged is None:
+            return None
+        _, before = self._unjudged
+        owners = [value for each in _resumed if isinstance(each, Checkpoints) for value in each._values()]
+        return phases.first(lambda: complete.left_out(owners, captured.addresses, before))
+
+    def _elsewhere(self) -> Elsewhere:
+        """With an optimizer that nothing has restored, this is a run's own directory, and not the best model's."""
+        others = {each: had_step for each, (path, had_step) in _resumed.items() if path != self._directory.path}
+        if not others or any(each not in others for each in self._values(Optimizer)):
+            return None
+        return "resumed" if any(others.values()) else "started"
+
+    def _note_use(self) -> None:
+        modules = [weakref.ref(unwrap(each)) for each in self._values(Module)]
+        _last_uses[self._directory.path, frozenset(self._state)] = _Use(modules, self._directory)
+
+    def _take_over_from_earlier_use(self, step: int) -> None:
+        """A program may make a new `Checkpoints` for each save. One with other models is another run."""
+        use = _last_uses.get((self._directory.path, frozenset(self._state)))
+        bookmark: Bookmark | None = use.directory.bookmark if use else None
+        if use and bookmark and self._directory.bookmark is None:
+            has_same_models = [each() for each in use.modules] == [*map(unwrap, self._values(Module))]
+            if has_same_models and (use.modules or step > bookmark.step):
+                self._directory.bookmark = bookmark
+
+
+def _checked_directory(directory: str | os.PathLike[str]) -> Path:
+    path = local_path(directory).absolute()
+    name = folders.NAME.fullmatch(path.name)
+    is_a_step = os.path.exists(path / folders.MANIFEST)
+    if name and not name[1] and (is_a_step or (len(name[2]) >= 8 and not os.path.exists(path))):
+        call = f'rw.Checkpoints("{Path(directory).parent}", state).restore({int(name[2])})'
+        raise ValueError(f"{directory} is one step, and not a directory of steps. To resume from it, call {call}.")
+    if is_a_step:
+        raise ValueError(
+            f"{directory} is one step, and not a directory of steps. To resume from it, move it into a directory under "
+            "a name such as step-00000500, and pass that directory."
         )
+    if os.path.isfile(path):
+        raise ValueError(f"{directory} is a file, and not a directory of steps. Read it with rw.load_checkpoint.")
+    return path
+
+
+def _require_shared(directory: Directory, phases: Phases) -> None:
+    """The main rank puts a file there that the others must find. A job that cannot do that may still read."""
+    probe = f".rankwise-probe-{os.urandom(8).hex()}"
+
+    def leave_probe() -> str | None:
+        directory.path.mkdir(parents=True, exist_ok=True)
+        directory.lease.watch()
+        with contextlib.suppress(OSError):
+            if world.world_size() > 1:
+                with creating(directory.path / probe):
+                    return probe
         return None
 
-    def _copy(self, phases: Phases, step: int, captured: Capture, peers: Peers | None) -> Write:
-        from rankwise.checkpoints import replicas, writing
-
-        share = replicas.share_of(captured, peers, phases.rank, world.world_size())
-        copies = phases.on_all(lambda: self._copies.of(share))
-        group = runtime.default_group()
-        own = runtime.current().communicators.separate(group, "checkpoints") if group else Communicator.alone()
-        return writing.Write(Phases(f"the write of step {step}", phases.rank, own), self._directory, step, copies)
-
-    def _keep_refused(self, phases: Phases, step: int, captured: Capture) -> str:
-        """Write it under another name, since the error may end the job. Returns a line for the message."""
-        with contextlib.suppress(OSError, RankwiseError):
-            folder = self._copy(phases, step, captured, None).commit(prefix="refused-")
-            return (
-                f"\nThe state is kept in {folder}, with rank 0's values. "
-                "To resume from it, remove `refused-` from the folder's name."
-            )
-        return ""
+    try:
+        name = phases.on_main(leave_probe)
+        own = phases.on_all(lambda: (socket.gethostname(), _look_for(directory.path / name) if name else ""))
+        by_rank = phases.run(lambda call: call.combine([(call.rank, *own)] if own[1] else [], operator.add))
+    finally:
+        with contextlib.suppress(OSError):
+            (directory.path / probe).unlink()
+    if by_rank:
+        rows = rank_table([(rank, fault) for rank, _, fault in by_rank], {rank: host for rank, host, _ in by_rank})
+        raise RankwiseError(
+            f"Every rank writes its part of a checkpoint, so all must share the directory.\n{rows}\n"
+            "Pass the same path on all ranks, on a shared file system. Without one, use save_checkpoint."
+        )
 
 
-def _compare(phases: Phases, digests: Digests) -> Peers:
-    from rankwise.checkpoints import replicas
+def _look_for(probe: Path) -> str:
+    """Returns the fault, or an empty text."""
+    deadline = Deadline(_SECONDS_TO_APPEAR)
+    while not os.path.exists(probe):
+        if deadline.left <= 0:
+            return f"cannot see in {probe.parent} what rank 0 has written"
+        time.sleep(deadline.pause)
+        for folder in (probe.parent.parent, probe.parent):
+            with contextlib.suppress(OSError):  # Listing a folder makes NFS look at it anew.
+                os.listdir(folder)
+    return ""
 
-    return run(phases.name, None, functools.partial(replicas.compare, own=digests))
+
+def _log_failure(write: Future[None]) -> None:
+    """The next call raises it, but that may be hours away. The ranks that only hear of it are silent."""
+    if (error := write.exception()) and not (isinstance(error, PeerError) and error.recoverable):
+        notify(f"the last checkpoint was not written ({summarize(error)}).")
 
 
 def _whole_number(value: Any, name: str, *, least: int) -> int:

@@ -31,16 +31,31 @@ class Phases(NamedTuple):
             result = work()
         except Exception as error:
             with contextlib.suppress(RankwiseError):  # If the others have gone meanwhile, this error matters more.
-                self._run(functools.partial(Call.report, error=error))
+                self.run(functools.partial(Call.report, error=error))
             raise
-        self._run(Call.meet)
+        self.run(Call.meet)
         return result
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        """Every rank gets the result."""
-        result: Any = self.on_all(work if self.rank == 0 else lambda: None)
-        payload = self._run(lambda call: send_from(call, 0, result))
-        return result if payload is None else payloads.unpack(payload)  # type: ignore[no-any-return]
+        """Every rank gets the result. If `work` refuses with a RankwiseError, every rank raises that."""
+
+        def attempt() -> Any:
+            try:
+                return work() if self.rank == 0 else None
+            except RankwiseError as error:
+                return error
+
+        result = self.on_all(attempt)
+        payload = self.run(lambda call: send_from(call, 0, result))
+        result = result if payload is None else payloads.unpack(payload)
+        if isinstance(result, RankwiseError):
+            raise result
+        return result  # type: ignore[no-any-return]
+
+    def first(self, work: Callable[[], str | None]) -> str | None:
+        """Every rank looks for a fault, and all get the one that the lowest rank has found."""
+        found = self.on_all(work)
+        return self.run(lambda call: call.combine(found, lambda earlier, later: earlier or later))
 
     def collect(self, value: Result) -> list[Result]:
         """Every rank's value on the main rank, and none on the others."""
@@ -49,10 +64,12 @@ class Phases(NamedTuple):
             own = payloads.pack(call, value)
             return payloads.deliver(call, own, call.agree(detail=own.label).details, destination=0)
 
-        arrived = self._run(exchange)
+        arrived = self.run(exchange)
         return [payloads.unpack(payload) for payload in arrived if payload and self.rank == 0]
 
-    def _run(self, body: Callable[[Call], Result]) -> Result:
+    def run(self, body: Callable[[Call], Result]) -> Result:
+        """One collective, which waits as long as a slow disk may take."""
+
         def wait_long(call: Call) -> Result:
             call.quiet_for, call.timeout = _QUIET_SECONDS, max(_LEAST_TIMEOUT, call.communicator.timeout())
             return body(call)

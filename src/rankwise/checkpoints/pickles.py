@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from rankwise import torch_internals
@@ -41,6 +42,17 @@ def dumps(value: Any, *, must_load: bool) -> bytes:
 
 def loads(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def loads_with_numpy_keys(data: bytes) -> Any:
+    """In a folder of version 1, the index may have NumPy's numbers among the keys of dicts."""
+    try:
+        return loads(data)
+    except pickle.UnpicklingError:
+        needed = {np.int64(0).__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "?bBhHiIlLefdU")}
+        new: Any = needed.difference(torch.serialization.get_safe_globals())
+        with torch.serialization.safe_globals([*new]):
+            return loads(data)
 
 
 @contextlib.contextmanager

@@ -7,20 +7,24 @@ The file is one `torch.save` of a dict:
     random                each rank's random state, by rank
 """
 
+import operator
 import os
 import pickle
+import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch
 
 from rankwise import runtime, torch_internals, world
-from rankwise.checkpoints import atomic, divergence, pickles, storages
-from rankwise.checkpoints.atomic import local_path
+from rankwise.allowed import allowed
+from rankwise.checkpoints import files, folders, pickles, plain, storages
+from rankwise.checkpoints.save import Refusal
+from rankwise.checks import finite, replicas
 from rankwise.collectives import payloads
 from rankwise.collectives.groups import run
 from rankwise.collectives.objects import scatter_from
@@ -28,8 +32,8 @@ from rankwise.comm.call import Call
 from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import summarize
-from rankwise.training import checks, seeds
-from rankwise.training.replicas import Drift
+from rankwise.paths import local_path
+from rankwise.training import seeds
 
 _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
@@ -38,20 +42,18 @@ _VERSION = 1
 class _Exchanged(NamedTuple):
     """What the ranks tell each other before a save."""
 
-    names: tuple[bytes, ...]
-    """The distinct names of their files."""
+    other_paths: list[str]
+    """Some of their paths, if they mean different files."""
     random_states: list[payloads.Payload | None]
     """On the main rank."""
-    drifts: list[Drift]
-    nan: str | None
-    """The first of the main rank's weights that is NaN."""
+    refusal: Refusal | None
 
 
 def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
     """Write the main rank's `state`, and every rank's random state, to one file. Every rank must call this.
 
     It returns once the file is there. The file is never half written: after an error it is the earlier or the new one.
-    If weights in `state` are NaN, or a model from `ddp` differs between the ranks, it first gives a RankwiseWarning.
+    A state that is refused is kept as `NAME.refused`, and the earlier file stays.
 
     After a failure, such as a rank's death or Ctrl-C in a collective, the main rank still writes `state`, with its
     own random state only.
@@ -62,29 +64,27 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         weights_only: Whether to refuse what `torch.load(weights_only=True)` would refuse.
 
     Raises:
+        NonFiniteError: If weights, an optimizer's state or running statistics in `state` are NaN or infinite.
+        MismatchError: If a model from `ddp` differs between the ranks. After the write, if they named different files.
         OSError: On every rank, if the file cannot be written.
         TypeError: On the main rank, if a value cannot be saved or loaded. The others raise a PeerError.
-        ValueError: If `path` is a URL.
+        ValueError: If `path` is a URL, or holds a variable that was not expanded.
         PeerError: After the write, if another rank has failed and this call is the first to notice.
     """
     is_after_failure = sys.exc_info()[1] is not None or runtime.current().failure is not None
     has_tried = False
 
-    def write(random_states: list[Any]) -> None:
+    def write(random_states: list[Any], refusal: Refusal | None) -> str:
         nonlocal has_tried
-        has_tried = True
-        _write_file(local_path(path), state, random_states, weights_only)
-
-    nan = divergence.find_nan(state) if world.is_main() else []
-    first_nan = next(iter(nan), None)
-    # After a failure the other ranks leave their devices alone, as those may be stuck.
-    models = {} if is_after_failure else checks.wrapped_models()
+        has_tried, target = True, local_path(path)
+        _write_file(_refused(target) if refusal else target, state, random_states, weights_only and not refusal)
+        return f"{target} is untouched. " * target.exists() + f"This state is kept in {_refused(target)}."
 
     try:
-        told = run("save_checkpoint", None, lambda call: _exchange(call, local_path(path), models, first_nan))
-        divergence.warn_of_nan("save_checkpoint", [told.nan], nan, is_shown=world.is_main())
-        checks.warn_of_drift(told.drifts, models, is_shown=world.is_main())
-        _on_main("save_checkpoint", lambda: write([payloads.unpack(each) for each in told.random_states if each]))
+        # After a failure the other ranks leave their devices alone, as those may be stuck.
+        told = run("save_checkpoint", None, lambda call: _exchange(call, local_path(path), state, not is_after_failure))
+        states = [payloads.unpack(each) for each in told.random_states if each and world.is_main()]
+        kept = _on_main("save_checkpoint", lambda: write(states, told.refusal))
     except (PeerError, MismatchError) as error:
         # An exception can leave the ranks in different calls. Otherwise a mismatch is a mistake in the program.
         is_broken = is_after_failure if isinstance(error, MismatchError) else not error.recoverable
@@ -93,17 +93,21 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         if not world.is_main():
             _warn_after_failure(f"rank {world.rank()} cannot tell whether the main rank has written {path}", error)
         else:
-            divergence.warn_of_nan("save_checkpoint", [first_nan], nan, is_shown=True)
-            write([seeds.capture()])
+            refusal = _refusal_of(_diverged(state, allowed()))
+            kept = write([seeds.capture()], refusal)
+            if refusal:
+                raise refusal.with_lines(kept) from error
             _warn_after_failure(f"{path} is written without the other ranks' random states", error)
         if not is_after_failure:
             raise
         return
-    if len(told.names) > 1:  # No error, as the names may only hold different times of day.
-        shown = ", ".join(map(os.fsdecode, told.names[:3]))
-        warnings.warn(
-            f"The ranks named different files ({shown}), but only the first was written, with the main rank's state.",
-            stacklevel=2,
+    if told.refusal:
+        raise told.refusal.with_lines(kept)
+    if told.other_paths:
+        raise MismatchError(
+            f"The ranks named different files in save_checkpoint ({', '.join(told.other_paths)}), but it writes one "
+            "file, with the main rank's state. Only the first was written. For a file on each rank, use torch.save. "
+            "Otherwise give all ranks one name: path = rw.broadcast(path)."
         )
 
 
@@ -111,7 +115,8 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     """Read a checkpoint on the main rank, and send it to the others. Every rank must call this.
 
     Args:
-        path: A file from `save_checkpoint` or `torch.save`, or the folder of one step of `Checkpoints`.
+        path: A file from `save_checkpoint` or `torch.save`, or the folder of one step of `Checkpoints`. For what
+            rank 3 had in `per_rank`, add `/rank-3` to that folder.
         restore_random: Whether to restore each rank's random state. Only a file from `save_checkpoint` does that.
         weights_only: Whether to refuse a file that could run code. A step's folder is always read in that way.
 
@@ -154,18 +159,45 @@ def _scatter_random_states(streams: list[Any], size: int) -> bytes | None:
     return run("load_checkpoint", None, lambda call: scatter_from(call, 0, messages))
 
 
-def _exchange(call: Call, target: Path, models: checks.Models, nan: str | None) -> _Exchanged:
+def _exchange(call: Call, target: Path, state: Any, compares_models: bool) -> _Exchanged:
+    checks_off = call.combine(allowed(), operator.or_)
     own = payloads.pack(call, seeds.capture())
-    drifts = checks.look_for_drift(call, models)
-    replies = call.agree(os.fsencode(target.name), (own.label, nan))
-    labels, nans = zip(*replies.details, strict=True)
-    return _Exchanged(replies.forms, payloads.deliver(call, own, labels, destination=0), drifts, nans[0])
+    found = _diverged(state, checks_off) if call.rank == 0 else None
+    replies = call.agree(os.fsencode(target), (own.label, found))
+    labels, findings = zip(*replies.details, strict=True)
+    states = payloads.deliver(call, own, labels, destination=0)
+    models = replicas.wrapped_models() if compares_models and "different-replicas" not in checks_off else {}
+    drift = replicas.find_drift(call, models)
+    paths = [os.fsdecode(replies.forms[variant]) for variant in replies.variants]
+    other_paths = [*dict.fromkeys(paths)][:3] if _are_different_files(paths) else []
+    refusal = _refusal_of(findings[0]) or (Refusal(drift, replicas.WAY_OUT) if drift else None)
+    return _Exchanged(other_paths, states, refusal)
+
+
+def _are_different_files(paths: Sequence[str]) -> bool:
+    """By rank. Hosts may mount a folder in different places, so folders count only if they are named for the ranks."""
+    numbers = [re.findall(r"(?:rank|gpu|proc\w*|shard|part)\W?_?([0-9]+)", each, re.IGNORECASE) for each in paths]
+    are_numbered = any([*map(int, column)] == [*range(len(paths))] for column in zip(*numbers, strict=False))
+    return len(set(map(os.path.basename, paths))) > 1 or (are_numbered and len(paths) > 1)
+
+
+def _diverged(state: Any, checks_off: Collection[str]) -> str | None:
+    return None if "nonfinite-weights" in checks_off else finite.diverged({"state": state})
+
+
+def _refusal_of(finding: str | None) -> Refusal | None:
+    error = finite.divergence_error("save_checkpoint", [finding])
+    return Refusal(error, finite.WAY_OUT) if error else None
+
+
+def _refused(target: Path) -> Path:
+    return target.with_name(f"{target.name}.refused")
 
 
 def _write_file(target: Path, state: Any, random_states: list[Any], weights_only: bool) -> None:
     content = {_FORMAT: _VERSION, "state": state, "random": random_states}
     advice = "pass weights_only=False to both save and load."
-    with atomic.replacing(target) as draft:
+    with files.replacing(target) as draft:
         try:
             with draft.open("wb") as file:
                 pickles.write(content, file)
@@ -174,8 +206,7 @@ def _write_file(target: Path, state: Any, random_states: list[Any], weights_only
         except (OSError, MemoryError):
             raise
         except pickle.UnpicklingError as error:  # The error may end the job, so the draft is kept.
-            kept = target.with_name(f"{target.name}.refused")
-            atomic.move(draft, kept)
+            files.move(draft, kept := _refused(target))
             advice += f" What was written is kept as {kept}, which loads with weights_only=False."
             raise pickles.explain(error, state, (), "state", must_load=True, advice=advice) from error.__context__
         except Exception as error:
@@ -211,9 +242,9 @@ def _try_loading(draft: Path) -> None:
 
 def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
     if path.is_dir():
-        from rankwise.checkpoints.restoring import read_plain  # It takes a second to import what that needs.
-
-        return read_plain(path), None
+        return plain.read_step(path), None
+    if (rank := re.fullmatch(r"rank-([0-9]+)", path.name)) and (path.parent / folders.MANIFEST).exists():
+        return plain.read_step(path.parent, int(rank[1])), None
     with path.open("rb") as file:
         try:
             _verify_checksums(file)
@@ -228,7 +259,7 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
                     f"{path} holds {pickles.refused_in(error)}, and loading that could run code. If you trust the "
                     "file, pass weights_only=False."
                 ) from error.__context__
-            drafts = "".join(f" A save has left {draft}, which may be whole." for draft in atomic.drafts_of(path))
+            drafts = "".join(f" A save has left {draft}, which may be whole." for draft in files.drafts_of(path))
             raise RankwiseError(
                 f"{path} is truncated, damaged or not a checkpoint ({summarize(error)}).{drafts}"
             ) from error

@@ -18,33 +18,40 @@ Packed = tuple[bytes, list[torch.Tensor]]
 
 
 def take_apart(value: Any) -> Packed:
-    storages: list[torch.Tensor] = []
-    numbers: dict[int, int] = {}
-
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, item: Any) -> Any:
-            if not _is_just_a_view(item):
-                return NotImplemented
-            storage = item.untyped_storage()
-            number = numbers.setdefault(storage.data_ptr(), len(storages))
-            if number == len(storages):
-                storages.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
-            return _view, (number, item.dtype, item.storage_offset(), item.shape, item.stride())
-
     file = io.BytesIO()
-    Pickler(file, protocol=5).dump(value)
-    return file.getvalue(), storages
+    pickler = _Pickler(file, protocol=5)
+    pickler.storages, pickler.numbers = [], {}
+    pickler.dump(value)
+    return file.getvalue(), pickler.storages
 
 
 def put_together(packed: Packed) -> Any:
-    stream, storages = packed
+    unpickler = _Unpickler(io.BytesIO(packed[0]))
+    unpickler.storages = packed[1]
+    return unpickler.load()
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            return functools.partial(found, storages) if found is _view else found
 
-    return Unpickler(io.BytesIO(stream)).load()
+# A class inside a function would keep that call's tensors until the garbage collector's next full pass.
+class _Pickler(pickle.Pickler):
+    storages: list[torch.Tensor]
+    numbers: dict[int, int]
+
+    def reducer_override(self, item: Any) -> Any:
+        if not _is_just_a_view(item):
+            return NotImplemented
+        storage = item.untyped_storage()
+        number = self.numbers.setdefault(storage.data_ptr(), len(self.storages))
+        if number == len(self.storages):
+            self.storages.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+        return _view, (number, item.dtype, item.storage_offset(), item.shape, item.stride())
+
+
+class _Unpickler(pickle.Unpickler):
+    storages: list[torch.Tensor]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(found, self.storages) if found is _view else found
 
 
 def _view(storages: list[torch.Tensor], number: int, dtype: torch.dtype, *layout: Any) -> torch.Tensor:

@@ -1,15 +1,12 @@
-"""Collectives that carry no data: meeting, deciding, and proving that the ranks hold the same."""
+"""Collectives that carry no data: meeting, and deciding together."""
 
-import marshal
 import operator
 from datetime import timedelta
 from typing import Any
 
-from rankwise.collectives import buffers, differences
-from rankwise.collectives.fingerprints import differ_only_in_values, fingerprints
+from rankwise.collectives import buffers
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.comm.call import Call
-from rankwise.comm.headers import DisagreementError, short_hash
 from rankwise.timeouts import to_seconds
 
 
@@ -79,27 +76,6 @@ def all_ranks(flag: object, *, group: Group | None = None) -> bool:
     return run("all_ranks", group, lambda call: call.combine(_truth(flag, "product", "min"), operator.and_))
 
 
-@uncompiled
-def assert_same(value: object, *, group: Group | None = None) -> None:
-    """Check that all ranks have the same value. Every rank must call this.
-
-    Only digests are sent, unless a tensor differs. The error then gives the largest difference.
-
-    Args:
-        value: Nested values. Tensors are compared bit for bit, a model by its layers and its `state_dict`, and
-            another object by what pickle would store.
-        group: A torch process group. The default is the whole job.
-
-    Raises:
-        MismatchError: On every rank, with the first path at which the values differ.
-        TypeError: If a part of `value` cannot be compared.
-        PeerError: If another rank has failed, has left, or does not come within the timeout.
-
-    >>> assert_same({"config": vars(args), "model": model})
-    """
-    run("assert_same", group, lambda call: _compare(call, value))
-
-
 def _truth(flag: Any, *combinations: str) -> bool:
     """Of a DTensor, a rank sees only its part. That will do if the parts combine as the call combines the flags."""
     if buffers.is_only_a_part(flag):
@@ -107,19 +83,3 @@ def _truth(flag: Any, *combinations: str) -> bool:
         if any(part not in combinations for part in parts):
             raise TypeError("flag is a DTensor of which this rank has only a part. Call .full_tensor().")
     return bool(flag)
-
-
-def _compare(call: Call, value: object) -> None:
-    blocks: dict[str, buffers.Block] = {}
-    own = fingerprints(value, blocks)
-    if len(call.agree(short_hash(sorted(own.items()))).forms) == 1:
-        return
-    replies = call.agree(marshal.dumps(own, 2))
-    versions = [*map(marshal.loads, replies.forms)]
-    for path in (path for version in versions for path in version):
-        passed = {variant: version.get(path, "missing") for variant, version in enumerate(versions)}
-        if len(set(passed.values())) > 1:
-            if differ_only_in_values(passed.values()):
-                by_rank = {rank: passed[variant] for rank, variant in enumerate(replies.variants)}
-                passed = differences.by_variant(call, differences.measure(call, by_rank, blocks[path]))
-            raise DisagreementError(f"{path} differs", passed, "Give every rank the same, or broadcast one rank's.")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 import rankwise as rw
-from rankwise.checkpoints.atomic import replacing
+from rankwise.checkpoints.files import replacing
 from rankwise.compat import (
     barrier,
     gathers,
@@ -39,6 +39,7 @@ from rankwise.compat.queries import master_only
 from rankwise.compat.reductions import reduce_across_processes as reduce_across_processes
 from rankwise.compat.reductions import reduce_dict
 from rankwise.compat.reductions import scaled_all_reduce as scaled_all_reduce
+from rankwise.paths import local_path
 
 # This list must not grow: `import *` would replace a function that a program defines above that line.
 __all__ = [
@@ -123,7 +124,7 @@ def save_on_master(*args: Any, **kwargs: Any) -> None:
 def _save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
     # A device or a pipe, such as /dev/null, must be written to, not replaced.
     if isinstance(f, str | os.PathLike) and (os.path.isfile(f) or not os.path.exists(f)):
-        with replacing(f) as draft, draft.open("wb") as file:
+        with replacing(local_path(f)) as draft, draft.open("wb") as file:
             torch.save(obj, file, *args, **kwargs)
     else:
         torch.save(obj, f, *args, **kwargs)

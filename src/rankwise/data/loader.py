@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from rankwise import runtime, world
+from rankwise.checks import complete
 from rankwise.collectives import splits
 from rankwise.collectives.groups import Group
 from rankwise.coordination import workers
@@ -116,12 +117,14 @@ class TrainLoader:
                 batch = next(batches)
             step, epoch, position = self._place
             expected = self._place = self._normalized(_Place(step + 1, epoch, position + self._batch_size))
+            complete.note_batch(self, is_mid_epoch=expected.position > 0)
             yield batch
             if self._place is expected and expected.epoch > epoch:
                 return
 
     def state_dict(self) -> dict[str, int]:
         """The position in the data, as a few numbers that are the same on every rank."""
+        complete.note_saved(self)
         return self._place._asdict() | self._identity()
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:

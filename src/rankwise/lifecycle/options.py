@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from rankwise import allowed
 from rankwise.launchers.variables import SWITCH, Variables
+from rankwise.paths import local_path
 from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, to_seconds
 
 Duration = float | timedelta
@@ -39,6 +41,7 @@ class Options(NamedTuple):
 
 def read_options(device: torch.device | str | None, backend: str | None, **durations: Duration | None) -> Options:
     env = Variables(os.environ)
+    env.parse(allowed.VARIABLE, lambda text: allowed.parse([text], "it"))  # Better now than at the first check.
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a name such as 'gloo' or 'nccl', not {backend!r}.")
     return Options(
@@ -46,7 +49,7 @@ def read_options(device: torch.device | str | None, backend: str | None, **durat
         (backend or env.text("RANKWISE_BACKEND") or "").replace(" ", "").lower() or None,
         bool(env.parse(SHARE_GPU, _switch)),
         env.parse("RANKWISE_STATUS", _switch) is not False,
-        env.parse("RANKWISE_STATUS_DIR", lambda text: os.path.abspath(os.path.expanduser(text))),
+        env.parse("RANKWISE_STATUS_DIR", lambda text: os.path.abspath(local_path(text))),
         **{name: _duration(name, durations.get(name), env) for name in _DEFAULTS},
     )
 

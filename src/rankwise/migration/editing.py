@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwise.checkpoints.atomic import replacing
+from rankwise.checkpoints.files import replacing
 from rankwise.errors import RankwiseError
 from rankwise.migration.plan import Swap
 from rankwise.migration.source import first_line

@@ -3,9 +3,9 @@
 import functools
 import logging
 import os
-from pathlib import Path
 
 from rankwise import world
+from rankwise.paths import local_path
 from rankwise.process.console import Console
 from rankwise.process.log_file import LogFile
 
@@ -23,7 +23,7 @@ def configure_logging(level: int | str = "INFO", *, directory: str | os.PathLike
         directory: Where each rank appends to rank-N.log: all its records, its warnings and its uncaught exceptions.
 
     Raises:
-        ValueError: If `level` is no logging level.
+        ValueError: If `level` is no logging level, or `directory` is a URL or holds a variable.
         OSError: If the file cannot be opened. The earlier set-up then stays.
     """
     number = logging.getLevelName(level.upper()) if isinstance(level, str) else level
@@ -31,8 +31,9 @@ def configure_logging(level: int | str = "INFO", *, directory: str | os.PathLike
         raise ValueError(f"level must be a number, or a name such as 'INFO' or 'DEBUG', not {level!r}.")
     rank, file = world.rank(), None
     if directory is not None:
-        Path(directory).mkdir(parents=True, exist_ok=True)
-        file = logging.FileHandler(Path(directory, f"rank-{rank}.log"), encoding="utf-8", errors="backslashreplace")
+        folder = local_path(directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        file = logging.FileHandler(folder / f"rank-{rank}.log", encoding="utf-8", errors="backslashreplace")
         file.setLevel(number)
         file.setFormatter(_FORMAT)
     _setup().apply(rank, number, file)

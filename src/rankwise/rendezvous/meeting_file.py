@@ -5,10 +5,13 @@ import hashlib
 import os
 from pathlib import Path
 
+from rankwise.launchers.variables import Variables
+from rankwise.paths import local_path
+
 
 def path_for(job_id: str) -> Path:
-    folder = os.environ.get("RANKWISE_MEETING_DIR") or os.path.expanduser("~/.cache/rankwise")
-    return Path(folder, hashlib.sha256(job_id.encode()).hexdigest()[:24])
+    folder = Variables(os.environ).parse("RANKWISE_MEETING_DIR", local_path) or local_path("~/.cache/rankwise")
+    return folder / hashlib.sha256(job_id.encode()).hexdigest()[:24]
 
 
 def write(path: Path, text: str) -> None:

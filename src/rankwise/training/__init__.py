@@ -1,1 +1,1 @@
-"""What every training script needs: model wrappers, seeds, evaluation and replica checks."""
+"""What every training script needs: DDP, seeds and evaluation."""

@@ -1,20 +1,21 @@
 """Evaluating a model that is being trained."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 
 import torch
 from torch.nn import Module
 
-from rankwise import world
+from rankwise.allowed import allowed
+from rankwise.checks import replicas
 from rankwise.collectives import payloads
 from rankwise.collectives.buffers import obstacle
 from rankwise.collectives.groups import run
 from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
-from rankwise.training import checks
-from rankwise.training.models import group_of, unwrap
-from rankwise.training.replicas import Drift
+from rankwise.errors import MismatchError
+from rankwise.wrappers import group_of, unwrap
 
 
 @contextlib.contextmanager
@@ -22,8 +23,7 @@ def evaluating(model: Module) -> Iterator[Module]:
     """A block for evaluation, in eval mode and with no gradient. Every rank of the model's group must enter it.
 
     All ranks get the main rank's buffers, such as BatchNorm's statistics, so the score does not depend on which rank
-    saw a sample. Afterwards each module has its own mode and buffers again. If the ranks' parameters differ, it gives
-    a RankwiseWarning.
+    saw a sample. Afterwards each module has its own mode and buffers again.
 
     Args:
         model: Any module: plain, DDP, compiled or FSDP2.
@@ -34,18 +34,19 @@ def evaluating(model: Module) -> Iterator[Module]:
 
     Raises:
         TypeError: If `model` is no module.
-        MismatchError: If another rank makes a different call.
+        MismatchError: If the ranks' parameters have drifted apart, or another rank makes a different call.
     """
     net, group = unwrap(model), group_of(model)
     modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
     buffers = {name: buffer for name, buffer in net.named_buffers() if _is_plain(buffer)}
-    models: checks.Models = {("model",): model}
 
-    def exchange(call: Call) -> tuple[list[Drift], payloads.Payload | None]:
-        return checks.look_for_drift(call, models), send_from(call, 0, buffers)
+    def exchange(call: Call) -> tuple[MismatchError | None, payloads.Payload | None]:
+        may_differ = call.combine("different-replicas" in allowed(), operator.or_)
+        return None if may_differ else replicas.find_drift(call, {("model",): model}), send_from(call, 0, buffers)
 
-    drifts, payload = run("evaluating", group, exchange)
-    checks.warn_of_drift(drifts, models, is_shown=world.rank(group) == 0)
+    drift, payload = run("evaluating", group, exchange)
+    if drift:
+        raise MismatchError(f"{drift}\n{replicas.WAY_OUT}")
     of_main = payloads.unpack(payload) if payload else {}
     differing = [name for name in of_main if name in buffers and _needs_filling(buffers[name], of_main[name])]
     own = {name: buffers[name].clone() for name in differing}

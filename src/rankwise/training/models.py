@@ -1,17 +1,17 @@
-"""Wrapping a model for training, and unwrapping it to evaluate or save."""
+"""Wrapping a model in DDP, and keeping the order of its buckets over a resume."""
 
 from typing import Any
 
 import torch.distributed as dist
-from torch.nn import DataParallel, Module
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import runtime, torch_internals, world
-from rankwise.collectives.groups import Group
+from rankwise.checks.replicas import name_holders
 from rankwise.errors import RankwiseError
 from rankwise.lifecycle import init
 from rankwise.training.frozen import FrozenDDP
-from rankwise.training.replicas import name_holders
+from rankwise.wrappers import ddp_wrappers, unwrap
 
 
 def ddp(model: Module, **options: Any) -> DistributedDataParallel:
@@ -32,7 +32,7 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
         RankwiseError: If this is one of several ranks, and `init` has not been called.
     """
     name = type(unwrap(model)).__name__
-    if _wrappers(model):
+    if ddp_wrappers(model):
         raise ValueError(
             "This model is already wrapped in DistributedDataParallel. To wrap it again, pass unwrap(model)."
         )
@@ -45,26 +45,6 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
     wrapper = DistributedDataParallel(model, **options) if _is_trainable(model) else FrozenDDP(model, device, options)
     _register(wrapper, name)
     return wrapper
-
-
-def unwrap(model: Module) -> Module:
-    """Remove the DDP and `torch.compile` wrappers around a model, in either order. It communicates nothing.
-
-    Args:
-        model: Any module. Wrappers around its submodules stay.
-
-    Returns:
-        The model inside, or `model` itself if it has no wrapper.
-
-    Raises:
-        TypeError: If `model` is no module.
-    """
-    return _layers(model)[-1]
-
-
-def group_of(model: object) -> Group | None:
-    """That of its DDP wrapper, if it has one."""
-    return next((wrapper.process_group for wrapper in _wrappers(model)), None)
 
 
 def bucket_order(model: object) -> list[int] | None:
@@ -96,20 +76,4 @@ def _register(wrapper: DistributedDataParallel, name: str) -> None:
 
 
 def _wrapper_with_buckets(model: object) -> DistributedDataParallel | None:
-    return next((wrapper for wrapper in _wrappers(model) if wrapper.process_group.size() > 2), None)
-
-
-def _wrappers(model: object) -> list[DistributedDataParallel]:
-    layers = _layers(model) if isinstance(model, Module) else ()
-    return [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
-
-
-def _layers(model: Module) -> list[Module]:
-    """The model, and then what each wrapper holds."""
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if isinstance(model, DistributedDataParallel | DataParallel):
-        return [model, *_layers(model.module)]
-    if torch_internals.is_compiled(model):
-        return [model, *_layers(next(model.children()))]
-    return [model]
+    return next((wrapper for wrapper in ddp_wrappers(model) if wrapper.process_group.size() > 2), None)

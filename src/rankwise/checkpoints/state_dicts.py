@@ -1,21 +1,25 @@
 """The things that can be saved, each with its state dict under names that outlast wrappers and sharding."""
 
+import contextlib
 import re
 from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise import torch_internals
-from rankwise.training.models import unwrap
+from rankwise.checkpoints import in_place
+from rankwise.checks.complete import held_by
+from rankwise.collectives.structure import Path, name_path
+from rankwise.wrappers import unwrap
 
 OURS = "rankwise"
 """The name of the entries that are not the user's."""
+ON_META = "is on the meta device, and has no values. Call .to_empty(device=rw.device()) on it first."
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
 
@@ -23,7 +27,27 @@ ParameterNames = Mapping[torch.Tensor, tuple[str, str]]
 """For each parameter, the name of its module in the state, and its own name in that."""
 
 
-def check_kinds(state: Any, root: str) -> None:
+class Owner(NamedTuple):
+    """An object that is saved: one of `state` or `per_rank`, or a part of one."""
+
+    root: str
+    path: Path
+    value: Any
+    is_own: bool
+    """Whether each rank saves its own."""
+
+    def where(self, *path: Any) -> str:
+        return name_path((*self.path, *path), self.root)
+
+
+def owners_in(state: Mapping[str, Any], per_rank: Mapping[str, Any]) -> list[Owner]:
+    roots = {"state": state, "per_rank": per_rank}
+    for root, values in roots.items():
+        _check_kinds(values, root)
+    return [Owner(root, (name,), roots[root][name], root == "per_rank") for root in roots for name in roots[root]]
+
+
+def _check_kinds(state: Any, root: str) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f'{root} must be a dict such as {{"model": model}}, not {type(state).__name__}.')
     for name, owner in state.items():
@@ -36,26 +60,28 @@ def check_kinds(state: Any, root: str) -> None:
             )
 
 
-def parameter_names(state: Mapping[str, Any]) -> ParameterNames:
+def parameter_names(owners: Sequence[Owner]) -> ParameterNames:
     names: dict[torch.Tensor, tuple[str, str]] = {}
-    for name, module in sorted((name, owner) for name, owner in state.items() if isinstance(owner, Module)):
-        for part in module.modules():
-            if isinstance(part, FSDPModule):  # After an evaluation, its parameters are not those of the optimizer.
-                part.reshard()
+    modules = [(str(each.path[0]), each.value) for each in owners if isinstance(each.value, Module)]
+    for name, module in sorted(modules, key=lambda each: each[0]):
+        for part in torch_internals.fsdp2_modules(module):
+            part.reshard()  # After an evaluation, its parameters are not those of the optimizer.
         for key, parameter in unwrap(module).named_parameters():
-            names.setdefault(parameter, (name, _plain(key)))
+            names.setdefault(parameter, (name, plain_key(key)))
     return names
 
 
 def state_dict_of(owner: Any, names: ParameterNames) -> Any:
     if isinstance(owner, Module):
         own = unwrap(owner).state_dict()
-        state = OrderedDict((_plain(key), value) for key, value in own.items())
+        state = OrderedDict((plain_key(key), value) for key, value in own.items())
         versions = torch_internals.module_versions(own)
-        torch_internals.set_module_versions(state, {_plain(key): version for key, version in versions.items()})
+        torch_internals.set_module_versions(state, {plain_key(key): version for key, version in versions.items()})
         return state
     if isinstance(owner, Optimizer):
-        return _renumbered(owner.state_dict(), [*named_parameters(owner, names)])
+        # ZeRO's own call needs all state on one rank. Its groups are saved here, and its state as a hidden part.
+        numbered = Optimizer.state_dict(owner) if torch_internals.is_zero(owner) else owner.state_dict()
+        return _renumbered(numbered, [*named_parameters(owner, names)])
     return owner.state_dict() if hasattr(owner, "load_state_dict") else dict(owner)
 
 
@@ -67,7 +93,31 @@ def load_into(owner: Any, state: Any) -> None:
     elif hasattr(owner, "load_state_dict"):
         owner.load_state_dict(state)
     else:
-        _updated(owner, state)
+        in_place.update(owner, state, set())
+
+
+@contextlib.contextmanager
+def keeping_groups(owners: Sequence[Owner]) -> Iterator[None]:
+    """Loading gives an optimizer new groups and a new state. But a wrapper often shares them with the one inside."""
+    holders = (each for owner in owners for each in (owner.value, *(inner for _, inner in held_by(owner.value))))
+    before = [
+        (attributes, key, attributes[key])
+        for attributes in (getattr(each, "__dict__", {}) for each in holders)
+        for key in ("param_groups", "state")
+        if isinstance(attributes.get("param_groups"), list) and key in attributes
+    ]
+    yield
+    for attributes, key, old in before:
+        if (new := attributes[key]) is not old:
+            pairs = [(old, new)] if key == "state" else [*zip(old, new, strict=False)]
+            if all(isinstance(each, dict) for pair in pairs for each in pair) and (
+                key == "state" or len(old) == len(new)
+            ):
+                for kept, loaded in pairs:
+                    entries = dict(loaded)
+                    kept.clear()
+                    kept.update(entries)
+                attributes[key] = old
 
 
 def traits_of(owner: Any) -> list[str]:
@@ -78,29 +128,24 @@ def traits_of(owner: Any) -> list[str]:
         return []
     first = {parameter: key for key, parameter in unwrap(owner).named_parameters()}
     keys = ((key, first[parameter]) for key, parameter in unwrap(owner).named_parameters(remove_duplicate=False))
-    return [f"has {_plain(key)} tied to {_plain(other)}" for key, other in keys if key != other]
+    return [f"has {plain_key(key)} tied to {plain_key(other)}" for key, other in keys if key != other]
 
 
 def buffer_names(owner: Any) -> set[str]:
     buffers = unwrap(owner).named_buffers(remove_duplicate=False) if isinstance(owner, Module) else ()
-    return {_plain(key) for key, _ in buffers}
+    return {plain_key(key) for key, _ in buffers}
 
 
-def ignored_paths(state: Mapping[str, Any], names: ParameterNames) -> set[tuple[str, ...]]:
-    """Where the state has the parameters that DDP ignores, and their optimizers' state. Each rank has its own."""
-    modules = {name: unwrap(owner) for name, owner in state.items() if isinstance(owner, Module)}
-    ignored = {
-        (name, _plain(key)): parameter
-        for name, module in modules.items()
-        for key, parameter in torch_internals.ignored_by_ddp(module).items()
-    }
-    paths: set[tuple[str, ...]] = set(ignored)
-    parameters = set(ignored.values())
-    for name, owner in state.items():
-        if ignored and isinstance(owner, Optimizer):
-            named = named_parameters(owner, names)
-            paths |= {(name, "state", key) for key, parameter in named.items() if parameter in parameters}
-    return paths
+def ignored_paths(owners: Sequence[Owner], names: ParameterNames) -> Iterator[tuple[Owner, Path]]:
+    """Where the state dicts have the parameters that DDP ignores, and their optimizers' state. They differ by rank."""
+    ignored: set[torch.Tensor] = set()
+    for owner in (each for each in owners if isinstance(each.value, Module) and not each.is_own):
+        for key, parameter in torch_internals.ignored_by_ddp(unwrap(owner.value)).items():
+            ignored.add(parameter)
+            yield owner, (plain_key(key),)
+    for owner in (each for each in owners if ignored and isinstance(each.value, Optimizer) and not each.is_own):
+        named = named_parameters(owner.value, names)
+        yield from ((owner, ("state", key)) for key, parameter in named.items() if parameter in ignored)
 
 
 def named_parameters(optimizer: Optimizer, names: ParameterNames) -> dict[str, torch.Tensor]:
@@ -124,7 +169,7 @@ def listed_parameters(state: Any) -> list[list[Any]] | None:
     return [group["params"] for group in groups] if groups and all("params" in group for group in groups) else None
 
 
-def _plain(key: str) -> str:
+def plain_key(key: str) -> str:
     return _WRAPPERS.sub("", key).removesuffix(".")
 
 
@@ -142,9 +187,9 @@ def _renumbered(state: Any, new_keys: list[Any]) -> Any:
 
 def _load_module(module: Module, saved: Mapping[str, Any]) -> None:
     own = module.state_dict()
-    state, versions = OrderedDict((key, saved[_plain(key)]) for key in own), torch_internals.module_versions(saved)
+    state, versions = OrderedDict((key, saved[plain_key(key)]) for key in own), torch_internals.module_versions(saved)
     wrapped = torch_internals.module_versions(own)
-    torch_internals.set_module_versions(state, {key: versions.get(_plain(key), {}) for key in wrapped})
+    torch_internals.set_module_versions(state, {key: versions.get(plain_key(key), {}) for key in wrapped})
     module.load_state_dict(state)
 
 
@@ -161,23 +206,3 @@ def _load_optimizer(optimizer: Optimizer, saved: Any) -> None:
         for key, value in numbered["state"].get(number, {}).items():
             if isinstance(value, torch.Tensor) and getattr(own.get(key), "dtype", value.dtype) != value.dtype:
                 own[key] = value.to(own[key].device)
-
-
-def _updated(own: Any, saved: Any) -> Any:
-    """`saved`, but in the dicts and lists of `own`, to which the program may have other references."""
-    if isinstance(own, dict) and isinstance(saved, dict):
-        entries = {key: _updated(own.get(key), value) if _is_alone(own, key) else value for key, value in saved.items()}
-        own.clear()
-        for key, value in entries.items():
-            own[key] = value
-        return own
-    if isinstance(own, list) and isinstance(saved, list):
-        own[:] = saved
-        return own
-    return saved
-
-
-def _is_alone(own: dict[Any, Any], key: Any) -> bool:
-    """Whether it is a dict or a list that no other key has, as they do after `dict.fromkeys(keys, [])`."""
-    value = own.get(key)
-    return isinstance(value, dict | list) and sum(other is value for other in own.values()) == 1

@@ -1,4 +1,4 @@
-"""A short text for each part of a value, equal in two processes exactly if the parts are.
+"""Short texts that are equal in two processes exactly if the values are.
 
 A pickle will not do: its bytes depend on the order of keys, on hash seeds and on which objects are shared.
 """
@@ -7,9 +7,10 @@ import collections
 import copyreg
 import enum
 import hashlib
+import io
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
 from typing import Any
 
@@ -23,6 +24,75 @@ from rankwise.messages import summarize
 _BY_REPR = (str, bytes, bytearray, int, float, complex, types.NoneType, range, PurePath, torch.dtype)
 _BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 _NUMBERS = re.compile(r"((?:torch\.\w+|bool|u?int\d+|float\d+|complex\d+) \[[\d, ]*\]) \(digest \w+\)")
+
+_BYTES_IN_A_PIECE = 16 << 20
+_ROWS_AT_ONCE = 256  # They are read twice, and the second time from the cache.
+_WORDS_IN_A_ROW = 1023  # Odd, or a change to the top bit of every word would cancel out.
+_BYTES_FETCHED_AT_ONCE = 64 << 10
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> list[str]:
+    """A short text for each tensor, which depends on its bits, and not on its strides or its device.
+
+    The device sums the rows and the columns of the bits, and the host hashes those sums. One changed bit always changes
+    a sum. So do two swapped values, as they are in one word, in two rows, or in two columns.
+    """
+    hashes = [hashlib.sha256() for _ in tensors]
+    for owners, parts in _in_batches(tensors):
+        fetched = io.BytesIO(buffers.read(torch.cat(parts).cpu()))
+        for index, nbytes in owners:
+            hashes[index].update(fetched.read(nbytes))
+    return [each.hexdigest()[:16] for each in hashes]
+
+
+def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views of at most 16 MiB, in row-major order, so that a copy of one needs little room. None is empty."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.nbytes <= _BYTES_IN_A_PIECE:
+        yield from [tensor] if tensor.numel() else ()
+        return
+    dim = next(dim for dim, length in enumerate(tensor.shape) if length > 1)
+    for part in tensor.split(max(1, tensor.shape[dim] * _BYTES_IN_A_PIECE // tensor.nbytes), dim):
+        yield from pieces(part)
+
+
+def can_compute_in(dtype: torch.dtype) -> bool:
+    """Packed dtypes, such as float4, can only be stored."""
+    return bool(re.fullmatch(r"torch\.(bool|float8_\w+|(u?int|b?float|complex)(8|16|32|64|128))", str(dtype)))
+
+
+def _in_batches(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[list[tuple[int, int]], list[torch.Tensor]]]:
+    """The sums, in batches that are each on one device. With them, which tensor each run of their bytes belongs to."""
+    owners: list[tuple[int, int]] = []
+    parts: list[torch.Tensor] = []
+    total = 0
+    for index, tensor in enumerate(tensors):
+        for piece in pieces(tensor):
+            if parts and (total > _BYTES_FETCHED_AT_ONCE or parts[0].device != piece.device):
+                yield owners, parts
+                owners, parts, total = [], [], 0
+            sums = _sums(piece)
+            owners.append((index, nbytes := sum(each.nbytes for each in sums)))
+            parts += sums
+            total += nbytes
+    if parts:
+        yield owners, parts
+
+
+def _sums(piece: torch.Tensor) -> list[torch.Tensor]:
+    """As words. What does not fill a row stays as it is."""
+    block = buffers.dense(piece)
+    if block.nbytes % 8 or block.storage_offset() * block.itemsize % 8:
+        data = buffers.as_bytes(block)
+        block = torch.cat([data, data.new_zeros(-len(data) % 8)])
+    words = block.as_strided((block.numel(),), (1,)).view(torch.int64)
+    rows, rest = divmod(words.numel(), _WORDS_IN_A_ROW)
+    sums = [words[-rest:].clone()] if rest else []  # A view would keep a copied piece alive.
+    for first in range(0, rows, _ROWS_AT_ONCE):
+        shape, offset = (min(_ROWS_AT_ONCE, rows - first), _WORDS_IN_A_ROW), first * _WORDS_IN_A_ROW
+        matrix = words.as_strided(shape, (_WORDS_IN_A_ROW, 1), words.storage_offset() + offset)
+        sums += matrix.sum(1), matrix.sum(0)
+    return sums
 
 
 def fingerprints(value: object, blocks: dict[str, buffers.Block] | None = None) -> dict[str, str]:

@@ -1,24 +1,18 @@
-"""Replacing a file so that a reader, or a crash, finds either the old one or the new one, whole."""
+"""Writing a file so that a reader, or a crash, finds either the old one or the new one, whole."""
 
 import contextlib
 import errno
 import glob
 import os
-import re
 import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 _CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EBUSY)
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    if re.match(r"\w\w+://", os.fspath(path)):
-        raise ValueError(f"{path} is a URL, but checkpoints are files. Save to a mounted folder, and copy from there.")
-    return Path(path).expanduser()
 
 
 @contextlib.contextmanager
@@ -67,9 +61,11 @@ def drafts_of(path: Path) -> list[Path]:
     return sorted(target.parent.glob(f"{glob.escape(f'.{target.name[:100]}.')}*.part"))
 
 
-def write_and_sync(path: Path, data: bytes) -> None:
-    with naming(path), path.open("wb") as file:
-        file.write(data)
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[IO[bytes]]:
+    """A new file, which is on the disk when the block has ended. It never opens one that someone else has made."""
+    with naming(path), path.open("xb") as file:
+        yield file
         file.flush()
         _sync_descriptor(file.fileno())
 

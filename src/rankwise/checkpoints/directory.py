@@ -1,0 +1,159 @@
+"""A checkpoint directory as the main rank sees it: one writer, and one history."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from rankwise.checkpoints import folders
+from rankwise.checkpoints.folders import Checksum, Manifest, StepFolder
+from rankwise.checkpoints.lease import Lease
+from rankwise.errors import RankwiseError
+from rankwise.launchers.attempts import attempt_of, follows
+from rankwise.log import notify
+from rankwise.messages import summarize
+
+Elsewhere = Literal["resumed", "started"] | None
+"""What the job has done with another directory, which is the one that it resumes from."""
+Newest = tuple[int, Manifest] | None
+"""The last step of a history, if it has one."""
+
+
+class Bookmark(NamedTuple):
+    """Where a program's state stands in the directory's history."""
+
+    step: int
+    """The last that it has restored or saved. -1 if it has found none."""
+    newest: Newest
+    """The directory's newest step at that time. If that changes, another job has saved."""
+    started_from: int | None = None
+    """The step that was passed to `restore` before the first save."""
+    has_saved: bool = False
+
+
+def last_step_to_keep(
+    step: int, bookmark: Bookmark | None, newest: Newest, elsewhere: Elsewhere, *, may_overwrite: bool
+) -> int | None:
+    """The steps up to this one stay in the history when `step` is saved. None if that would overwrite another run."""
+    if newest is None:
+        return step
+    if bookmark and bookmark.newest == newest:
+        return bookmark.step if bookmark.step <= step else step - 1
+    if (
+        bookmark is None and elsewhere
+    ):  # Such as the best model's. If the job has started anew, no step here is its own.
+        return step - 1 if elsewhere == "resumed" else -1
+    return step if may_overwrite else None
+
+
+class Directory:
+    """Reading needs no lease and no write access. A writer lists the steps once, and then knows what it has changed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.lease = path, Lease(path)
+        self.bookmark: Bookmark | None = None
+        self._found: list[StepFolder] = []
+
+    # Reading
+
+    def candidates(self, step: int | None) -> tuple[list[StepFolder], int | None]:
+        """The folders that `restore(step)` may load, newest first, and the step that it has to find."""
+        self.lease.watch()
+        self._found = folders.scan(self.path)
+        newest, is_first = _newest(self._found), not (self.bookmark and self.bookmark.has_saved)
+        is_repeated = step is not None and is_first and newest is not None and newest[1].started_from == step
+        if newest and is_repeated and follows(attempt_of(os.environ), newest[1].attempt):
+            notify(f"an earlier attempt of this job has gone on from step {step}, so its newest step is restored.")
+            step = None
+        return [each for each in folders.history(self._found) if step in (None, each.step)], step
+
+    def note_restored(self, found: int, asked: int | None) -> None:
+        earlier = self.bookmark if self.bookmark and self.bookmark.has_saved else Bookmark(found, None, asked)
+        self.bookmark = earlier._replace(step=found, newest=_newest(self._found))
+
+    # Writing
+
+    def claim(self, step: int, elsewhere: Elsewhere, *, may_overwrite: bool) -> int | None:
+        """Become the writer, and return `last_step_to_keep`."""
+        if not self.lease.is_held():
+            self.lease.take()
+            self._found = folders.scan(self.path)
+        return last_step_to_keep(step, self.bookmark, _newest(self._found), elsewhere, may_overwrite=may_overwrite)
+
+    def whole_steps(self) -> list[int]:
+        return sorted({each.step for each in folders.history(self._found) if each.manifest})
+
+    def begin(self, step: int, *, is_refused: bool) -> StepFolder:
+        """What earlier writes have left unfinished goes first, to make room."""
+        taken = folders.refused(self.path) if is_refused else self._found
+        self._delete([each for each in taken if each.is_unfinished])
+        self._found = [each for each in self._found if is_refused or not each.is_unfinished]
+        return folders.begin(self.path, step, taken, folders.REFUSED * is_refused)
+
+    def commit(self, folder: StepFolder, files: Mapping[str, Checksum], last_kept: int | None) -> StepFolder:
+        """Make the step whole. That also leaves the steps after `last_kept`. A refused state has None."""
+        self._require_lease()
+        if not folders.is_begun(self.path / folder.name):
+            raise RankwiseError(f"{self.path / folder.name} was deleted while it was written. Save again.")
+        rollbacks = folders.rollbacks_in(self._found)
+        if last_kept is not None and any(each.step > last_kept for each in folders.history(self._found)):
+            rollbacks += (last_kept,)
+        started_from = self.bookmark and self.bookmark.started_from
+        folder = folder._replace(manifest=Manifest(files, rollbacks, attempt_of(os.environ), started_from))
+        assert folder.manifest is not None
+        folders.commit(self.path / folder.name, folder.manifest)
+        if last_kept is not None:
+            self.bookmark = Bookmark(folder.step, (folder.step, folder.manifest), started_from, has_saved=True)
+            self._found = sorted([folder, *self._found], key=lambda each: (each.step, each.generation), reverse=True)
+        return folder
+
+    def discard(self, folder: StepFolder) -> None:
+        """Delete a folder whose write has failed."""
+        with contextlib.suppress(OSError):
+            if self.lease.is_held() and all(each.name != folder.name for each in self._found):
+                folders.delete(self.path / folder.name)
+
+    def prune(self, new: StepFolder, keep: int | None) -> None:
+        """Set aside what a rollback has left. Delete what `new` replaces, and the steps before the last `keep`."""
+        self._require_lease()
+        assert new.manifest is not None
+        history = {each.name for each in folders.history(self._found) if each.step <= new.step}
+        kept, older, outdated = {new.step}, [], []
+        for folder in (each for each in self._found if each.name != new.name):
+            if folder.name not in history:
+                folders.set_aside(self.path, folder, len(new.manifest.rollbacks))
+            elif folder.step == new.step or (keep is not None and len(kept) >= keep):
+                outdated.append(folder)
+            else:
+                older.append(folder)
+                kept |= {folder.step} if keep and folders.looks_whole(self.path, folder) else set()
+        self._delete(outdated)
+        self._found = [folders.take_plain_name(self.path, new), *older]
+
+    def keep_only_refused(self, new: StepFolder) -> Path:
+        """Delete the earlier refused states, and return the new one's folder."""
+        self._require_lease()
+        self._delete([each for each in folders.refused(self.path) if each.name != new.name])
+        return self.path / folders.take_plain_name(self.path, new).name
+
+    def _require_lease(self) -> None:
+        if not self.lease.is_held():
+            self.lease.keep()
+            if _newest(folders.scan(self.path)) not in (None, _newest(self._found)):
+                self.lease.release()
+                raise RankwiseError(
+                    f"Another job has saved in {self.path} meanwhile, so this one writes no more there. Start it again "
+                    "to go on from that job's step, or use another directory."
+                )
+
+    def _delete(self, outdated: Sequence[StepFolder]) -> None:
+        for folder in outdated:
+            try:
+                folders.delete(self.path / folder.name)
+            except OSError as error:
+                notify(f"{self.path / folder.name} is outdated, but cannot be deleted ({summarize(error)}).")
+
+
+def _newest(found: Sequence[StepFolder]) -> Newest:
+    return next(((each.step, each.manifest) for each in folders.history(found) if each.manifest), None)

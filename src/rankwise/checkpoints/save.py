@@ -1,0 +1,298 @@
+"""One save: check that the state is good and may be written, copy this rank's share, and write the copies."""
+
+import heapq
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from rankwise import runtime, world
+from rankwise.allowed import way_out
+from rankwise.checkpoints import dcp
+from rankwise.checkpoints.capture import Capture, Shared, as_own_buffer
+from rankwise.checkpoints.dcp import Chunk, Item
+from rankwise.checkpoints.directory import Directory, Elsewhere
+from rankwise.checkpoints.folders import StepFolder
+from rankwise.checkpoints.phases import Phases
+from rankwise.checkpoints.trees import Leaf
+from rankwise.checks import finite, replicas, same
+from rankwise.checks.digests import checksums, fingerprints
+from rankwise.checks.replicas import Scope
+from rankwise.collectives import buffers
+from rankwise.comm.call import Call
+from rankwise.comm.communicator import Communicator
+from rankwise.comm.headers import short_hash
+from rankwise.errors import MismatchError, PeerError, RankwiseError
+from rankwise.messages import summarize
+from rankwise.monitor.threads import call_site
+from rankwise.timeouts import run_into
+
+_PER_RANK = "`state` must be the same on all ranks. Put what differs between them in `per_rank`."
+
+
+class Copies:
+    """Host memory that is used again at each save, since fresh memory takes longer to fault in than to fill."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[object, ...], torch.Tensor] = {}
+
+    def of(self, items: Sequence[Item]) -> list[Item]:
+        """The earlier copies must have been written."""
+        chunks = {_identity(item.key, item.content): item.content for item in items if isinstance(item.content, Chunk)}
+        self._memory = {identity: memory for identity, memory in self._memory.items() if identity in chunks}
+        with torch.inference_mode(False):  # Or the memory could not be used again outside it.
+            for identity, (_, values) in chunks.items():
+                if identity not in self._memory:
+                    self._memory[identity] = buffers.allocate_tensor("cpu", buffers.dtype_of(values), values.shape)
+                self._memory[identity].copy_(values)
+        return [*map(self._copied, items)]
+
+    def release(self) -> None:
+        self._memory = {}
+
+    def _copied(self, item: Item) -> Item:
+        if isinstance(item.content, bytes):
+            return item
+        return item._replace(content=Chunk(item.content.offsets, self._memory[_identity(item.key, item.content)]))
+
+
+class Refusal(NamedTuple):
+    """Why a state is not saved. It is the same on all ranks."""
+
+    error: RankwiseError
+    way_out: str = ""
+
+    def with_lines(self, *lines: str) -> RankwiseError:
+        self.error.args = ("\n".join(filter(None, [str(self.error), *lines, self.way_out])),)
+        return self.error
+
+
+class Division(NamedTuple):
+    """What a rank needs to know of the others to write each thing once."""
+
+    holders: Mapping[Scope, Sequence[int]]
+    own_buffers: Sequence[str]
+    """The keys of its buffers that differ from rank 0's."""
+
+
+class Save(NamedTuple):
+    """Every rank has its own `directory`, as hosts may mount it in different places. Only the main rank's decides."""
+
+    phases: Phases
+    allowed: Collection[str]
+    directory: Directory
+    step: int
+    captured: Capture
+    copies: Copies
+
+    def start(self, keep: int | None, elsewhere: Elsewhere, left_out: str | None) -> Future[None]:
+        """Returns the write, which runs in a thread. `left_out` says what the state lacks, if anything."""
+        may_overwrite = "overwrite" in self.allowed
+        last_kept = self.phases.on_main(lambda: self.directory.claim(self.step, elsewhere, may_overwrite=may_overwrite))
+        verdict = self._check(last_kept, left_out)
+        if isinstance(verdict, Refusal):
+            raise verdict.with_lines(self._keep_aside(gives_up_directory=last_kept is None))
+        write = self._copy(verdict)
+        return _in_a_thread(lambda: write.as_step(last_kept, keep))
+
+    def _check(self, last_kept: int | None, left_out: str | None) -> Refusal | Division | None:
+        phases, captured, call = self.phases, self.captured, f"{self.phases.name} at {call_site()}"
+        if last_kept is None:
+            error = RankwiseError(f"{call} {phases.on_main(self._describe_other_run)}")
+            return Refusal(error, way_out("overwrite", "you mean to save over it"))
+        if "nonfinite-weights" not in self.allowed:
+            found = phases.on_all(lambda: finite.diverged(captured.contents, captured.only_weights))
+            if diverged := finite.divergence_error(
+                phases.name, phases.run(lambda call: call.agree(detail=found).details)
+            ):
+                return Refusal(diverged, finite.WAY_OUT)
+        if left_out:
+            return Refusal(
+                RankwiseError(f"{call}: {left_out}"), way_out("incomplete-state", "you leave it out on purpose")
+            )
+        return compare_ranks(phases, captured, self.allowed)
+
+    def _describe_other_run(self) -> str:
+        path, newest = self.directory.path, self.directory.whole_steps()[-1]
+        if self.directory.bookmark:
+            return (
+                f"would overwrite another job's work: it has saved step {newest} in {path} since this one restored or "
+                "saved. Start this job again to go on from there, or use another directory."
+            )
+        return (
+            f"would overwrite an earlier run: {path} holds step {newest}, and this job has not called restore(). Call "
+            "restore() first to go on with that run, or use another directory."
+        )
+
+    def _keep_aside(self, *, gives_up_directory: bool) -> str:
+        """Write the state under another name, since the error may end the job. Returns a line for the message."""
+        try:
+            kept = f"This state is kept in {self._copy(None).as_refused()}."
+        except (OSError, RankwiseError) as error:
+            kept = f"This state could not be kept ({summarize(error)})."
+        if gives_up_directory:
+            self.directory.lease.release()
+        return f"{_untouched(self.phases.on_main(self.directory.whole_steps))}{kept}"
+
+    def _copy(self, division: Division | None) -> "_Write":
+        rank, group = self.phases.rank, runtime.default_group()
+        items = self.phases.on_all(lambda: self.copies.of(_share_of(self.captured, division, rank)))
+        own = runtime.current().communicators.separate(group, "checkpoints") if group else Communicator.alone()
+        return _Write(Phases(f"the write of step {self.step}", rank, own), self.directory, self.step, items)
+
+
+# Comparing the ranks, and dividing the writing among them
+
+
+def compare_ranks(phases: Phases, captured: Capture, allowed: Collection[str]) -> Refusal | Division | None:
+    """None if the replicas differ, and that is allowed."""
+    shared = captured.shared.values()
+    if world.world_size() == 1:
+        return Division({_scope(each): [0] for each in shared}, [])
+
+    def compare(role: str, tolerance: float, advice: str) -> replicas.Comparison:
+        return phases.run(
+            lambda call: replicas.compare(call, _blocks(shared, role), tolerance=tolerance, advice=advice)
+        )
+
+    weights = compare(
+        "weight", replicas.ROUNDING, f"{replicas.ADVICE}\nIf each rank has a model of its own, put it in `per_rank`."
+    )
+    if weights.error:
+        return None if "different-replicas" in allowed else Refusal(weights.error, replicas.WAY_OUT)
+    try:
+        phases.run(
+            lambda call: same.require_same_texts(call, {each.name: _describe(each) for each in shared}, _PER_RANK)
+        )
+    except MismatchError as error:
+        return Refusal(error)
+    # What is computed from weights that differ by rounding, such as their average, differs as they do.
+    others = compare("other", 0 if weights.is_exact else replicas.ROUNDING, _PER_RANK)
+    if others.error:
+        return Refusal(others.error)
+    return Division({**weights.holders, **others.holders}, phases.run(lambda call: _own_buffers(call, captured)))
+
+
+def _scope(entry: Shared) -> Scope:
+    """Ranks at the same place along the dimensions that a tensor is sharded over have the same block, on any mesh."""
+    if entry.leaf.kind != "sharded":
+        return (entry.role,)
+    mesh, placements = entry.leaf.value.device_mesh, entry.leaf.value.placements
+    place = [at for at, each in zip(mesh.get_coordinate() or (), placements, strict=False) if not each.is_replicate()]
+    return entry.role, f"{tuple(mesh.shape)} {placements} {place}"
+
+
+def _blocks(shared: Iterable[Shared], role: str) -> replicas.Blocks:
+    blocks: dict[Scope, dict[str, torch.Tensor]] = {}
+    for entry in (each for each in shared if each.role == role and each.leaf.kind != "value" and each.items):
+        tensors, tensor = blocks.setdefault(_scope(entry), {}), entry.leaf.value.detach()
+        if _may_have_replicas(entry.leaf):
+            tensors[entry.name] = tensor.to_local() if entry.leaf.kind == "sharded" else tensor
+    return blocks
+
+
+def _may_have_replicas(leaf: Leaf) -> bool:
+    if leaf.kind != "sharded":
+        return True
+    is_on_all = leaf.value.device_mesh.size() == world.world_size()
+    return not is_on_all or any(placement.is_replicate() for placement in leaf.value.placements)
+
+
+def _describe(entry: Shared) -> str:
+    """Of a tensor, all but its values."""
+    kind, _, value, _ = entry.leaf
+    if entry.role == "buffer":
+        return "a buffer"
+    if kind != "value":
+        return f"{'sharded ' * (kind == 'sharded')}{value.dtype} {list(value.shape)}"
+    try:
+        parts = fingerprints(value)
+    except TypeError:  # Such as a sparse tensor.
+        return type(value).__name__
+    return parts["value"] + (f" (digest {short_hash(sorted(parts.items())).hex()[:8]})" if len(parts) > 1 else "")
+
+
+def _own_buffers(call: Call, captured: Capture) -> list[str]:
+    tensors = {key: each.leaf.value for key, each in captured.shared.items() if each.role == "buffer"}
+    sums = checksums([*tensors.values()])
+    own = {key: f"{each.dtype} {each.shape} {text}" for (key, each), text in zip(tensors.items(), sums, strict=True)}
+    main = call.combine(own if call.rank == 0 else {}, lambda earlier, later: earlier or later)
+    return [key for key in own if own[key] != main[key]]
+
+
+def _share_of(captured: Capture, division: Division | None, rank: int) -> list[Item]:
+    """What this rank writes. With no `division`, that is its shards and buffers, and all else is rank 0's."""
+    share, divided = [*captured.own_items], dict[Scope, list[Item]]()
+    for key, entry in sorted(captured.shared.items()):
+        if entry.role == "buffer" and rank and (division is None or key in division.own_buffers):
+            share += [as_own_buffer(item, rank) for item in entry.items]
+        elif division and entry.role != "buffer" and entry.leaf.kind != "value" and entry.items:
+            divided.setdefault(_scope(entry), []).extend(entry.items)
+        elif rank == 0 or entry.leaf.kind == "sharded":
+            share += entry.items
+    holders = division.holders if division else {}
+    return share + [item for scope, items in divided.items() for item in _part_for(items, holders[scope], rank)]
+
+
+def _part_for(items: Sequence[Item], ranks: Iterable[int], rank: int) -> list[Item]:
+    """Largest first, each item goes to the rank that has least so far."""
+    loads, own = [(0, each) for each in ranks], []
+    for item in sorted(items, key=lambda item: -item.nbytes):
+        load, taker = loads[0]
+        heapq.heapreplace(loads, (load + item.nbytes, taker))
+        if taker == rank:
+            own.append(item)
+    return own
+
+
+# Writing
+
+
+class _Write(NamedTuple):
+    phases: Phases
+    directory: Directory
+    step: int
+    items: Sequence[Item]
+
+    def as_step(self, last_kept: int | None, keep: int | None) -> None:
+        folder = self._commit(last_kept)
+        self.phases.on_main(lambda: self.directory.prune(folder, keep))
+
+    def as_refused(self) -> Path:
+        folder = self._commit(None)
+        return self.phases.on_main(lambda: self.directory.keep_only_refused(folder))
+
+    def _commit(self, last_kept: int | None) -> StepFolder:
+        """If it fails, the unfinished files are deleted."""
+        phases, directory = self.phases, self.directory
+        folder = phases.on_main(lambda: directory.begin(self.step, is_refused=last_kept is None))
+        path = directory.path / folder.name
+        try:
+            parts = phases.collect(phases.on_all(lambda: dcp.write_part(path, phases.rank, self.items)))
+            return phases.on_main(lambda: directory.commit(folder, dcp.write_metadata(path, parts), last_kept))
+        except Exception as error:
+            all_have_stopped = not isinstance(error, PeerError) or error.recoverable
+            if phases.rank == 0 and all_have_stopped:
+                directory.discard(folder)
+            raise
+
+
+def _in_a_thread(write: Callable[[], None]) -> Future[None]:
+    """Python waits for the thread at exit."""
+    future: Future[None] = Future()
+    threading.Thread(target=run_into, args=(future, write), name="checkpoint-writer", daemon=False).start()
+    return future
+
+
+def _untouched(steps: Sequence[int]) -> str:
+    if len(steps) < 2:
+        return "".join(f"Step {step} is untouched. " for step in steps)
+    *earlier, last = steps if len(steps) <= 5 else ["...", *steps[-4:]]
+    return f"Steps {', '.join(map(str, earlier))} and {last} are untouched. "
+
+
+def _identity(key: str, chunk: Chunk) -> tuple[object, ...]:
+    return key, chunk.offsets, chunk.values.shape, chunk.values.dtype

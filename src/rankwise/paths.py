@@ -1,0 +1,24 @@
+"""Paths as users pass them."""
+
+import os
+import re
+from pathlib import Path
+
+# `Path` turns the two slashes of a URL into one, and may have put a folder before it.
+_URL = re.compile(r"^[a-z]\w+:/|/(s3a?|gc?s|r2|az|abfss?|oss|hdfs|hf|https?):/", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?")
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`. Refuse what would quietly make a folder that is called `s3:` or `$SCRATCH`, unless that exists."""
+    local = Path(os.path.expanduser(path))
+    existing = next((each for each in (local, *local.parents) if os.path.lexists(each)), local)
+    text, length = os.fspath(local), len(os.fspath(existing)) if existing.parts else 0
+    if "://" in os.fspath(path) or any(url.end() > length + 1 for url in _URL.finditer(f"{text}/")):
+        raise ValueError(f"{path} is a URL, but rankwise writes files. Use a mounted folder, and copy from there.")
+    if variable := _VARIABLE.search(text, length):
+        raise ValueError(
+            f"{path} holds the variable {variable[0]}, which nothing has expanded. Pass os.path.expandvars(path), and "
+            "make sure that the variable is set."
+        )
+    return local
