@@ -35,6 +35,8 @@ def measure_checkpoints(megabytes, is_sharded, folder):
     rw.Checkpoints(folder / "warm", {"model": {"w": torch.ones(1)}}, background=False).save(0)
     checkpoints, group = rw.Checkpoints(folder / "ours", {"model": state}, keep=1), dist.new_group()
 
+    checkpoints.__enter__()  # Only inside its block does it write in the background.
+
     def save_and_wait():
         checkpoints.save(0)
         checkpoints.wait()

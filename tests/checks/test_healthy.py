@@ -52,7 +52,8 @@ def wrapped(net, draw, kind):
     mesh = init_device_mesh(rw.device().type, (size // 2, 2) if size == 4 else (1, size), mesh_dim_names=("dp", "tp"))
     if kind == "tensor parallel" and RUNS_FSDP:
         plan = {"1": ColwiseParallel(), "2": RowwiseParallel()}
-        return fully_shard(parallelize_module(net, mesh["tp"], plan), mesh=mesh["dp"]), mesh["dp"].get_group()
+        parallelize_module(net, mesh["tp"], plan, src_data_rank=None)
+        return fully_shard(net, mesh=mesh["dp"]), mesh["dp"].get_group()
     if RUNS_FSDP and kind not in ("ZeRO", "masters") and not list(net.buffers()) and draw.random() < 0.6:
         return fully_shard(net, mesh=mesh if size == 4 else mesh["tp"]), None
     if kind == "plain":
