@@ -604,6 +604,11 @@ def times_changed(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """It is the same for a tensor's views, also if there is no memory."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def is_zero(optimizer: object) -> bool:
     """Whether it is a ZeroRedundancyOptimizer, without the import."""
     return isinstance(optimizer, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))

@@ -21,7 +21,8 @@ class Job:
     def __init__(self, folder, **options):
         self.model = torch.nn.Linear(2, 1)
         self.optimizer = torch.optim.SGD(self.model.parameters())
-        self.checkpoints = rw.Checkpoints(folder, {"model": self.model, "optimizer": self.optimizer}, **options)
+        self.state = {"model": self.model, "optimizer": self.optimizer}
+        self.checkpoints = rw.Checkpoints(folder, self.state, **options)
         self.save(value=0)
 
     def save(self, *steps, value=None, to=None):
@@ -106,18 +107,42 @@ def test_the_best_models_directory_needs_no_restore_and_loses_no_other_runs_mode
     assert run("last", "restore", "best.save(12)") == "[12]"
     assert run("last", "restore", "best.save(20)") == "[20]"
     assert "overwrite" in run("other", "forget", "best.save(30)")
-    assert run("other", "restore", "best.save(30)") == "[30]"
-    assert sorted(path.name[-2:] for path in jobs.folder.glob("best/set-aside-*/*")) == ["05", "15", "20"]
+    assert run("other", "restore", "last.save(25)") == "[20]"
+    assert run("other", "restore", "best.save(30)", "last.save(40)") == "[30]"
+    assert run("other", "restore", "best.save(50)") == "[50]"  # Only this one prunes: step 30 is its own past.
+    assert sorted(path.name[-2:] for path in jobs.folder.glob("best/set-aside-*/*")) == ["05", "12", "15", "20"]
 
 
 @pytest.mark.ranks(1)
 def test_a_warm_start_does_not_excuse_a_forgotten_restore(tmp_path):
-    rw.Checkpoints(tmp_path / "pretrained", {"model": Job(tmp_path / "run").save(100).model}).save(1)
-    job = Job(tmp_path / "run")
-    with rw.Checkpoints(tmp_path / "pretrained", {"model": job.model}) as pretrained:
-        pretrained.restore()
+    def fine_tune(names, folder, step):
+        job = Job(tmp_path / "unused")
+        state = {name: getattr(job, name) for name in names}
+        warm_start = rw.Checkpoints(tmp_path / "-".join(names), state)
+        warm_start.restore()
+        job.save(step, to=rw.Checkpoints(tmp_path / folder, state if folder == "model only" else job.state, keep=1))
+
+    for names in ["model"], ["model", "optimizer"]:
+        job = Job(tmp_path / "unused")
+        job.save(1, to=rw.Checkpoints(tmp_path / "-".join(names), {name: job.state[name] for name in names}))
+        fine_tune(names, f"run-{len(names)}", 100)
         with pytest.raises(rw.RankwiseError, match="overwrite"):
-            job.save(100)
+            fine_tune(names, f"run-{len(names)}", 200)
+    for step in (100, 200):  # It looks just like a best model's directory.
+        fine_tune(["model"], "model only", step)
+    assert value_in(tmp_path / "model only/set-aside-1/step-00000100") == 100
+
+
+@pytest.mark.ranks(1)
+def test_restoring_the_best_model_leaves_the_resumed_runs_random_state(tmp_path):
+    job = Job(tmp_path / "last")
+    job.save(1, to=rw.Checkpoints(tmp_path / "best", {"model": job.model}))
+    torch.rand(1)
+    job.save(2)
+    upcoming = torch.rand(1)
+    job.restore()
+    rw.Checkpoints(tmp_path / "best", {"model": torch.nn.utils.skip_init(torch.nn.Linear, 2, 1)}).restore()
+    assert torch.rand(1) == upcoming
 
 
 @pytest.mark.parametrize("can_rename", [True, False])

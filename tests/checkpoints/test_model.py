@@ -3,6 +3,7 @@
 As a script it runs the sequences. Each job in them is a process of its own, which takes its orders from a pipe.
 """
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -159,8 +160,10 @@ class Model:
 
     def finish(self):
         self.job.end()
-        folders = [each.parent for each in self.folder.glob("**/step-*/rankwise.json")]
-        assert self.left <= {rw.load_checkpoint(each)["model"]["bias"][0].item() for each in folders}
+        for folder in self.folder.glob("**/step-*"):
+            with contextlib.suppress(rw.RankwiseError):  # A kill has left it unfinished.
+                self.left.discard(rw.load_checkpoint(folder)["model"]["bias"][0].item())
+        assert not self.left
 
 
 EVENTS = [*[Model.save] * 5, Model.save_nan, *[Model.kill_in_a_save] * 2, Model.requeue, Model.submit_again]

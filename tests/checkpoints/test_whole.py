@@ -165,6 +165,9 @@ def test_an_optimizer_or_a_loader_that_is_left_out(tmp_path):
             train(parts, folder, stop, state)
         train(program(scheduler=cosine), folder, stop)
         assert train(program(scheduler=cosine), folder, STEPS) == unbroken
+    parts = program(WithMasters, dtype=torch.bfloat16)
+    with refused(r"an optimizer \(Adam\)"):
+        train(parts, tmp_path / "copies", 3, {"model": parts["model"], "loader": parts["loader"]})
     parts = program()
     with rw.allow("incomplete-state"):
         weights = train(parts, tmp_path / "allowed", 3, {"model": parts["model"]})
@@ -203,9 +206,9 @@ def test_what_only_looks_left_out(tmp_path):
         dropped.itself = dropped
         with torch.no_grad():
             next(iter(validation))
-        return [*whole_epochs]
+        return [*whole_epochs], example.step or next(iter(example))
 
-    validation, whole_epochs = (rw.TrainLoader(range(9), 1) for _ in range(2))
+    validation, whole_epochs, example = (rw.TrainLoader(range(9), 1) for _ in range(3))
     by_hand = {}
     both = types.SimpleNamespace(parts=parts, load_state_dict=None)
     both.state_dict = lambda: copy.deepcopy({name: each.state_dict() for name, each in parts.items()})
@@ -249,6 +252,7 @@ def test_edited_settings_are_refused_before_anything_is_loaded(tmp_path):
             ((adamw(), cosine), (adamw(lr=0.1), cosine), r"lr +was 0.01, and is now 0.1\nChange"),
             ((adamw(),), (adamw(betas=(0.9, 0.95)),), r"betas +was \[0.9, 0.999\], and is now \[0.9, 0.95\]"),
             ((adamw(),), (adamw(weight_decay=0),), "weight_decay"),
+            (*((lambda each, lr=lr: torch.optim.Adagrad([{"params": each, "lr": lr}]),) for lr in (0.2, 0.5)), "lr"),
             (
                 (adamw(), cosine),
                 (adamw(), lambda each: cosine(each, 16)),
@@ -308,6 +312,11 @@ def test_settings_that_move_in_a_run_are_no_edits(tmp_path):
     ):
         assert_resumes_exactly(lambda scheduler=scheduler: program(adamw(), scheduler), tmp_path / str(number))
     assert_resumes_exactly(program, tmp_path / "by hand", each_step=by_hand)
+    for folder, stop in ("replaced", 1), ("replaced", 2):  # The run puts a new optimizer in the place of the first.
+        with rw.Checkpoints(tmp_path / folder, parts := program()) as checkpoints:
+            assert (checkpoints.restore(), parts["optimizer"].param_groups[0]["lr"]) == [(0, 0.01), (1, 0.5)][stop - 1]
+            parts["optimizer"] = torch.optim.Adam(parts["model"].parameters(), 0.5)
+            checkpoints.save(stop)
     train(program(adamw(foreach=True)), tmp_path / "kernel", 1)
     train(program(adamw(foreach=False, lr=torch.tensor(0.01))), tmp_path / "kernel", 1)
 
@@ -317,6 +326,14 @@ def test_settings_that_move_in_a_run_are_no_edits(tmp_path):
     by_hand(parts)
     rw.Checkpoints(tmp_path / "late", parts).save(1)
     assert rw.Checkpoints(tmp_path / "late", program()).restore() == 1
+
+
+@pytest.mark.ranks(2)
+def test_a_restore_that_fails_on_one_rank_leaves_the_job_usable(tmp_path):
+    rw.Checkpoints(tmp_path, {}, per_rank={"own": nn.Linear(1, 1)}).save(1)
+    with refused("does not fit this program"):
+        rw.Checkpoints(tmp_path, {}, per_rank={"own": nn.Linear(1, 1 + rw.rank())}).restore()
+    assert rw.all_reduce(1) == 2
 
 
 # Whatever saves also restores, in place
@@ -343,12 +360,14 @@ def test_arrays_generators_and_containers_are_restored_in_place(tmp_path):
     first["array"] += 1
     first["halves"][1][:] = 2
     first["seen"][0]["ids"].add(7)
+    first["recent"], second["recent"] = collections.deque(range(5), 3), (recent := collections.deque(maxlen=3))
     rw.Checkpoints(tmp_path, {}, per_rank={"own": first}).save(1)
     own = dict(second, all=[*second["all"]], seen=second["seen"][0]["ids"])
     for restored in (second, empty):
         rw.Checkpoints(tmp_path, {}, per_rank={"own": restored}).restore()
     assert (own["array"].sum(), own["halves"][0].base.tolist(), own["seen"]) == (6, [0, 0, 2, 2], {7})
     assert second["array"] is own["array"]
+    assert repr(recent) == repr(empty["recent"]) == "deque([2, 3, 4], maxlen=3)"
     assert draws(own["all"]) == draws(empty["all"]) == draws(first["all"])
 
 
@@ -403,6 +422,23 @@ def test_a_metrics_states_are_saved_and_an_empty_state_dict_is_no_fault(tmp_path
     update(second, rw.shard(range(9))[2:])
     assert computed(second) == computed(unbroken)
     assert computed(second)[0] == 36
+
+
+@pytest.mark.ranks(1)
+def test_metrics_that_wrap_others(tmp_path):
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def results(state, numbers):
+        return [[each.update(number), str(each.compute())] for number in numbers for each in state.values()]
+
+    first, second = (
+        {"extremes": torchmetrics.MinMaxMetric(torchmetrics.MeanMetric()), "recent": torchmetrics.RunningMean(3)}
+        for _ in range(2)
+    )
+    results(first, [9, 1, 2, 3])
+    rw.Checkpoints(tmp_path, first).save(1)
+    rw.Checkpoints(tmp_path, second).restore()
+    assert results(second, [4, 5]) == results(first, [4, 5])
 
 
 @pytest.mark.slow

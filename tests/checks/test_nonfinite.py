@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import rankwise as rw
+from rankwise.checks import finite
 
 
 class Net(nn.Module):
@@ -104,6 +105,19 @@ def test_copies_of_weights_count_too(tmp_path):
             rw.Checkpoints(tmp_path, state).save(1)
     with pytest.raises(rw.NonFiniteError):
         rw.save_checkpoint({key: each.cpu().clone() for key, each in net.state_dict().items()}, tmp_path / "last.pt")
+
+
+class Packed(torch.Tensor):
+    """As a library for quantization makes them: few operations work."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments=(), options=None):
+        raise NotImplementedError
+
+
+def test_a_tensor_that_cannot_be_read_does_not_hide_the_others():
+    packed = torch.Tensor._make_wrapper_subclass(Packed, (2,))
+    assert finite.diverged({"state": {"base": packed, "weight": torch.zeros(1) / 0}}) == 'state["weight"] has NaN'
 
 
 def test_a_save_after_a_crash_does_not_replace_the_file_with_nan(jobs):

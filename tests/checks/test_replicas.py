@@ -99,7 +99,10 @@ def test_drifted_replicas_replace_nothing_and_are_kept_aside(tmp_path):
 def test_a_difference_by_rounding_is_refused_only_on_request(tmp_path):
     model, optimizer = trained()
     weight = model.module[2].weight
-    for tensor in (*model.parameters(), optimizer.state[weight]["momentum_buffer"]):
+    optimizer.state[weight]["momentum_buffer"] *= 1 + rw.rank()
+    with refused("momentum_buffer"):
+        save_step(model, optimizer, tmp_path)
+    for tensor in model.parameters():
         tensor.data *= 1 + 4e-4 * rw.rank()
     for place in PLACES:
         place(model, optimizer, tmp_path)
@@ -110,6 +113,22 @@ def test_a_difference_by_rounding_is_refused_only_on_request(tmp_path):
     for place in PLACES:
         with refused(r"2\.weight\S* differ"):
             place(model, optimizer, tmp_path)
+
+
+@pytest.mark.ranks(2)
+def test_allowing_drift_does_not_allow_other_state_to_differ(tmp_path):
+    model, optimizer = trained("unwrapped")
+    with rw.allow("different-replicas"), refused("seen.*`per_rank`"):
+        rw.Checkpoints(tmp_path, {"model": model, "optimizer": optimizer, "notes": {"seen": rw.rank()}}).save(1)
+
+
+@pytest.mark.ranks(2)
+def test_an_average_of_a_state_dict_may_differ_in_its_statistics(tmp_path):
+    model, _ = trained()
+    first, second = copy.deepcopy(model.state_dict()), {}
+    rw.Checkpoints(tmp_path, {"model": model, "average": first}).save(1)
+    rw.Checkpoints(tmp_path, {"model": model, "average": second}).restore()
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @pytest.mark.ranks(2)

@@ -93,6 +93,27 @@ def test_each_block_is_compared_among_the_ranks_that_hold_it(tmp_path):
 
 
 @pytest.mark.ranks(4)
+def test_meshes_of_one_shape_over_other_ranks_and_copies_of_empty_shards(tmp_path):
+    def state(seed):
+        rw.seed(seed, per_rank=False)
+        models = {name: fully_shard(nn.Linear(4, 3), mesh=mesh[name]) for name in ("outer", "inner")}
+        head = fully_shard(nn.Linear(4, 1), mesh=whole)
+        return models | {
+            "head": head,
+            "masters": torch.optim.SGD([each.detach().clone() for each in head.parameters()]),
+        }
+
+    def values(state):
+        tensors = [*state.pop("masters").param_groups[0]["params"], *nn.ModuleDict(state).parameters()]
+        return [each.to_local().tolist() for each in tensors]
+
+    mesh, whole = mesh_of(2, 2), mesh_of(4)
+    rw.Checkpoints(tmp_path, first := state(0)).save(1)
+    rw.Checkpoints(tmp_path, second := state(1)).restore()
+    assert values(first) == values(second)
+
+
+@pytest.mark.ranks(4)
 def test_a_nan_in_one_shard_is_found(tmp_path):
     rw.seed(0, per_rank=False)
     model = fully_shard(new_net(), mesh=mesh_of(4))

@@ -22,10 +22,16 @@ def test_replicas_and_values():
     run("checks.test_replicas", "checks.test_values", "checks.test_nonfinite")
 
 
-@on_gpus(2, *(pytest.param(size, marks=pytest.mark.thorough) for size in (3, 4)))
-def test_healthy_jobs():
-    seeds = {2: range(10), 3: range(10, 30), 4: range(30, 50)}[rw.world_size()]
-    importlib.import_module("checks.test_healthy").run_jobs(seeds, Path("healthy"))
+@pytest.mark.parametrize("first", [0, *(pytest.param(each, marks=pytest.mark.thorough) for each in (10, 20, 30, 40))])
+def test_healthy_jobs(simulated, first):
+    source = f"""
+        import pathlib, sys, rankwise as rw
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        from checks.test_healthy import run_jobs
+        assert rw.init().device.type == "cuda"
+        run_jobs(range({first}, {first + 10}), pathlib.Path("healthy"))
+    """
+    simulated.output_of(source, 2 + (first + 10) // 20, timeout=400)
 
 
 @on_gpus(2)

@@ -13,24 +13,28 @@ rankwise.rank_3.buffers.KEY        its buffers, where they differ from rank 0's
 import itertools
 import pickle
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from rankwise import world
 from rankwise.checkpoints import dcp, hidden, pickles, state_dicts, trees
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.state_dicts import OURS, Owner, ParameterNames
 from rankwise.checkpoints.trees import Leaf, key_of
-from rankwise.checks import complete, settings
+from rankwise.checks import complete, finite, settings
 from rankwise.checks.digests import pieces
 from rankwise.collectives.structure import Path
 from rankwise.training import models, seeds
 from rankwise.wrappers import unwrap
 
 INDEX = f"{OURS}.index"
+
+Role = Literal["weight", "moment", "buffer", "other"]
+"""A moment is part of an optimizer's state dict. A buffer is whatever may differ between the ranks."""
 
 
 class Shared(NamedTuple):
@@ -39,8 +43,7 @@ class Shared(NamedTuple):
     name: str
     """As messages show it."""
     leaf: Leaf
-    role: str
-    """It is "weight" in a module or an optimizer, "buffer" if it may differ between the ranks, and else "other"."""
+    role: Role
     items: list[Item]
     """All of it that this rank could write."""
 
@@ -81,15 +84,16 @@ def part_name(part: Owner) -> str:
     return key_of((part.root, *part.path))
 
 
-def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, size: int) -> Capture:
-    """It raises for whatever cannot be saved, or could not be loaded."""
+def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], first: Mapping[str, settings.Record]) -> Capture:
+    """It raises for whatever cannot be saved, or could not be loaded. `first` has the settings of both."""
+    rank, size = world.rank(), world.world_size()
     # This may communicate, so it comes before whatever can fail on one rank alone.
     orders = {name: order for name in sorted(state, key=str) if (order := models.bucket_order(state[name]))}
     owners = state_dicts.owners_in(state, per_rank)
     names, elsewhere = state_dicts.parameter_names(owners), frozenset(id(each.value) for each in owners)
     index: dict[str, Any] = {"world_size": size, "state": {}, "parts": {}, "bucket_orders": orders}
     own_index: dict[str, Any] = {"random": seeds.capture(), "per_rank": {}, "parts": {}}
-    index["settings"], own_index["settings"] = settings.record(state, "state"), settings.record(per_rank, "per_rank")
+    index["settings"], own_index["settings"] = first["state"], first["per_rank"]
     index["added_groups"] = {name: added for name in state if (added := _added_groups(state[name], names))}
     leaves: dict[str, Leaf] = {}
     found: list[tuple[Owner, list[str]]] = []
@@ -113,13 +117,12 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, si
         add(part)
 
     ignored = {(owner.path, path) for owner, path in state_dicts.ignored_paths([*owners, *parts], names)}
+    buffers = {each.path: state_dicts.buffer_names(each.value) for each in owners if isinstance(each.value, Module)}
     shared, own_items = {}, [_index(own_path(rank, "index"), own_index)]
     if rank == 0:
         own_items.append(_index((OURS, "index"), index))
     for owner, keys in found:
-        may_differ: set[Path] = {(name,) for name in state_dicts.buffer_names(owner.value)}
-        may_differ |= {path for owners_path, path in ignored if owners_path == owner.path}
-        has_weights = isinstance(owner.value, Module | Optimizer | hidden.OwnParameters)
+        may_differ = {path for owners_path, path in ignored if owners_path == owner.path}
         for key in keys:
             leaf = leaves[key]
             path = leaf.path[len(stored_path(owner, rank)) :]
@@ -127,11 +130,24 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], rank: int, si
             if owner.is_own:
                 own_items += items
             else:
-                is_buffer = leaf.kind == "tensor" and (path[:1] in may_differ or path[:2] in may_differ)
-                role = "buffer" if is_buffer else "weight" if has_weights else "other"
+                is_buffer = path[:1] in may_differ or path[:2] in may_differ or _is_buffer(owner, path, buffers)
+                role = "buffer" if is_buffer and leaf.kind == "tensor" else _role_of(owner.value)
                 shared[key] = Shared(owner.where(*path), leaf, role, items)
     only_weights = frozenset(each.where() for each in parts if isinstance(each.value, hidden.OwnParameters))
     return Capture(shared, own_items, contents, only_weights, _addresses(leaves))
+
+
+def _role_of(owner: Any) -> Role:
+    is_model = isinstance(owner, Module | hidden.OwnParameters)
+    return "weight" if is_model else "moment" if isinstance(owner, Optimizer) else "other"
+
+
+def _is_buffer(owner: Owner, path: Path, buffers: Mapping[Path, set[str]]) -> bool:
+    """A class that keeps an average of a model's state dict has copies of the buffers, under the same names."""
+    if owner.path in buffers:
+        return len(path) == 1 and path[0] in buffers[owner.path]
+    name = str(path[-1]).removeprefix("module.") if path else ""
+    return name.endswith(finite.STATISTICS) and any(name in names for names in buffers.values())
 
 
 def _flatten(

@@ -44,6 +44,18 @@ class Item(NamedTuple):
     def nbytes(self) -> int:
         return len(self.content) if isinstance(self.content, bytes) else self.content.values.nbytes
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Which block it is, as plain data."""
+        if isinstance(self.content, bytes):
+            return (self.key,)
+        return (
+            self.key,
+            tuple(map(int, self.content.offsets)),
+            tuple(self.content.values.shape),
+            str(self.content.values.dtype),
+        )
+
 
 class Block(NamedTuple):
     """Where an item is stored, and which part of its tensor it is."""

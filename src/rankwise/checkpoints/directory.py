@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rankwise.checkpoints import folders
 from rankwise.checkpoints.folders import Checksum, Manifest, StepFolder
@@ -14,8 +14,6 @@ from rankwise.launchers.attempts import attempt_of, follows
 from rankwise.log import notify
 from rankwise.messages import summarize
 
-Elsewhere = Literal["resumed", "started"] | None
-"""What the job has done with another directory, which is the one that it resumes from."""
 Newest = tuple[int, Manifest] | None
 """The last step of a history, if it has one."""
 
@@ -27,23 +25,45 @@ class Bookmark(NamedTuple):
     """The last that it has restored or saved. -1 if it has found none."""
     newest: Newest
     """The directory's newest step at that time. If that changes, another job has saved."""
+    writers: tuple[str, ...]
+    """Those of that step, and this start of the job."""
     started_from: int | None = None
     """The step that was passed to `restore` before the first save."""
     has_saved: bool = False
 
 
+class Elsewhere(NamedTuple):
+    """The job has not restored from this directory, but from others. So this one may be its best model's."""
+
+    bookmarks: Sequence[Bookmark]
+    is_certain: bool
+    """False if this may as well be a run's own directory, and the others only its warm start."""
+
+
 def last_step_to_keep(
-    step: int, bookmark: Bookmark | None, newest: Newest, elsewhere: Elsewhere, *, may_overwrite: bool
+    step: int,
+    bookmark: Bookmark | None,
+    found: Sequence[StepFolder],
+    elsewhere: Elsewhere | None,
+    *,
+    may_overwrite: bool,
 ) -> int | None:
     """The steps up to this one stay in the history when `step` is saved. None if that would overwrite another run."""
+    newest = _newest(found)
     if newest is None:
         return step
     if bookmark and bookmark.newest == newest:
         return bookmark.step if bookmark.step <= step else step - 1
-    if (
-        bookmark is None and elsewhere
-    ):  # Such as the best model's. If the job has started anew, no step here is its own.
-        return step - 1 if elsewhere == "resumed" else -1
+    if bookmark is None and elsewhere:
+        writers = {name for each in elsewhere.bookmarks for name in each.writers}
+        own = [
+            each.step
+            for each in folders.history(found)
+            if each.manifest and writers.intersection(each.manifest.writers)
+        ]
+        if own or elsewhere.is_certain:
+            resumed_at = max(each.step for each in elsewhere.bookmarks)
+            return max((each for each in own if each < step and each <= resumed_at), default=-1)
     return step if may_overwrite else None
 
 
@@ -54,6 +74,8 @@ class Directory:
         self.path, self.lease = path, Lease(path)
         self.bookmark: Bookmark | None = None
         self._found: list[StepFolder] = []
+        self._name = os.urandom(6).hex()
+        self._writers: tuple[str, ...] = ()  # Those of the step that is being saved.
 
     # Reading
 
@@ -68,18 +90,24 @@ class Directory:
             step = None
         return [each for each in folders.history(self._found) if step in (None, each.step)], step
 
-    def note_restored(self, found: int, asked: int | None) -> None:
-        earlier = self.bookmark if self.bookmark and self.bookmark.has_saved else Bookmark(found, None, asked)
-        self.bookmark = earlier._replace(step=found, newest=_newest(self._found))
+    def note_restored(self, found: int | None, asked: int | None) -> None:
+        earlier = self.bookmark if self.bookmark and self.bookmark.has_saved else Bookmark(-1, None, (), asked)
+        manifests = (each.manifest for each in folders.history(self._found) if each.step == found and each.manifest)
+        writers = tuple(dict.fromkeys([*next((each.writers for each in manifests), ()), self._name]))
+        self.bookmark = earlier._replace(
+            step=-1 if found is None else found, newest=_newest(self._found), writers=writers
+        )
 
     # Writing
 
-    def claim(self, step: int, elsewhere: Elsewhere, *, may_overwrite: bool) -> int | None:
+    def claim(self, step: int, elsewhere: Elsewhere | None, *, may_overwrite: bool) -> int | None:
         """Become the writer, and return `last_step_to_keep`."""
         if not self.lease.is_held():
             self.lease.take()
             self._found = folders.scan(self.path)
-        return last_step_to_keep(step, self.bookmark, _newest(self._found), elsewhere, may_overwrite=may_overwrite)
+        beside = (each.writers[-1] for each in elsewhere.bookmarks) if elsewhere else ()
+        self._writers = self.bookmark.writers if self.bookmark else (*beside, self._name)
+        return last_step_to_keep(step, self.bookmark, self._found, elsewhere, may_overwrite=may_overwrite)
 
     def whole_steps(self) -> list[int]:
         return sorted({each.step for each in folders.history(self._found) if each.manifest})
@@ -100,11 +128,15 @@ class Directory:
         if last_kept is not None and any(each.step > last_kept for each in folders.history(self._found)):
             rollbacks += (last_kept,)
         started_from = self.bookmark and self.bookmark.started_from
-        folder = folder._replace(manifest=Manifest(files, rollbacks, attempt_of(os.environ), started_from))
+        folder = folder._replace(
+            manifest=Manifest(files, rollbacks, attempt_of(os.environ), started_from, self._writers)
+        )
         assert folder.manifest is not None
         folders.commit(self.path / folder.name, folder.manifest)
         if last_kept is not None:
-            self.bookmark = Bookmark(folder.step, (folder.step, folder.manifest), started_from, has_saved=True)
+            self.bookmark = Bookmark(
+                folder.step, (folder.step, folder.manifest), self._writers, started_from, has_saved=True
+            )
             self._found = sorted([folder, *self._found], key=lambda each: (each.step, each.generation), reverse=True)
         return folder
 

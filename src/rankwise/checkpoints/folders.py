@@ -50,6 +50,8 @@ class Manifest(NamedTuple):
     """The attempt that has written it."""
     started_from: int | None
     """The step that this attempt had passed to `restore` before it saved."""
+    writers: tuple[str, ...]
+    """A random name for each start of the job that the step goes back to."""
 
 
 class StepFolder(NamedTuple):
@@ -100,7 +102,13 @@ def read_manifest(folder: Path) -> Manifest:
         if METADATA not in files or not all(map(_DATA.fullmatch, files)):
             raise ValueError
         attempt = {kind: (str(name), int(count)) for kind, (name, count) in fields.get("attempt", {}).items()}
-        return Manifest(files, tuple(map(int, fields.get("rollbacks", ()))), attempt, fields.get("started_from"))
+        return Manifest(
+            files,
+            tuple(map(int, fields.get("rollbacks", ()))),
+            attempt,
+            fields.get("started_from"),
+            tuple(map(str, fields.get("writers", ()))),
+        )
     except FileNotFoundError as error:
         raise DamagedError(f"{error.filename} is missing") from None
     except (ValueError, LookupError, TypeError, AttributeError):

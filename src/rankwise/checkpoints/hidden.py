@@ -14,6 +14,8 @@ from rankwise.checks import complete
 from rankwise.collectives.structure import Field
 from rankwise.wrappers import unwrap
 
+_KEPT_BY_WRAPPERS = ("min_val", "max_val", "_num_vals_seen")  # MinMaxMetric and Running do not declare these as states.
+
 
 class OwnParameters:
     """Tensors that an optimizer steps and no module of the state has, such as the float32 copies of a model's."""
@@ -36,7 +38,8 @@ class MetricStates:
         self._metric = metric
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self._metric.update_count, "states": self._metric.metric_state}
+        other = {name: value for name, value in vars(self._metric).items() if name in _KEPT_BY_WRAPPERS}
+        return {"updates": self._metric.update_count, "states": self._metric.metric_state, "other": other}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._metric.reset()
@@ -44,6 +47,7 @@ class MetricStates:
             value, device = saved["states"][name], self._metric.device
             setattr(self._metric, name, value if isinstance(value, list) else value.to(device))
         self._metric._update_count = saved["updates"]
+        vars(self._metric).update(saved["other"])
 
     def merged(self, by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
         """The state dicts of any number of ranks as one. None if no rank could stand for several, as with a mean."""
@@ -57,7 +61,11 @@ class MetricStates:
                 states[name] = reduce(torch.stack(values))
             else:
                 return None
-        return {"updates": sum(each["updates"] for each in by_rank), "states": states}
+        return {
+            "updates": sum(each["updates"] for each in by_rank),
+            "states": states,
+            "other": by_rank[0]["other"] if by_rank else {},
+        }
 
 
 def parts_of(owners: Sequence[Owner], names: ParameterNames, saved: Collection[int] | None = None) -> Iterator[Owner]:

@@ -24,7 +24,7 @@ from rankwise.checkpoints.capture import Capture, capture
 from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere
 from rankwise.checkpoints.files import creating
 from rankwise.checkpoints.phases import Phases
-from rankwise.checkpoints.restore import report_skipped, restore
+from rankwise.checkpoints.restore import Program, report_skipped, restore
 from rankwise.checkpoints.save import Copies, Refusal, Save, compare_ranks
 from rankwise.checks import complete, settings
 from rankwise.collectives.groups import run
@@ -46,8 +46,8 @@ class _Use(NamedTuple):
 
 
 _last_uses: dict[tuple[Path, frozenset[str]], _Use] = {}
-_resumed: weakref.WeakKeyDictionary[object, tuple[Path, bool]] = weakref.WeakKeyDictionary()
-"""Each `Checkpoints` that has restored, and its optimizers: the directory, and whether it had a step."""
+_resumed: weakref.WeakKeyDictionary[object, Directory] = weakref.WeakKeyDictionary()
+"""The directory of each `Checkpoints` that has restored, and of its optimizers."""
 
 
 class Checkpoints:
@@ -89,8 +89,8 @@ class Checkpoints:
         self._directory = Directory(_checked_directory(directory))
         self._state, self._per_rank = state, {} if per_rank is None else per_rank
         state_dicts.owners_in(self._state, self._per_rank)
-        settings.record(self._state, "state")  # Before a step can change them.
-        settings.record(self._per_rank, "per_rank")
+        self._settings: dict[str, settings.Record] = {"state": {}, "per_rank": {}}
+        self._note_settings()
         self._keep = None if keep is None else _whole_number(keep, "keep", least=1)
         self._background, self._open_blocks = background, 0
         self._copies = Copies()
@@ -192,7 +192,8 @@ class Checkpoints:
         """
         step = None if step is None else _whole_number(step, "step", least=0)
         phases, checks_off = self._begin(f"Checkpoints.restore({'' if step is None else step})")
-        outcome = restore(phases, checks_off, self._directory, step, self._state, self._per_rank)
+        program = Program(self._state, self._per_rank, checks_off, takes_random=not self._follows_another_restore())
+        outcome = restore(phases, self._directory, step, program)
         self._damaged = self._damaged.union(outcome.skipped) - {outcome.step}
         report_skipped(outcome, self._directory.path)
         if not self._is_state_checked:  # Better now than at the first save, hours later.
@@ -200,10 +201,10 @@ class Checkpoints:
             if isinstance(verdict, Refusal):
                 raise verdict.with_lines()
             self._is_state_checked = True
-        self._directory.note_restored(-1 if outcome.step is None else outcome.step, step)
+        self._directory.note_restored(outcome.step, step)
         self._note_use()
         for each in (self, *self._values(Optimizer)):
-            _resumed[each] = self._directory.path, outcome.step is not None
+            _resumed[each] = self._directory
         if not self._has_saved:
             self._unjudged = outcome.step or 0, complete.begin()
         return outcome.step or 0
@@ -220,7 +221,13 @@ class Checkpoints:
         return phases, checks_off
 
     def _capture(self) -> Capture:
-        return capture(self._state, self._per_rank, world.rank(), world.world_size())
+        self._note_settings()
+        return capture(self._state, self._per_rank, self._settings)
+
+    def _note_settings(self) -> None:
+        """The first under each name count, as the next start has those, even if the run replaces its optimizer."""
+        for root, state in ("state", self._state), ("per_rank", self._per_rank):
+            self._settings[root] = settings.record(state, root) | self._settings[root]
 
     def _values(self, kind: type[Any] = object) -> list[Any]:
         return [each for each in (*self._state.values(), *self._per_rank.values()) if isinstance(each, kind)]
@@ -235,12 +242,23 @@ class Checkpoints:
         owners = [value for each in _resumed if isinstance(each, Checkpoints) for value in each._values()]
         return phases.first(lambda: complete.left_out(owners, captured.addresses, before))
 
-    def _elsewhere(self) -> Elsewhere:
+    def _others(self) -> dict[object, Bookmark]:
+        """What the job has restored from other directories."""
+        pairs = _resumed.items()
+        return {key: each.bookmark for key, each in pairs if each.bookmark and each.path != self._directory.path}
+
+    def _elsewhere(self) -> Elsewhere | None:
         """With an optimizer that nothing has restored, this is a run's own directory, and not the best model's."""
-        others = {each: had_step for each, (path, had_step) in _resumed.items() if path != self._directory.path}
-        if not others or any(each not in others for each in self._values(Optimizer)):
+        others, optimizers = self._others(), self._values(Optimizer)
+        if not others or any(each not in others for each in optimizers):
             return None
-        return "resumed" if any(others.values()) else "started"
+        has_open_block = any(isinstance(each, Checkpoints) and each._open_blocks for each in others)
+        return Elsewhere([*others.values()], is_certain=has_open_block or not optimizers)
+
+    def _follows_another_restore(self) -> bool:
+        """Whether this is such as a teacher or the best model, whose random state would undo the resumed run's."""
+        is_resumed = any(isinstance(key, Optimizer) and each.step >= 0 for key, each in self._others().items())
+        return is_resumed and not self._values(Optimizer)
 
     def _note_use(self) -> None:
         modules = [weakref.ref(unwrap(each)) for each in self._values(Module)]

@@ -32,6 +32,16 @@ from rankwise.messages import MOST_ROWS
 from rankwise.training import models, seeds
 
 
+class Program(NamedTuple):
+    """What a step is loaded into."""
+
+    state: Mapping[str, Any]
+    per_rank: Mapping[str, Any]
+    allowed: Collection[str]
+    takes_random: bool
+    """Whether its random state is restored too."""
+
+
 class Outcome(NamedTuple):
     """It is the same on all ranks."""
 
@@ -41,24 +51,20 @@ class Outcome(NamedTuple):
     """The newer steps, each with what is wrong with it."""
 
 
-def restore(
-    phases: Phases,
-    allowed: Collection[str],
-    directory: Directory,
-    asked: int | None,
-    state: Mapping[str, Any],
-    per_rank: Mapping[str, Any],
-) -> Outcome:
+def restore(phases: Phases, directory: Directory, asked: int | None, program: Program) -> Outcome:
     """If a writer prunes the chosen step meanwhile, it quietly begins again."""
     while True:
         candidates, step = phases.on_main(lambda: directory.candidates(asked))
         if step is not None and not candidates:
-            raise FileNotFoundError(f"{directory.path} has no checkpoint of step {step}.")
+            raise FileNotFoundError(
+                f"{directory.path} has no checkpoint of step {step}. To go back to a step that a rollback has left, "
+                "pass its set-aside folder as the directory."
+            )
         skipped: dict[int, str] = {}
         for folder in candidates:
             try:
-                damage = folder.damage or _verify_and_load(phases, allowed, directory.path, folder, state, per_rank)
-            except (OSError, DamagedError, PeerError) as error:
+                damage = folder.damage or _verify_and_load(phases, directory.path, folder, program)
+            except Exception as error:  # If one rank has raised, all have.
                 if (isinstance(error, PeerError) and not error.recoverable) or not _is_gone(phases, directory, folder):
                     raise
                 break
@@ -90,14 +96,7 @@ def _is_gone(phases: Phases, directory: Directory, folder: StepFolder) -> bool:
     return manifest is not None and not phases.on_main(lambda: folders.still_has(path, manifest))
 
 
-def _verify_and_load(
-    phases: Phases,
-    allowed: Collection[str],
-    directory: FilePath,
-    folder: StepFolder,
-    state: Mapping[str, Any],
-    per_rank: Mapping[str, Any],
-) -> str | None:
+def _verify_and_load(phases: Phases, directory: FilePath, folder: StepFolder, program: Program) -> str | None:
     """Returns the damage, if the step has any. The ranks divide the files among them to verify them."""
     assert folder.manifest is not None
     reader, share = (
@@ -116,7 +115,7 @@ def _verify_and_load(
     with contextlib.closing(reader), contextlib.ExitStack() as undo:
         if damage := phases.first(find_damage):
             return damage
-        restoration = phases.on_all(lambda: _Restoration(reader, state, per_rank, allowed, undo))
+        restoration = phases.on_all(lambda: _Restoration(reader, program, undo))
         phases.on_all(lambda: restoration.apply(folder.step))
         undo.pop_all()
     restoration.restore_buckets()
@@ -134,14 +133,8 @@ class _Saved(NamedTuple):
 class _Restoration:
     """Making it checks that the checkpoint fits, and changes only what `undo` takes back. `apply` then loads it."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        state: Mapping[str, Any],
-        per_rank: Mapping[str, Any],
-        allowed: Collection[str],
-        undo: contextlib.ExitStack,
-    ) -> None:
+    def __init__(self, reader: Reader, program: Program, undo: contextlib.ExitStack) -> None:
+        state, per_rank, allowed, self._takes_random = program
         self._reader, self._rank, self._allowed, self._state = reader, world.rank(), allowed, [state, per_rank]
         self._index = read_index(reader)
         self._saved_size = self._index["world_size"]
@@ -194,6 +187,8 @@ class _Restoration:
         for metric, states in self._metrics:
             metric.load_state_dict(states)
         settings.apply(self._edits, self._state)
+        if not self._takes_random:
+            return
         if self._has_own_part:
             seeds.restore(self._own_index["random"])
         else:  # A new rank. Its streams depend on the checkpoint, so that the resumed run can be repeated.
@@ -220,7 +215,10 @@ class _Restoration:
             if (new := [name for name in state if name not in records]) and "incomplete-state" not in self._allowed:
                 what = f"it lacks {name_path((new[0],), root)}"
                 raise self._misfit(what, way_out("incomplete-state", "that should start afresh"))
-            self._require_same_keys([name for name in state if name in records], records, root, ())
+            if extra := [name for name in records if name not in state]:
+                raise self._misfit(
+                    f"it also has {name_path((extra[0],), root)}. Put that in the state before restore()"
+                )
             owners = (each for each in self._owners if each.root == root and each.path[0] in records)
             yield from (_Saved(owner, **records[owner.path[0]]) for owner in owners)
 

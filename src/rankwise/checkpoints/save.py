@@ -1,18 +1,19 @@
 """One save: check that the state is good and may be written, copy this rank's share, and write the copies."""
 
 import heapq
+import math
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from rankwise import runtime, world
 from rankwise.allowed import way_out
 from rankwise.checkpoints import dcp
-from rankwise.checkpoints.capture import Capture, Shared, as_own_buffer
+from rankwise.checkpoints.capture import Capture, Role, Shared, as_own_buffer
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.directory import Directory, Elsewhere
 from rankwise.checkpoints.folders import StepFolder
@@ -31,6 +32,7 @@ from rankwise.monitor.threads import call_site
 from rankwise.timeouts import run_into
 
 _PER_RANK = "`state` must be the same on all ranks. Put what differs between them in `per_rank`."
+_OWN_MODEL = f"{replicas.ADVICE}\nIf each rank has a model of its own, put it in `per_rank`."
 
 
 class Copies:
@@ -41,7 +43,7 @@ class Copies:
 
     def of(self, items: Sequence[Item]) -> list[Item]:
         """The earlier copies must have been written."""
-        chunks = {_identity(item.key, item.content): item.content for item in items if isinstance(item.content, Chunk)}
+        chunks = {item.identity: item.content for item in items if isinstance(item.content, Chunk)}
         self._memory = {identity: memory for identity, memory in self._memory.items() if identity in chunks}
         with torch.inference_mode(False):  # Or the memory could not be used again outside it.
             for identity, (_, values) in chunks.items():
@@ -56,7 +58,7 @@ class Copies:
     def _copied(self, item: Item) -> Item:
         if isinstance(item.content, bytes):
             return item
-        return item._replace(content=Chunk(item.content.offsets, self._memory[_identity(item.key, item.content)]))
+        return item._replace(content=Chunk(item.content.offsets, self._memory[item.identity]))
 
 
 class Refusal(NamedTuple):
@@ -73,6 +75,7 @@ class Refusal(NamedTuple):
 class Division(NamedTuple):
     """What a rank needs to know of the others to write each thing once."""
 
+    entries: Mapping[Scope, Sequence[Shared]]
     holders: Mapping[Scope, Sequence[int]]
     own_buffers: Sequence[str]
     """The keys of its buffers that differ from rank 0's."""
@@ -88,7 +91,7 @@ class Save(NamedTuple):
     captured: Capture
     copies: Copies
 
-    def start(self, keep: int | None, elsewhere: Elsewhere, left_out: str | None) -> Future[None]:
+    def start(self, keep: int | None, elsewhere: Elsewhere | None, left_out: str | None) -> Future[None]:
         """Returns the write, which runs in a thread. `left_out` says what the state lacks, if anything."""
         may_overwrite = "overwrite" in self.allowed
         last_kept = self.phases.on_main(lambda: self.directory.claim(self.step, elsewhere, may_overwrite=may_overwrite))
@@ -149,49 +152,57 @@ class Save(NamedTuple):
 
 def compare_ranks(phases: Phases, captured: Capture, allowed: Collection[str]) -> Refusal | Division | None:
     """None if the replicas differ, and that is allowed."""
-    shared = captured.shared.values()
+    scopes = _by_scope(captured)
     if world.world_size() == 1:
-        return Division({_scope(each): [0] for each in shared}, [])
+        return Division(scopes, dict.fromkeys(scopes, (0,)), [])
 
-    def compare(role: str, tolerance: float, advice: str) -> replicas.Comparison:
-        return phases.run(
-            lambda call: replicas.compare(call, _blocks(shared, role), tolerance=tolerance, advice=advice)
-        )
+    def compare(role: Role, tolerance: float, advice: str = _OWN_MODEL) -> replicas.Comparison:
+        blocks = {scope: _blocks(entries) for scope, entries in scopes.items() if scope[0] == role}
+        return phases.run(lambda call: replicas.compare(call, blocks, tolerance=tolerance, advice=advice))
 
-    weights = compare(
-        "weight", replicas.ROUNDING, f"{replicas.ADVICE}\nIf each rank has a model of its own, put it in `per_rank`."
-    )
-    if weights.error:
-        return None if "different-replicas" in allowed else Refusal(weights.error, replicas.WAY_OUT)
+    weights = compare("weight", replicas.ROUNDING)
+    # Where gradients are rounded differently, a small moment can differ by much. The weights show whether that matters.
+    moments = weights if weights.error else compare("moment", replicas.ROUNDING if weights.is_exact else math.inf)
+    if moments.error and "different-replicas" not in allowed:
+        return Refusal(moments.error, replicas.WAY_OUT)
+    entries = (each for each in captured.shared.values() if not moments.error or each.role in ("buffer", "other"))
+    texts = {each.name: _describe(each) for each in entries}
     try:
-        phases.run(
-            lambda call: same.require_same_texts(call, {each.name: _describe(each) for each in shared}, _PER_RANK)
-        )
+        phases.run(lambda call: same.require_same_texts(call, texts, _PER_RANK))
     except MismatchError as error:
         return Refusal(error)
+    if moments.error:
+        return None
     # What is computed from weights that differ by rounding, such as their average, differs as they do.
     others = compare("other", 0 if weights.is_exact else replicas.ROUNDING, _PER_RANK)
     if others.error:
         return Refusal(others.error)
-    return Division({**weights.holders, **others.holders}, phases.run(lambda call: _own_buffers(call, captured)))
+    holders = {**weights.holders, **moments.holders, **others.holders}
+    return Division(scopes, holders, phases.run(lambda call: _own_buffers(call, captured)))
 
 
-def _scope(entry: Shared) -> Scope:
-    """Ranks at the same place along the dimensions that a tensor is sharded over have the same block, on any mesh."""
-    if entry.leaf.kind != "sharded":
-        return (entry.role,)
-    mesh, placements = entry.leaf.value.device_mesh, entry.leaf.value.placements
-    place = [at for at, each in zip(mesh.get_coordinate() or (), placements, strict=False) if not each.is_replicate()]
-    return entry.role, f"{tuple(mesh.shape)} {placements} {place}"
+def _by_scope(captured: Capture) -> dict[Scope, list[Shared]]:
+    """This rank's blocks, in sets that any other rank holds either whole or not at all.
+
+    Tensors with one mesh and one placement form such a set. Its name says which blocks it has.
+    """
+    by_layout: dict[tuple[Any, ...], list[Shared]] = {}
+    for entry in captured.shared.values():
+        kind, _, tensor, _ = entry.leaf
+        if entry.role != "buffer" and kind != "value" and entry.items:
+            layout = (tensor.device_mesh, tensor.placements) if kind == "sharded" and tensor.numel() else ()
+            by_layout.setdefault((entry.role, *layout), []).append(entry)
+    return {
+        (role, short_hash(sorted(item.identity for each in entries for item in each.items)).hex()): entries
+        for (role, *_), entries in by_layout.items()
+    }
 
 
-def _blocks(shared: Iterable[Shared], role: str) -> replicas.Blocks:
-    blocks: dict[Scope, dict[str, torch.Tensor]] = {}
-    for entry in (each for each in shared if each.role == role and each.leaf.kind != "value" and each.items):
-        tensors, tensor = blocks.setdefault(_scope(entry), {}), entry.leaf.value.detach()
-        if _may_have_replicas(entry.leaf):
-            tensors[entry.name] = tensor.to_local() if entry.leaf.kind == "sharded" else tensor
-    return blocks
+def _blocks(entries: Iterable[Shared]) -> dict[str, torch.Tensor]:
+    leaves = {each.name: each.leaf for each in entries if _may_have_replicas(each.leaf)}
+    return {
+        name: each.value.detach().to_local() if each.kind == "sharded" else each.value for name, each in leaves.items()
+    }
 
 
 def _may_have_replicas(leaf: Leaf) -> bool:
@@ -225,22 +236,23 @@ def _own_buffers(call: Call, captured: Capture) -> list[str]:
 
 def _share_of(captured: Capture, division: Division | None, rank: int) -> list[Item]:
     """What this rank writes. With no `division`, that is its shards and buffers, and all else is rank 0's."""
-    share, divided = [*captured.own_items], dict[Scope, list[Item]]()
-    for key, entry in sorted(captured.shared.items()):
+    share = [*captured.own_items]
+    for key, entry in captured.shared.items():
         if entry.role == "buffer" and rank and (division is None or key in division.own_buffers):
             share += [as_own_buffer(item, rank) for item in entry.items]
-        elif division and entry.role != "buffer" and entry.leaf.kind != "value" and entry.items:
-            divided.setdefault(_scope(entry), []).extend(entry.items)
-        elif rank == 0 or entry.leaf.kind == "sharded":
-            share += entry.items
-    holders = division.holders if division else {}
-    return share + [item for scope, items in divided.items() for item in _part_for(items, holders[scope], rank)]
+        elif division is None or entry.role == "buffer" or entry.leaf.kind == "value":
+            share += entry.items if rank == 0 or entry.leaf.kind == "sharded" else ()
+    if division is None:
+        return share
+    for scope, entries in division.entries.items():
+        share += _part_for([item for each in entries for item in each.items], division.holders[scope], rank)
+    return share
 
 
 def _part_for(items: Sequence[Item], ranks: Iterable[int], rank: int) -> list[Item]:
     """Largest first, each item goes to the rank that has least so far."""
     loads, own = [(0, each) for each in ranks], []
-    for item in sorted(items, key=lambda item: -item.nbytes):
+    for item in sorted(items, key=lambda item: (-item.nbytes, item.identity)):
         load, taker = loads[0]
         heapq.heapreplace(loads, (load + item.nbytes, taker))
         if taker == rank:
@@ -292,7 +304,3 @@ def _untouched(steps: Sequence[int]) -> str:
         return "".join(f"Step {step} is untouched. " for step in steps)
     *earlier, last = steps if len(steps) <= 5 else ["...", *steps[-4:]]
     return f"Steps {', '.join(map(str, earlier))} and {last} are untouched. "
-
-
-def _identity(key: str, chunk: Chunk) -> tuple[object, ...]:
-    return key, chunk.offsets, chunk.values.shape, chunk.values.dtype

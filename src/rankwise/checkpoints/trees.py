@@ -5,7 +5,7 @@ is stored as a plain tuple.
 """
 
 import random
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ Node = tuple[str, Any, Any]
 """A kind, its content, and more:
 
     dict, OrderedDict   pairs of a key and a node; a module's versions, or None
-    list, tuple         nodes
+    list, tuple, deque  nodes; a deque's greatest length
     tensor, sharded     the entry's key; the kind of device
     array, scalar       the key of a tensor that holds NumPy's values
     value               the key of a `torch.save` of anything else
@@ -35,7 +35,7 @@ Place = tuple[str | int, ...]
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 TENSOR_KINDS = ("tensor", "sharded", "array", "scalar")
-_CONTAINERS = {kind.__name__: kind for kind in (dict, OrderedDict, list, tuple)}
+_CONTAINERS = {kind.__name__: kind for kind in (dict, OrderedDict, list, tuple, deque)}
 _PLAIN = (int, float, str, bool, type(None))
 _MOST_VALUES = 100  # A larger container with no tensor in it is one entry.
 
@@ -70,7 +70,7 @@ def _flatten(value: Any, path: Path, place: Place, leaves: dict[str, Leaf], else
             _loadable([each for each in (versions or {}).values() if set(each) - {"version"}] or None, path)
             return type(value).__name__, pairs, versions
         nodes = [_flatten(item, (*path, at), (*place, at), leaves, elsewhere) for at, item in enumerate(value)]
-        return type(value).__name__, nodes, None
+        return type(value).__name__, nodes, getattr(value, "maxlen", None)
     kind, key = _kind_of(value), key_of(path)
     if kind == "object" and id(value) in elsewhere:
         return kind, repr(path), None
@@ -91,7 +91,7 @@ def _flatten(value: Any, path: Path, place: Place, leaves: dict[str, Leaf], else
 def leaves_of(node: Node, path: Path = (), *, enters_objects: bool = False) -> Iterator[tuple[Path, Node]]:
     kind, content, more = node
     if kind in _CONTAINERS:
-        for key, child in enumerate(content) if kind in ("list", "tuple") else content:
+        for key, child in content if kind in ("dict", "OrderedDict") else enumerate(content):
             yield from leaves_of(child, (*path, key), enters_objects=enters_objects)
     elif kind != "object" or not enters_objects:
         yield path, node
@@ -102,6 +102,8 @@ def leaves_of(node: Node, path: Path = (), *, enters_objects: bool = False) -> I
 def rebuild(node: Node, entries: Mapping[str, Any]) -> Any:
     """A tensor that `entries` lacks becomes None, and an object its state dict."""
     kind, content, more = node
+    if kind == "deque":
+        return deque((rebuild(child, entries) for child in content), more)
     if kind in ("list", "tuple"):
         return _CONTAINERS[kind](rebuild(child, entries) for child in content)
     if kind in _CONTAINERS:
@@ -199,5 +201,9 @@ def _needs_entries(value: Any) -> bool:
     """Whether it holds something that one `torch.save` would not bring back as it should."""
     if type(value) in _CONTAINERS.values():
         has_numpy_keys = isinstance(value, dict) and any(isinstance(key, np.generic) for key in value)
-        return has_numpy_keys or any(map(_needs_entries, value.values() if isinstance(value, dict) else value))
+        return (
+            isinstance(value, deque)
+            or has_numpy_keys
+            or any(map(_needs_entries, value.values() if isinstance(value, dict) else value))
+        )
     return _kind_of(value) != "value" or isinstance(value, torch.Tensor)

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -11,24 +11,25 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rankwise import torch_internals
-from rankwise.checks.finite import stored_values
+from rankwise.checks.finite import plain_values
 from rankwise.collectives.structure import Field, Path
 
 Changes = weakref.WeakKeyDictionary[Optimizer, int]
 """For each optimizer that has a state, a number that its steps change."""
 
 _MOST_LEVELS, _MOST_ITEMS = 3, 64
-_loaders: weakref.WeakKeyDictionary[Any, Literal["mid-epoch", "between epochs", "saved"]] = weakref.WeakKeyDictionary()
+_loaders: weakref.WeakKeyDictionary[Any, tuple[int, bool]] = weakref.WeakKeyDictionary()
+"""For each loader: its batches since it was saved, and whether it is in the middle of an epoch."""
 
 
 def note_batch(loader: object, *, is_mid_epoch: bool) -> None:
     if torch.is_grad_enabled():  # Otherwise it serves an evaluation.
-        _loaders[loader] = "mid-epoch" if is_mid_epoch else "between epochs"
+        _loaders[loader] = _loaders.get(loader, (0,))[0] + 1, is_mid_epoch
 
 
 def note_saved(loader: object) -> None:
     """Something has asked for the loader's position: a save, a wrapper in the state, or the program itself."""
-    _loaders[loader] = "saved"
+    _loaders[loader] = 0, False
 
 
 def begin() -> Changes:
@@ -39,7 +40,7 @@ def begin() -> Changes:
 
 def left_out(owners: Sequence[object], addresses: Collection[int], before: Changes) -> str | None:
     """What has trained since `begin`, and is not saved. `addresses` are those of the tensors that are."""
-    held = {id(each) for owner in owners for each in (owner, *(inner for _, inner in held_by(owner)))}
+    held = [each for owner in owners for each in (owner, *(inner for _, inner in held_by(owner)))]
     if _optimizer_left_out(held, addresses, before):
         gc.collect()  # It may be one that the program has dropped.
         if name := _optimizer_left_out(held, addresses, before):
@@ -48,9 +49,10 @@ def left_out(owners: Sequence[object], addresses: Collection[int], before: Chang
                 "would go on with other weights. Put the optimizer itself in the state, and not its state_dict(): "
                 '{"optimizer": optimizer}.'
             )
-    places = {"saved" if id(loader) in held else place for loader, place in _loaders.items()}
-    # Beside a loader that is saved, one that only runs whole epochs is most likely a probe's.
-    if "mid-epoch" in places or places == {"between epochs"}:
+    ids = {*map(id, held)}
+    unsaved = [use for loader, use in _loaders.items() if use[0] and id(loader) not in ids]
+    # Beside a loader that is saved, one that runs whole epochs is a probe's, and a single batch is an example.
+    if any(len(unsaved) == len(_loaders) or (batches > 1 and is_mid_epoch) for batches, is_mid_epoch in unsaved):
         return (
             "a TrainLoader has handed out batches, but its position is not saved. A resumed run would repeat the same "
             'batches. Put the loader in the state, as in {"loader": loader}.'
@@ -74,9 +76,9 @@ def held_by(owner: object) -> Iterator[tuple[Path, Any]]:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """Where this rank's values begin. 0 if it has none."""
-    values = stored_values(tensor)
-    return 0 if values is None else values.data_ptr()
+    """Where this rank's values begin, or what stands for that if its shard is empty. 0 if they cannot be read."""
+    values = plain_values(tensor)
+    return 0 if values is None else values.data_ptr() or torch_internals.storage_id(values)
 
 
 def moments_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -107,11 +109,19 @@ def _changes() -> Changes:
     )
 
 
-def _optimizer_left_out(held: Collection[int], addresses: Collection[int], before: Changes) -> str | None:
-    """One with no state loses nothing. A probe's trains no parameter of the state."""
+def _optimizer_left_out(held: Sequence[object], addresses: Collection[int], before: Changes) -> str | None:
+    """One with no state loses nothing. A probe's trains no parameter of the state, and no float32 copy of one."""
+    parameters = (each for owner in held if isinstance(owner, Module) for each in owner.parameters())
+    halves = {each.shape for each in parameters if each.requires_grad and each.itemsize == 2}
+    may_have_copies = not any(isinstance(each, Optimizer) for each in held)
     for optimizer, changes in _changes().items():
-        if id(optimizer) not in held and before.get(optimizer) != changes and not is_saved(optimizer, addresses):
-            trained = (each for each in optimizer.state if isinstance(each, torch.Tensor))
-            if any(address and address in addresses for address in map(address_of, trained)):
+        if (
+            all(optimizer is not each for each in held)
+            and before.get(optimizer) != changes
+            and not is_saved(optimizer, addresses)
+        ):
+            trained = [each for each in optimizer.state if isinstance(each, torch.Tensor)]
+            are_copies = may_have_copies and {each.shape for each in trained if each.itemsize == 4} == halves != set()
+            if are_copies or any(address and address in addresses for address in map(address_of, trained)):
                 return type(optimizer).__name__
     return None

@@ -1,7 +1,6 @@
 """NaN and infinity: finding the rank on which they begin, and keeping them out of checkpoints."""
 
 import cmath
-import contextlib
 import numbers
 import operator
 import socket
@@ -146,7 +145,7 @@ class _Saved(NamedTuple):
 
 WAY_OUT = way_out("nonfinite-weights", "you mean to save it")
 _EITHER, _ONLY_NAN = ("NaN", "inf"), ("NaN",)
-_STATISTICS = ("running_mean", "running_var")
+STATISTICS = ("running_mean", "running_var")
 _MOST_LEVELS = 20
 
 
@@ -157,15 +156,14 @@ def diverged(roots: Mapping[str, Any], only_weights: Collection[str] = ()) -> st
     or the score of a class that has no samples. `roots` holds modules and state dicts, by the name that a message
     shows. In the roots that `only_weights` names, every tensor counts.
     """
-    with contextlib.suppress(Exception):  # A tensor that cannot be read must not stop a save.
-        walks = (_tensors_in(roots[root], (root,), frozenset(), is_weight=root in only_weights) for root in roots)
-        saved = [each for walk in walks for each in walk]
-        found = non_finite([each.values for each in saved])
-        parameters = _parameters_by_address() if any(saved[index].spoilt_by is None for index in found) else {}
-        for index, what in found.items():
-            (root, *path), values, spoilt_by = saved[index]
-            if what in (spoilt_by or parameters.get(values.data_ptr()) or _by_name(path)):
-                return f"{name_path(tuple(path), str(root))} has {what}"
+    walks = (_tensors_in(roots[root], (root,), frozenset(), is_weight=root in only_weights) for root in roots)
+    saved = [each for walk in walks for each in walk]
+    found = non_finite([each.values for each in saved])
+    parameters = _parameters_by_address() if any(saved[index].spoilt_by is None for index in found) else {}
+    for index, what in found.items():
+        (root, *path), values, spoilt_by = saved[index]
+        if what in (spoilt_by or parameters.get(values.data_ptr()) or _by_name(path)):
+            return f"{name_path(tuple(path), str(root))} has {what}"
     return None
 
 
@@ -178,11 +176,18 @@ def divergence_error(call: str, findings: Sequence[str | None]) -> NonFiniteErro
     return NonFiniteError(f"{call} at {call_site()}: {first}{where}.", (at for at, each in enumerate(findings) if each))
 
 
+def plain_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """`stored_values`, for checks that nobody has asked for. None for a freed tensor, or a library's own kind."""
+    local = tensor.detach().to_local() if torch_internals.is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    values = stored_values(local) if type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else None
+    return None if values is None or (values.numel() and not values.untyped_storage().nbytes()) else values
+
+
 def _tensors_in(value: Any, path: Path, owners: frozenset[int], *, is_weight: bool) -> Iterator[_Saved]:
     if isinstance(value, Module):
         yield from _weights_of(value, path)
     elif isinstance(value, torch.Tensor):
-        if (values := stored_values(value)) is not None:
+        if (values := plain_values(value)) is not None:
             # An optimizer may keep a best loss, which starts as infinity.
             yield _Saved(path, values, (_EITHER if values.dim() else _ONLY_NAN) if is_weight else None)
     elif isinstance(value, Mapping | list | tuple) and len(path) < _MOST_LEVELS and id(value) not in owners:
@@ -194,9 +199,9 @@ def _tensors_in(value: Any, path: Path, owners: frozenset[int], *, is_weight: bo
 
 
 def _weights_of(module: Module, path: Path) -> Iterator[_Saved]:
-    statistics = ((name, each) for name, each in module.named_buffers() if name.endswith(_STATISTICS))
+    statistics = ((name, each) for name, each in module.named_buffers() if name.endswith(STATISTICS))
     for name, tensor in (*module.named_parameters(), *statistics):
-        if (values := stored_values(tensor)) is not None:
+        if (values := plain_values(tensor)) is not None:
             yield _Saved((*path, Field(name)), values, _spoilers_of(tensor))
 
 
@@ -207,11 +212,11 @@ def _spoilers_of(weight: torch.Tensor) -> tuple[str, ...]:
 
 def _parameters_by_address() -> dict[int, tuple[str, ...]]:
     """A state dict does not say which of its tensors are parameters, but it shares their memory."""
-    pairs = ((stored_values(each), each) for each in torch_internals.instances_of(Parameter))
+    pairs = ((plain_values(each), each) for each in torch_internals.instances_of(Parameter))
     return {values.data_ptr(): _spoilers_of(each) for values, each in pairs if values is not None}
 
 
 def _by_name(path: Sequence[Any]) -> tuple[str, ...]:
     """Masks are called `bias` too, and a loss's `weight` is infinite for a class with no samples."""
     name = str(path[-1]).rpartition(".")[2] if path else ""
-    return _EITHER if name in _STATISTICS else _ONLY_NAN if name in ("weight", "bias") else ()
+    return _EITHER if name in STATISTICS else _ONLY_NAN if name in ("weight", "bias") else ()

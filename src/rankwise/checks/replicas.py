@@ -2,6 +2,7 @@
 
 import contextlib
 import marshal
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -119,7 +120,7 @@ def compare(
             alike.setdefault((scope, b"" if is_strict else layout), {})[rank] = values
 
     differing = [(scope, values) for (scope, _), values in alike.items() if len(set(values.values())) > 1]
-    for scope, values in differing:
+    for scope, values in differing if tolerance < math.inf else ():
         own_texts, own = (texts[scope], blocks[scope]) if call.rank in values else (None, {})
         reference = same.reference_among(values)
         names = _differing_names(call, reference, own_texts)

@@ -104,7 +104,10 @@ def _live_values(owner: Optimizer | LRScheduler) -> list[dict[str, Any]]:
 def _initial(owner: Optimizer | LRScheduler, values: Mapping[str, Any]) -> dict[str, Any]:
     found = {key: values.get(_STARTS_AS.get(key, key), values[key]) for key in values if key not in _NO_SETTINGS}
     found = {key: value for key, value in found.items() if not isinstance(value, str) and _plain(value) is not None}
-    if isinstance(owner, Optimizer) and owner.state:  # It has stepped, so the program may have changed any of them.
+    states = owner.state.values() if isinstance(owner, Optimizer) else ()
+    if any(
+        not isinstance(each, dict) or each.get("step", 1) for each in states
+    ):  # Since it stepped, any may have moved.
         known = {**getattr(owner, "defaults", {}), **dict.fromkeys(["lr"] * ("initial_lr" in values), found.get("lr"))}
         found = {
             key: value for key, value in found.items() if key == "initial_lr" or _plain(value) == _plain(known.get(key))

@@ -7,16 +7,12 @@ Attempt = Mapping[str, tuple[str, int]]
 
 
 def attempt_of(env: Mapping[str, str]) -> Attempt:
-    job, run = f"{env.get('SLURM_CLUSTER_NAME', '')}/{env.get('SLURM_JOB_ID', '')}", env.get("TORCHELASTIC_RUN_ID", "")
-    requeues = _count(env, "SLURM_RESTART_COUNT")
-    if run == "none":  # A static rendezvous has no id, but each torchrun has a folder of its own.
-        run = env.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
+    job = f"{env.get('SLURM_CLUSTER_NAME', '')}/{env.get('SLURM_JOB_ID', '')}"
+    # Two launches may have one run id, but each torchrun has a folder of its own.
+    agent = env.get("TORCHELASTIC_RUN_ID", "") + env.get("TORCHELASTIC_ERROR_FILE", "").partition("attempt_")[0]
     return {
-        "slurm": (job, requeues),
-        "torchrun": (
-            f"{job}.{env.get('SLURM_STEP_ID', '')}/{requeues}/{run}",
-            _count(env, "TORCHELASTIC_RESTART_COUNT"),
-        ),
+        "slurm": (job, _count(env, "SLURM_RESTART_COUNT")),
+        "torchrun": (f"{job}/{agent}", _count(env, "TORCHELASTIC_RESTART_COUNT")),
     }
 
 
