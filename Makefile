@@ -19,7 +19,7 @@ test-all: .venv/.dev cluster-packages
 
 # It installs nothing: PYTHON must have torch, pytest and our dependencies.
 test-gpu:
-	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests" $(PYTHON) -m support.gpu_proof $(OPTIONS)
+	$(PYTHON) tests/support/gpu_proof.py $(OPTIONS)
 
 # Real jobs under launchers that are too large for CI. It needs micromamba.
 test-launchers: .venv/.dev cluster-packages $(addprefix .venv-launchers/,openmpi5 intel mvapich deepspeed)

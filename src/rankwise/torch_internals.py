@@ -193,6 +193,22 @@ def nccl_counter(group: dist.ProcessGroup) -> Callable[[], int | None] | None:
     return count if name else None
 
 
+def nccl_backends() -> list[Any]:
+    groups = all_groups() if dist.is_available() else ()
+    return [backend for group in groups for name, backend in backends_of(group).items() if is_nccl(name)]
+
+
+def nccl_error() -> str | None:
+    """Why the watchdog has aborted one of this rank's groups, such as "TIMEOUT". torch 2.6 does not tell."""
+    errors = (backend.get_error().name for backend in nccl_backends() if hasattr(backend, "get_error"))
+    return next((name for name in errors if name != "SUCCESS"), None)
+
+
+def splits_new_groups(group: dist.ProcessGroup) -> bool:
+    """Whether each `new_group` would split this group's communicator, which takes all its ranks."""
+    return group.bound_device_id is not None and should_bind_nccl()
+
+
 def cuda_graphs() -> list[torch.cuda.CUDAGraph]:
     return instances_of(torch.cuda.CUDAGraph)
 
@@ -602,6 +618,12 @@ def storage_info(file: str, offset: int, length: int) -> object:
 def times_changed(tensor: torch.Tensor) -> int:
     """How often it has been changed in place. Most optimizers' kernels count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+@_optional("reading many tensors in one launch", lambda tensors: [each.abs().max() for each in tensors])
+def largest_magnitudes(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """One for each tensor. It is NaN if the tensor has one."""
+    return torch._foreach_norm(tensors, float("inf"))
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -1,5 +1,6 @@
 """The folders of a directory: which count, which are deleted, and what a failure leaves."""
 
+import errno
 import os
 import random
 import resource
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,6 +106,36 @@ def test_saving_a_step_again_replaces_it(tmp_path, monkeypatch, can_rename):
         checkpoints.save(4)
     assert (checkpoints.restore(), values["x"][0]) == (4, 2)
     assert names_in(tmp_path) == ["step-00000004" + ("" if can_rename else ".again-2")]
+
+
+@pytest.mark.ranks(2)
+def test_a_mount_that_cannot_delete_keeps_every_step_and_names_the_cause(tmp_path, monkeypatch, capfd):
+    def refuse(*paths, **options):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    for name in ("unlink", "rmdir", "rename"):
+        monkeypatch.setattr(Path, name, refuse)
+    checkpoints, values = filled(tmp_path, 1, 2, keep=1)
+    assert (checkpoints.restore(), values["x"][0], checkpoints.steps) == (2, 2, [1, 2])
+    assert ("--allow-delete" in capfd.readouterr().err) == rw.is_main()
+
+
+@pytest.mark.ranks(1)
+def test_a_mount_that_remembers_an_old_state_of_a_folder_loses_no_step(tmp_path, monkeypatch):
+    def open_file(path, *arguments, real=Path.open, **options):
+        return real(path.with_name("missing") if path == manifest else path, *arguments, **options)
+
+    filled(tmp_path, 1, 2)
+    manifest = tmp_path / "step-00000002" / "rankwise.json"
+    manifest.with_name("rankwise.unfinished").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_file)
+        patch.setattr(os.path, "exists", lambda path, real=os.path.exists: path != manifest and real(path))
+        checkpoints, _ = filled(tmp_path)
+        with pytest.warns(UserWarning, match="step 2 is skipped"):
+            checkpoints.restore()
+        checkpoints.save(3)
+    assert rw.load_checkpoint(tmp_path / "set-aside-1" / "step-00000002")["values"]["x"][0] == 2
 
 
 DAMAGES = {

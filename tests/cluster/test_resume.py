@@ -74,6 +74,26 @@ def test_a_preempted_job_comes_back_by_itself(cluster, jobs):
     assert_same_weights_as_an_unbroken_run(jobs)
 
 
+@pytest.mark.parametrize("how", ["preempted", pytest.param("by hand", marks=pytest.mark.thorough)])
+def test_a_job_that_slurm_requeues_with_no_grace_time_is_not_called_cancelled(cluster, jobs, how):
+    job = Batch(cluster, jobs, "-p abrupt")
+    cluster.run(PREEMPT if how == "preempted" else f"scontrol requeue {job.id}")
+    notice = f"rankwise: Slurm has requeued job {job.id} itself."
+    assert job.finish() == ["from step 0", "stopped: preempted", notice, "from step 7"]
+
+
+def test_a_program_that_slurm_would_not_signal_is_told_the_line_to_change(cluster, jobs):
+    jobs.script("""
+        import os, time, rankwise as rw
+        with rw.StopSignal() as stop:
+            os.system("scancel --signal=USR1 $SLURM_JOB_ID")
+            time.sleep(2)
+            print(stop.signalled)
+    """)
+    job = cluster.sbatch("python train.py\nsrun python train.py", "-N1")
+    assert (job.stdout.split(), job.stderr.count("put `srun` before the command")) == (["False", "True"], 1), job
+
+
 @pytest.mark.thorough
 def test_a_job_that_meets_its_time_limit_comes_back_by_itself(cluster, jobs):
     job = Batch(cluster, jobs, "--time=60", "--signal=USR1@120", "--array=0")

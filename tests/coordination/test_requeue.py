@@ -10,10 +10,11 @@ from rankwise.coordination.slurm_job import JobStatus, job_id, reason_in
 NOW = 1_000_000
 
 
-def shown(state, reason="None", end=NOW + 7200, preempt="None"):
+def shown(state, reason="None", end=NOW + 7200, preempt="None", restarts=0):
     return (
         "JobId=7 JobName=a JobState=PENDING Reason=TimeLimit\n"
         f"   JobState={state} Reason={reason} Dependency=(null)\n"
+        f"   Requeue=1 Restarts={restarts} BatchFlag=1\n"
         f"   StartTime=5 EndTime={end} Deadline=N/A\n"
         f"   PreemptEligibleTime=5 PreemptTime={preempt}\n"
     )
@@ -28,14 +29,18 @@ def shown(state, reason="None", end=NOW + 7200, preempt="None"):
         (shown("RUNNING", end=NOW + 40, preempt=NOW), "preempted"),
         (shown("COMPLETING", "TimeLimit", end=NOW), "time limit"),
         (shown("COMPLETING", end=NOW, preempt=NOW), "preempted"),
-        (shown("COMPLETING", "BeginTime", end=NOW), "preempted"),
+        (shown("COMPLETING", end=NOW, restarts=1), "preempted"),
         (shown("COMPLETING", end=NOW), "cancelled"),
         (shown("COMPLETING", end=NOW, preempt=NOW - 9), "cancelled"),
     ],
     ids=range(9),
 )
 def test_the_reason(text, reason):
-    assert reason_in(JobStatus.parse(text), NOW) == reason
+    assert reason_in(JobStatus.parse(text, 0), NOW) == reason
+
+
+def test_a_job_that_was_requeued_earlier_can_still_be_cancelled():
+    assert reason_in(JobStatus.parse(shown("COMPLETING", end=NOW, restarts=2), 2), NOW) == "cancelled"
 
 
 def test_only_this_task_of_an_array_is_meant():
@@ -43,7 +48,9 @@ def test_only_this_task_of_an_array_is_meant():
 
 
 REQUEUED = "job 7 is requeued"
-FAILED_WRITE = "from rankwise.checkpoints import folders; folders.begin = None; rw.Checkpoints('run', {}).save(1)"
+FAILED_WRITE = (
+    "from rankwise.checkpoints import folders; folders.begin = None; rw.Checkpoints('run', {}).__enter__().save(1)"
+)
 # The block's last line, the job's state in Slurm, and the notice.
 ENDS = {
     "stops": ("stop.requested()", "RUNNING", REQUEUED),

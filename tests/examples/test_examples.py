@@ -71,6 +71,7 @@ def test_the_digits_resume_from_a_file_of_the_first_release(jobs):
 @needs_fsdp
 def test_the_language_model_learns_and_resumes_on_another_number_of_ranks(jobs):
     first = output_of(jobs, "language_model.py", 2, "--steps", 20)
+    jobs.env["RANKWISE_ALLOW"] = "changed-settings"  # The schedule gets longer.
     second = output_of(jobs, "language_model.py", 1, "--steps", 30, "--micro-batches", 3)
     assert second.startswith("starting from step 20 on 1 rank(s)\nstep 30: ")
     losses = [*map(float, re.findall(r"loss (\S+)", first + second))]

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from collectives.values import TORCH_DTYPES, assert_equal, blocks_in, random_block
-from support.gpus import nccl_calls, never_waiting, on_gpus
+from support.gpus import launches, nccl_calls, never_waiting, on_gpus
 
 import rankwise as rw
 from rankwise.collectives import accelerator
@@ -135,10 +135,12 @@ def test_with_a_mixed_backend():
 
 @on_gpus(2, RANKWISE_BACKEND="gloo")
 def test_a_gloo_group_goes_over_the_host():
-    with pytest.raises(RuntimeError, match="synchronizing"), never_waiting():
-        rw.all_gather(torch.ones(2, device=rw.device()))
     for scenario in SCENARIOS:
         scenario(watched=contextlib.nullcontext)
+    x = torch.ones(2, device=rw.device())
+    with launches() as found:
+        rw.all_gather(x)
+    assert found == ["_to_copy.default"] * 2  # To the host, and back.
 
 
 @on_gpus(3)

@@ -21,6 +21,7 @@ def test_what_a_gpu_refuses():
         (lambda: dist.all_reduce(torch.ones(1)), "cpu"),
         (lambda: dist.all_reduce(x[:, 0]), "contiguous|dense"),
         (lambda: dist.all_reduce(x.to(torch.int16)), "not supported|Unconvertible"),
+        (lambda: x.random_(generator=torch.Generator()), "device type for generator"),
         (x.numpy, "cuda"),
         *((wait, "synchronizing") for wait in (x.cpu, x.sum().item, x.tolist, x.nonzero)),
     ]:

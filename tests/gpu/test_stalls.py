@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+import torch
 from monitor.matrix import alarms, at, blamed, last_words, script, thorough, thorough_except
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,63 @@ def test_a_rank_that_exits_with_a_collective_that_nobody_joins_keeps_its_exit_co
     first, second = gpu.run_ranks(source, 2)
     assert (first.returncode, second.returncode) == (7, 0), (first, second)
     assert "was aborted, so its last results are wrong: rank 1 (" in first.stderr, first
+
+
+SAVES_AFTER_A_CRASH = script("""
+    rw.init(timeout=float(sys.argv[1]))
+    model = rw.ddp(torch.nn.Linear(2, 1, bias=False))
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.5), torch.ones(1, 2, device="cuda")
+    try:
+        for step in range(9):
+            if step == 2:
+                rw.save_checkpoint({"step": step, **model.state_dict()}, "last.pt")
+            if step == 3 and rw.rank():
+                os.kill(os.getpid(), signal.SIGKILL)
+            if step == 3 and sys.argv[2] == "between steps":
+                rw.barrier()
+            model(x).sum().backward()
+            optimizer.step()
+            rw.barrier()
+    except rw.PeerError:
+        rw.save_checkpoint({"step": step, **model.state_dict()}, "last.pt")
+""")
+
+
+def step_in(path):
+    return torch.load(path, map_location="cpu")["state"]["step"]
+
+
+def test_a_save_after_a_crash_leaves_the_file_if_a_collective_cannot_finish(gpu):
+    first, _ = gpu.run_ranks(SAVES_AFTER_A_CRASH, 2, 600, "in a step", timeout=120)
+    assert (first.returncode != 0, "last.pt is untouched" in first.stderr) == (True, True), first
+    assert step_in(gpu.folder / "last.pt") == 2
+
+
+def test_a_save_after_a_crash_leaves_the_file_if_a_collective_was_aborted(simulated):
+    first, _ = simulated.run_ranks(SAVES_AFTER_A_CRASH, 2, 9, "in a step", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1})
+    assert "nccl has aborted a collective (TIMEOUT)" in first.stderr, first
+    assert [step_in(simulated.folder / name) for name in ("last.pt", "last.pt.refused")] == [2, 3]
+
+
+def test_a_save_after_a_crash_is_written_if_all_is_well_on_the_gpu(simulated):
+    first, _ = simulated.run_ranks(SAVES_AFTER_A_CRASH, 2, 600, "between steps")
+    assert (first.returncode, step_in(simulated.folder / "last.pt")) == (0, 3), first
+
+
+def test_no_step_is_saved_from_the_garbage_of_a_collective_that_timed_out(simulated):
+    source = script("""
+        rw.init()
+        from datetime import timedelta
+        group, x = dist.new_group(timeout=timedelta(seconds=1)), torch.ones(1, device="cuda")
+        with rw.Checkpoints("run", {"values": {"x": x}}, keep=1) as checkpoints:
+            checkpoints.save(1)
+            os.environ["SIMULATED_GPU_FAULT"] = "link"
+            dist.all_reduce(x, group=group)
+            checkpoints.save(2)
+    """)
+    for rank in simulated.run_ranks(source, 2, env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}):
+        assert "has written nothing: nccl has aborted a collective" in rank.stderr, rank
+    assert [path.name for path in (simulated.folder / "run").iterdir()] == ["step-00000001"]
 
 
 def test_a_program_does_not_go_on_with_the_garbage_of_an_aborted_call(gpu):

@@ -130,6 +130,24 @@ def test_a_rank_that_is_done_lets_its_last_collective_finish(gpu):
     assert gpu.output_of(source, 2) == ["", "2.0\n"]
 
 
+def test_the_last_send_of_a_rank_that_exits_reaches_a_late_rank_on_another_host(gpu):
+    source = script("""
+        rw.init()
+        x = torch.full([1], 7.0 * rw.is_main(), device="cuda")
+        dist.send(x.clone(), 1) if rw.is_main() else dist.recv(x.clone(), 0)  # The first one connects the two.
+        dist.send(x, 1) if rw.is_main() else (time.sleep(8), dist.recv(x, 0), print(x.item()))
+    """)
+    gpu.use(1)  # Ranks that share a GPU are on different hosts for nccl.
+    ranks = Jobs.start_ranks(gpu, source, 2, env={"RANKWISE_SHARE_GPU": 1, "RANKWISE_TIMEOUT": 40})
+    assert [(rank.wait(90).returncode, rank.stdout) for rank in ranks] == [(0, ""), (0, "7.0\n")], ranks
+
+
+def test_nccl_is_kept_off_its_fast_links_only_if_ranks_really_share(simulated):
+    source = script('rw.init()\nprint(*(os.environ.get(name) for name in ("NCCL_NET", "NCCL_IB_DISABLE")))')
+    assert simulated.output_of(source, 2, env={"RANKWISE_SHARE_GPU": 1}) == ["None None\n"] * 2
+    assert simulated.output_of(source, 3, env={"RANKWISE_SHARE_GPU": 1, "SIMULATED_GPU_COUNT": 2}) == ["Socket 1\n"] * 3
+
+
 def test_a_node_whose_cuda_cannot_start_is_named_by_every_rank(simulated):
     source = script("""
         os.environ["SIMULATED_GPU_FAULT"] = "driver" if os.environ.get("RANK", "1") == "1" else ""
@@ -171,12 +189,14 @@ def test_ranks_share_a_gpu_only_when_asked_to(gpu):
 def test_a_group_that_someone_else_made_is_adopted_with_its_device(gpu):
     source = script("""
         from rankwise.rendezvous.devices import sharing_variables
+        from rankwise.torch_internals import should_bind_nccl
         rank = int(os.environ["RANK"])
         if "RANKWISE_SHARE_GPU" in os.environ:
             os.environ.update(sharing_variables(rank, 1, os.environ))
         index = (1 - rank) % torch.cuda.device_count()
         torch.cuda.set_device(index)
-        dist.init_process_group("nccl")
+        # From torch 2.15, a group that is not bound takes LOCAL_RANK, and not the current device.
+        dist.init_process_group("nccl", device_id=torch.device(index) if should_bind_nccl() else None)
         x = torch.ones(1, device="cuda")
         print(rw.all_reduce(x).item(), rw.init().device.index == index, rw.all_reduce(x).item())
         rw.shutdown()

@@ -39,6 +39,22 @@ def test_spawn_moves_a_tensor_to_each_ranks_own_gpu(gpu):
     assert job.stdout == "[(True, tensor([2.])), (True, tensor([2.]))]\n", job
 
 
+def test_a_marked_test_on_the_cpu_works_in_a_suite_that_has_looked_for_a_gpu(gpu):
+    source = """
+        import pytest, torch, rankwise as rw
+        needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+        @pytest.mark.ranks(2)
+        def test_it():
+            model = rw.ddp(torch.nn.Linear(1, 1))
+            model(torch.ones(1)).backward()
+            torch.optim.AdamW(model.parameters()).step()
+            torch.cuda.init()  # As some versions of torch do in that step.
+    """
+    command = [sys.executable, "-m", "pytest", "-p", "rankwise.testing.plugin", gpu.script(source, "test_it.py")]
+    job = gpu.command(command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}).wait(120)
+    assert (job.returncode, "1 passed" in job.stdout) == (0, True), job
+
+
 def test_a_marked_test_runs_several_ranks_on_one_gpu(gpu):
     source = """
         import pytest, torch, rankwise as rw

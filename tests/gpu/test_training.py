@@ -2,6 +2,7 @@
 
 import copy
 import re
+import signal
 import types
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from rankwise.compat import detr
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
+RUN = Path(__file__).parents[1] / "checkpoints" / "run.py"
 THOROUGH_1, THOROUGH_2, THOROUGH_3 = (pytest.param(size, marks=pytest.mark.thorough) for size in (1, 2, 3))
 
 
@@ -103,6 +105,45 @@ def test_a_resumed_run_ends_with_the_same_bits():
         resumed = train(state := build("ddp", seed=stop - 1), "resumed", stop)
     torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
     assert {each["exp_avg"].device for each in state["optimizer"].state.values()} == {rw.device()}
+
+
+def test_a_job_that_is_stopped_by_a_signal_resumes_to_the_same_bits(gpu):
+    ranks = gpu.start_ranks(RUN, 2, "resumed")
+    ranks[0].wait_for("waiting", 120).signal(signal.SIGUSR1)
+    assert "stopped: signal" in ranks[0].wait().stdout, ranks
+    ranks[1].wait()
+    (gpu.folder / "go").touch()
+    assert gpu.output_of(RUN, 2, "resumed")[0].startswith("from step 7")
+    gpu.output_of(RUN, 2, "unbroken")
+    resumed, unbroken = (rw.load_checkpoint(gpu.folder / name / "step-00000012") for name in ("resumed", "unbroken"))
+    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+
+
+@on_gpus(THOROUGH_1, 2)
+def test_fsdp_resumes_to_the_same_bits():
+    unbroken = train(build("fsdp"), "unbroken", 5)
+    for stop in (2, 5):
+        resumed = train(build("fsdp", seed=stop - 2), "resumed", stop)
+    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+
+
+@on_gpus(2)
+def test_with_the_gpu_as_the_default_device():
+    torch.set_default_device(rw.device())
+    for workers in (0, 1):
+        loader = rw.TrainLoader(range(8), 4, num_workers=workers, multiprocessing_context="fork" if workers else None)
+        model = rw.ddp(nn.BatchNorm1d(1))
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), momentum=0.5), "loader": loader}
+        with rw.Checkpoints(f"run-{workers}", state) as checkpoints:
+            seen = torch.cat([batch.to(rw.device()) for batch in loader])
+            model(seen.float()[:, None]).sum().backward()
+            state["optimizer"].step()
+            checkpoints.save(1)
+            assert checkpoints.restore() == 1
+        with rw.evaluating(model):
+            assert sorted(rw.all_gather(seen).tolist()) == [*range(8)]
+        rw.save_checkpoint(model.state_dict(), "last.pt")
+        assert rw.load_checkpoint("last.pt")["module.weight"].is_cpu
 
 
 @on_gpus(2)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
+from rankwise import torch_internals
 
 EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "GLOO_SOCKET_IFNAME")
 
@@ -103,3 +104,17 @@ def test_torchs_variables_are_exported_until_shutdown(jobs):
         "0 2 0 2 0 127.0.0.1 lo True\nTrue\n",
         "1 2 1 2 7 127.0.0.1 lo True\nTrue\n",
     ], ranks
+
+
+@pytest.mark.ranks(2)
+def test_where_each_new_group_would_be_a_split_the_nodes_take_one(monkeypatch):
+    def split_group(split_ranks, timeout, real=dist.split_group):
+        splits.append(split_ranks)
+        can_split_gloo = torch.__version__ >= "2.16"
+        return real(split_ranks=split_ranks, timeout=timeout) if can_split_gloo else dist.new_group(split_ranks[0])
+
+    splits = []
+    assert not torch_internals.splits_new_groups(dist.group.WORLD)
+    monkeypatch.setattr(torch_internals, "splits_new_groups", lambda group: True)
+    monkeypatch.setattr(dist, "split_group", split_group)
+    assert (rw.all_reduce(1, group=rw.node_group()), splits) == (2, [[[0, 1]]])

@@ -14,6 +14,7 @@ from rankwise.rendezvous.devices import (
     identities,
     remarks,
     sharing_variables,
+    survey,
 )
 
 LAPTOP = Hardware({"cuda": 0, "xpu": 0}, ["gloo"])
@@ -59,12 +60,21 @@ def test_kind_and_backend(hardware, device, backend, expected):
         (NVIDIA, "cuda:2", None, "'cuda:2' was asked for, but this process sees 2"),
         (NVIDIA, "meta", None, "'meta' is not supported"),
         (WINDOWS, None, "nccl", "not in this build of torch, which has: gloo"),
+        (Hardware({"cuda": 2}, ["gloo", "nccl2"]), "cpu", "nccl2", "cannot work with the device 'cpu'"),
         (NVIDIA, "cpu", "nccl", "cannot work with the device 'cpu'"),
     ],
 )
 def test_an_impossible_choice_is_explained(hardware, device, backend, message):
     with pytest.raises(LaunchError, match=message):
         choose_kind(device and torch.device(device), backend, hardware)
+
+
+@pytest.mark.parametrize("name", ["nccl2", "nccl-lazy"])
+def test_a_backend_that_torch_lists_only_on_request_is_found(monkeypatch, name):
+    if torch.__version__ < "2.16" or not torch.distributed.is_nccl_available():
+        monkeypatch.setattr(torch.distributed, f"is_{name}_available", lambda: True, raising=False)
+    hardware = survey(torch.device("cpu"), f"cpu:gloo,cuda:{name}")._replace(devices={"cuda": 1})
+    assert choose_kind(None, name, hardware) == ("cuda", name)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,7 @@ $(for host in "${NODES[@]}"; do
 done)
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 PartitionName=preemptible Nodes=ALL MaxTime=INFINITE PriorityTier=1 GraceTime=40
+PartitionName=abrupt Nodes=ALL MaxTime=INFINITE PriorityTier=1
 PartitionName=urgent Nodes=ALL MaxTime=INFINITE PriorityTier=2
 CONF
     printf '#!/bin/sh\nCLUSTER_DIR=%q exec %q _rsh "$@"\n' "$DIR" "$SELF" >"$DIR/rsh"

@@ -18,7 +18,8 @@ _RUN_TEST = """
     tests, file, name = sys.argv[1:]
     sys.path.insert(0, tests)
     body = runpy.run_path(file)[name].body
-    warnings.simplefilter("error")
+    warnings.filterwarnings("error", module="rankwise")  # Those of torch and CUDA differ by version and card.
+    warnings.simplefilter("error", rw.RankwiseWarning)
     assert rw.init().device.type == "cuda"
     body()
 """
@@ -114,6 +115,27 @@ def never_waiting():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def launches():
+    """Yields a list, which gets the operations that launch something on the GPU or read from it."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            is_on_gpu = any(
+                isinstance(each, torch.Tensor) and each.is_cuda for each in tree_leaves((arguments, result))
+            )
+            if is_on_gpu and not function.is_view and "empty" not in function.__name__:
+                found.append(function.__name__)
+            return result
+
+    found = []
+    with Recording():
+        yield found
 
 
 def nccl_calls():

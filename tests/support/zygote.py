@@ -47,6 +47,7 @@ def become(argv, env, cwd, stdout, stderr):
     multiprocessing.process.ORIGINAL_DIR = cwd
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
+    vars(sys.modules["torch"].cuda).pop("started_by", None)  # The simulated GPU would take this for a fork.
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     main.__file__, main.__builtins__ = argv[0], sys.modules["builtins"]
     return main

@@ -1,6 +1,7 @@
 """A checkpoint directory as the main rank sees it: one writer, and one history."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -184,7 +185,8 @@ class Directory:
             try:
                 folders.delete(self.path / folder.name)
             except OSError as error:
-                notify(f"{self.path / folder.name} is outdated, but cannot be deleted ({summarize(error)}).")
+                hint = " A mount of a bucket may need an option such as --allow-delete." * (error.errno == errno.EPERM)
+                notify(f"{self.path / folder.name} is outdated, but cannot be deleted ({summarize(error)}).{hint}")
 
 
 def _newest(found: Sequence[StepFolder]) -> Newest:

@@ -212,7 +212,11 @@ def _read(directory: Path, name: re.Match[str]) -> StepFolder:
             names = os.listdir(path)
         except (FileNotFoundError, NotADirectoryError):
             return folder
-        if _UNFINISHED in names or not any(each == MANIFEST or _DATA.fullmatch(each) for each in names):
+        # A mount may remember that a file was missing. If the listing has the manifest, the step is not ours to delete.
+        is_hidden = MANIFEST in names and not os.path.exists(path / MANIFEST)
+        if (_UNFINISHED in names and not is_hidden) or not any(
+            each == MANIFEST or _DATA.fullmatch(each) for each in names
+        ):
             return folder
         if isinstance(error, OSError):
             raise

@@ -18,14 +18,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from rankwise import runtime, world
-from rankwise.allowed import allowed
 from rankwise.checkpoints import dcp, folders, state_dicts
 from rankwise.checkpoints.capture import Capture, capture
+from rankwise.checkpoints.copies import Copies
 from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere
 from rankwise.checkpoints.files import creating
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.restore import Program, report_skipped, restore
-from rankwise.checkpoints.save import Copies, Refusal, Save, compare_ranks
+from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
 from rankwise.collectives.groups import run
 from rankwise.errors import PeerError, RankwiseError
@@ -211,7 +211,7 @@ class Checkpoints:
 
     def _begin(self, name: str) -> tuple[Phases, frozenset[str]]:
         """Returns the checks that any rank allows. A rank that does not come is reported in the usual time."""
-        checks_off = run(name, None, lambda call: call.combine(allowed(), operator.or_))
+        checks_off = run(name, None, meet)
         runtime.current().finish_writing()  # That of another Checkpoints too.
         self.wait()
         phases = Phases(name, world.rank())

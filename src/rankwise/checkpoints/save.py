@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import operator
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from rankwise import runtime, world
-from rankwise.allowed import way_out
+from rankwise.allowed import allowed, way_out
 from rankwise.checkpoints import dcp
 from rankwise.checkpoints.capture import Capture, Role, Shared, as_own_buffer
-from rankwise.checkpoints.dcp import Chunk, Item
+from rankwise.checkpoints.copies import Copies
+from rankwise.checkpoints.dcp import Item
 from rankwise.checkpoints.directory import Directory, Elsewhere
 from rankwise.checkpoints.folders import StepFolder
 from rankwise.checkpoints.phases import Phases
@@ -22,7 +24,7 @@ from rankwise.checkpoints.trees import Leaf
 from rankwise.checks import finite, replicas, same
 from rankwise.checks.digests import checksums, fingerprints
 from rankwise.checks.replicas import Scope
-from rankwise.collectives import buffers
+from rankwise.collectives import accelerator
 from rankwise.comm.call import Call
 from rankwise.comm.communicator import Communicator
 from rankwise.comm.headers import short_hash
@@ -33,32 +35,6 @@ from rankwise.timeouts import run_into
 
 _PER_RANK = "`state` must be the same on all ranks. Put what differs between them in `per_rank`."
 _OWN_MODEL = f"{replicas.ADVICE}\nIf each rank has a model of its own, put it in `per_rank`."
-
-
-class Copies:
-    """Host memory that is used again at each save, since fresh memory takes longer to fault in than to fill."""
-
-    def __init__(self) -> None:
-        self._memory: dict[tuple[object, ...], torch.Tensor] = {}
-
-    def of(self, items: Sequence[Item]) -> list[Item]:
-        """The earlier copies must have been written."""
-        chunks = {item.identity: item.content for item in items if isinstance(item.content, Chunk)}
-        self._memory = {identity: memory for identity, memory in self._memory.items() if identity in chunks}
-        with torch.inference_mode(False):  # Or the memory could not be used again outside it.
-            for identity, (_, values) in chunks.items():
-                if identity not in self._memory:
-                    self._memory[identity] = buffers.allocate_tensor("cpu", buffers.dtype_of(values), values.shape)
-                self._memory[identity].copy_(values)
-        return [*map(self._copied, items)]
-
-    def release(self) -> None:
-        self._memory = {}
-
-    def _copied(self, item: Item) -> Item:
-        if isinstance(item.content, bytes):
-            return item
-        return item._replace(content=Chunk(item.content.offsets, self._memory[item.identity]))
 
 
 class Refusal(NamedTuple):
@@ -79,6 +55,13 @@ class Division(NamedTuple):
     holders: Mapping[Scope, Sequence[int]]
     own_buffers: Sequence[str]
     """The keys of its buffers that differ from rank 0's."""
+
+
+def meet(call: Call) -> frozenset[str]:
+    """The first header of a save or a restore. Returns the checks that any rank has switched off."""
+    checks_off = call.combine(allowed(), operator.or_)
+    accelerator.require_same_order(call)
+    return checks_off
 
 
 class Save(NamedTuple):
@@ -143,6 +126,8 @@ class Save(NamedTuple):
     def _copy(self, division: Division | None) -> "_Write":
         rank, group = self.phases.rank, runtime.default_group()
         items = self.phases.on_all(lambda: self.copies.of(_share_of(self.captured, division, rank)))
+        if aborted := self.phases.first(accelerator.aborted_work):
+            raise RankwiseError(f"{self.phases.name} at {call_site()} has written nothing: {aborted}.")
         own = runtime.current().communicators.separate(group, "checkpoints") if group else Communicator.alone()
         return _Write(Phases(f"the write of step {self.step}", rank, own), self.directory, self.step, items)
 

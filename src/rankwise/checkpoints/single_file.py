@@ -7,7 +7,6 @@ The file is one `torch.save` of a dict:
     random                each rank's random state, by rank
 """
 
-import operator
 import os
 import pickle
 import re
@@ -23,20 +22,23 @@ import torch
 from rankwise import runtime, torch_internals, world
 from rankwise.allowed import allowed
 from rankwise.checkpoints import files, folders, pickles, plain, storages
-from rankwise.checkpoints.save import Refusal
+from rankwise.checkpoints.save import Refusal, meet
 from rankwise.checks import finite, replicas
-from rankwise.collectives import payloads
+from rankwise.collectives import accelerator, payloads
 from rankwise.collectives.groups import run
 from rankwise.collectives.objects import scatter_from
 from rankwise.comm.call import Call
 from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import summarize
+from rankwise.monitor.threads import call_site
 from rankwise.paths import local_path
+from rankwise.timeouts import FOREVER
 from rankwise.training import seeds
 
 _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
+_SECONDS_FOR_THE_DEVICE = 10.0  # torchrun kills the other ranks 30 s after a failure.
 
 
 class _Exchanged(NamedTuple):
@@ -56,7 +58,7 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
     A state that is refused is kept as `NAME.refused`, and the earlier file stays.
 
     After a failure, such as a rank's death or Ctrl-C in a collective, the main rank still writes `state`, with its
-    own random state only.
+    own random state only. But it never replaces the file if nccl has aborted a collective, or one cannot finish.
 
     Args:
         state: What to save, usually a dict of state dicts. Only the main rank's is written.
@@ -81,8 +83,7 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         return f"{target} is untouched. " * target.exists() + f"This state is kept in {_refused(target)}."
 
     try:
-        # After a failure the other ranks leave their devices alone, as those may be stuck.
-        told = run("save_checkpoint", None, lambda call: _exchange(call, local_path(path), state, not is_after_failure))
+        told = run("save_checkpoint", None, lambda call: _exchange(call, local_path(path), state, is_after_failure))
         states = [payloads.unpack(each) for each in told.random_states if each and world.is_main()]
         kept = _on_main("save_checkpoint", lambda: write(states, told.refusal))
     except (PeerError, MismatchError) as error:
@@ -93,7 +94,7 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         if not world.is_main():
             _warn_after_failure(f"rank {world.rank()} cannot tell whether the main rank has written {path}", error)
         else:
-            refusal = _refusal_of(_diverged(state, allowed()))
+            refusal = _refusal_of(*_look_at(local_path(path), state, allowed(), is_after_failure=True))
             kept = write([seeds.capture()], refusal)
             if refusal:
                 raise refusal.with_lines(kept) from error
@@ -159,18 +160,19 @@ def _scatter_random_states(streams: list[Any], size: int) -> bytes | None:
     return run("load_checkpoint", None, lambda call: scatter_from(call, 0, messages))
 
 
-def _exchange(call: Call, target: Path, state: Any, compares_models: bool) -> _Exchanged:
-    checks_off = call.combine(allowed(), operator.or_)
+def _exchange(call: Call, target: Path, state: Any, is_after_failure: bool) -> _Exchanged:
+    checks_off = meet(call)
     own = payloads.pack(call, seeds.capture())
-    found = _diverged(state, checks_off) if call.rank == 0 else None
+    found = _look_at(target, state, checks_off, is_after_failure) if call.rank == 0 else (None, None)
     replies = call.agree(os.fsencode(target), (own.label, found))
     labels, findings = zip(*replies.details, strict=True)
     states = payloads.deliver(call, own, labels, destination=0)
-    models = replicas.wrapped_models() if compares_models and "different-replicas" not in checks_off else {}
+    # After a failure the other ranks leave their devices alone, as those may be stuck.
+    models = replicas.wrapped_models() if not is_after_failure and "different-replicas" not in checks_off else {}
     drift = replicas.find_drift(call, models)
     paths = [os.fsdecode(replies.forms[variant]) for variant in replies.variants]
     other_paths = [*dict.fromkeys(paths)][:3] if _are_different_files(paths) else []
-    refusal = _refusal_of(findings[0]) or (Refusal(drift, replicas.WAY_OUT) if drift else None)
+    refusal = _refusal_of(*findings[0]) or (Refusal(drift, replicas.WAY_OUT) if drift else None)
     return _Exchanged(other_paths, states, refusal)
 
 
@@ -181,12 +183,19 @@ def _are_different_files(paths: Sequence[str]) -> bool:
     return len(set(map(os.path.basename, paths))) > 1 or (are_numbered and len(paths) > 1)
 
 
-def _diverged(state: Any, checks_off: Collection[str]) -> str | None:
-    return None if "nonfinite-weights" in checks_off else finite.diverged({"state": state})
+def _look_at(
+    target: Path, state: Any, checks_off: Collection[str], is_after_failure: bool
+) -> tuple[str | None, str | None]:
+    """On the main rank. Returns why the device's values cannot be trusted, and which weight is not finite."""
+    if stuck := accelerator.finish_queued_work(_SECONDS_FOR_THE_DEVICE if is_after_failure else FOREVER):
+        raise RankwiseError(f"save_checkpoint at {call_site()} has written nothing: {stuck}. {target} is untouched.")
+    return accelerator.aborted_work(), None if "nonfinite-weights" in checks_off else finite.diverged({"state": state})
 
 
-def _refusal_of(finding: str | None) -> Refusal | None:
-    error = finite.divergence_error("save_checkpoint", [finding])
+def _refusal_of(aborted: str | None, diverged: str | None) -> Refusal | None:
+    if aborted:
+        return Refusal(RankwiseError(f"save_checkpoint at {call_site()} is refused: {aborted}."))
+    error = finite.divergence_error("save_checkpoint", [diverged])
     return Refusal(error, finite.WAY_OUT) if error else None
 
 

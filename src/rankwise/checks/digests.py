@@ -7,7 +7,7 @@ import collections
 import copyreg
 import enum
 import hashlib
-import io
+import operator
 import re
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -28,20 +28,44 @@ _NUMBERS = re.compile(r"((?:torch\.\w+|bool|u?int\d+|float\d+|complex\d+) \[[\d,
 _BYTES_IN_A_PIECE = 16 << 20
 _ROWS_AT_ONCE = 256  # They are read twice, and the second time from the cache.
 _WORDS_IN_A_ROW = 1023  # Odd, or a change to the top bit of every word would cancel out.
-_BYTES_FETCHED_AT_ONCE = 64 << 10
+
+
+def checksum(tensors: Sequence[torch.Tensor]) -> str:
+    """One text for all the tensors. On a device it takes three launches for each 128 MiB, and one wait.
+
+    Equal tensors on different kinds of devices may get different texts. `checksums` tells those apart.
+    """
+    on_devices = (piece for each in tensors if not each.is_cpu for piece in pieces(each))
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    zeros: dict[torch.device, torch.Tensor] = {}
+    for pack in buffers.in_packs(on_devices, lambda each: each):
+        device, row = pack[0].device, 8 * _WORDS_IN_A_ROW
+        if device not in zeros:
+            zeros[device] = torch.zeros(row, dtype=torch.uint8, device=device)
+        filling = zeros[device][: -sum(each.nbytes for each in pack) % row]
+        matrix = buffers.joined_bytes([*pack, filling]).view(torch.int64).view(-1, _WORDS_IN_A_ROW)
+        sums.setdefault(device, []).extend([matrix.sum(1), matrix.sum(0)])
+    digest = hashlib.sha256("".join(checksums([each for each in tensors if each.is_cpu])).encode())
+    for parts in sums.values():
+        digest.update(buffers.read(torch.cat(parts).cpu()))
+    return digest.hexdigest()[:16]
 
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[str]:
     """A short text for each tensor, which depends on its bits, and not on its strides or its device.
 
-    The device sums the rows and the columns of the bits, and the host hashes those sums. One changed bit always changes
-    a sum. So do two swapped values, as they are in one word, in two rows, or in two columns.
+    It is a hash of the sums of the rows and the columns of the bits. One changed bit always changes a sum. So do two
+    swapped values, as they are in one word, in two rows, or in two columns. What is on a device is fetched, in packs.
     """
     hashes = [hashlib.sha256() for _ in tensors]
-    for owners, parts in _in_batches(tensors):
-        fetched = io.BytesIO(buffers.read(torch.cat(parts).cpu()))
-        for index, nbytes in owners:
-            hashes[index].update(fetched.read(nbytes))
+    for pack in buffers.in_packs(
+        ((at, piece) for at, each in enumerate(tensors) for piece in pieces(each)), operator.itemgetter(1)
+    ):
+        blocks = [piece for _, piece in pack]
+        blocks = blocks if blocks[0].is_cpu else buffers.split_bytes(buffers.joined_bytes(blocks).cpu(), blocks)
+        for (at, _), block in zip(pack, blocks, strict=True):
+            for part in _sums(block):
+                hashes[at].update(buffers.read(part))
     return [each.hexdigest()[:16] for each in hashes]
 
 
@@ -61,33 +85,15 @@ def can_compute_in(dtype: torch.dtype) -> bool:
     return bool(re.fullmatch(r"torch\.(bool|float8_\w+|(u?int|b?float|complex)(8|16|32|64|128))", str(dtype)))
 
 
-def _in_batches(tensors: Sequence[torch.Tensor]) -> Iterator[tuple[list[tuple[int, int]], list[torch.Tensor]]]:
-    """The sums, in batches that are each on one device. With them, which tensor each run of their bytes belongs to."""
-    owners: list[tuple[int, int]] = []
-    parts: list[torch.Tensor] = []
-    total = 0
-    for index, tensor in enumerate(tensors):
-        for piece in pieces(tensor):
-            if parts and (total > _BYTES_FETCHED_AT_ONCE or parts[0].device != piece.device):
-                yield owners, parts
-                owners, parts, total = [], [], 0
-            sums = _sums(piece)
-            owners.append((index, nbytes := sum(each.nbytes for each in sums)))
-            parts += sums
-            total += nbytes
-    if parts:
-        yield owners, parts
-
-
 def _sums(piece: torch.Tensor) -> list[torch.Tensor]:
     """As words. What does not fill a row stays as it is."""
     block = buffers.dense(piece)
-    if block.nbytes % 8 or block.storage_offset() * block.itemsize % 8:
+    if block.nbytes % 8 or block.storage_offset() * block.itemsize % 8 or block.data_ptr() % 8:
         data = buffers.as_bytes(block)
         block = torch.cat([data, data.new_zeros(-len(data) % 8)])
     words = block.as_strided((block.numel(),), (1,)).view(torch.int64)
     rows, rest = divmod(words.numel(), _WORDS_IN_A_ROW)
-    sums = [words[-rest:].clone()] if rest else []  # A view would keep a copied piece alive.
+    sums = [words[-rest:]] if rest else []
     for first in range(0, rows, _ROWS_AT_ONCE):
         shape, offset = (min(_ROWS_AT_ONCE, rows - first), _WORDS_IN_A_ROW), first * _WORDS_IN_A_ROW
         matrix = words.as_strided(shape, (_WORDS_IN_A_ROW, 1), words.storage_offset() + offset)

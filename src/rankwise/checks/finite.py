@@ -14,13 +14,15 @@ from torch.nn import Module, Parameter
 from rankwise import torch_internals
 from rankwise.allowed import way_out
 from rankwise.checks.digests import can_compute_in, pieces
-from rankwise.collectives import buffers, structure
+from rankwise.collectives import accelerator, buffers, structure
 from rankwise.collectives.groups import run, uncompiled
 from rankwise.collectives.structure import Field, Path, name_path
 from rankwise.comm.call import Call
 from rankwise.errors import NonFiniteError
 from rankwise.messages import name_ranks, rank_table
 from rankwise.monitor.threads import call_site
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Finding = tuple[int, str, str]
 """A rank, its host, and what it has found."""
@@ -43,6 +45,7 @@ def assert_finite(value: object) -> None:
         found = _first_non_finite(value)
         return call.combine([(call.rank, socket.gethostname(), found)] if found else [], operator.add)
 
+    accelerator.meet_first("assert_finite", None)
     if findings := run("assert_finite", None, exchange):
         hosts = {rank: host for rank, host, _ in findings}
         shown = rank_table([(rank, found) for rank, _, found in findings], hosts)
@@ -52,14 +55,28 @@ def assert_finite(value: object) -> None:
 def non_finite(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
     """By index, "NaN" or "inf" for each tensor that holds one. The host waits once for each device."""
     by_device: dict[torch.device, list[tuple[int, torch.Tensor]]] = {}
+    alike: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):
-        by_device.setdefault(tensor.device, []).extend((index, extreme) for extreme in _extremes(tensor))
+        if tensor.device.type == "cuda" and tensor.dtype in _FLOATS and tensor.numel():
+            alike.setdefault((tensor.device, tensor.dtype), []).append(index)
+        else:
+            by_device.setdefault(tensor.device, []).extend((index, extreme) for extreme in _extremes(tensor))
+    for (device, _), indices in alike.items():
+        largest = torch_internals.largest_magnitudes([tensors[index].detach() for index in indices])
+        by_device.setdefault(device, []).extend(zip(indices, largest, strict=True))
     found: dict[int, str] = {}
     for extremes in filter(None, by_device.values()):
-        indices, values = zip(*extremes, strict=True)
-        # Under autocast, `stack` refuses float16 beside bfloat16.
-        stacked = torch.stack([value.float() if value.itemsize == 2 else value for value in values])
-        for index, value in zip(indices, stacked.tolist(), strict=True):
+        by_dtype: dict[torch.dtype, list[tuple[int, torch.Tensor]]] = {}
+        for each in extremes:
+            by_dtype.setdefault(each[1].dtype, []).append(each)
+        # Converting each value would take a launch for each. With `out`, autocast leaves `stack` alone.
+        stacks = [
+            torch.stack([value for _, value in same], out=same[0][1].new_empty(len(same))) for same in by_dtype.values()
+        ]
+        stacked = torch.cat([each.float() if each.itemsize == 2 else each for each in stacks])
+        for index, value in zip(
+            (index for same in by_dtype.values() for index, _ in same), stacked.tolist(), strict=True
+        ):
             if value != value:
                 found[index] = "NaN"
             elif value - value != 0:

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from rankwise import runtime, torch_internals
 from rankwise.allowed import way_out
 from rankwise.checks import same
-from rankwise.checks.digests import checksums
-from rankwise.collectives import buffers, payloads
+from rankwise.checks.digests import checksum, checksums
+from rankwise.collectives import accelerator, buffers, payloads
 from rankwise.collectives.groups import run, uncompiled
 from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
@@ -37,7 +37,6 @@ ROUNDING = 1e-3
 """On GPUs, the copies of a layer that tensor parallelism does not split differ in their last bits."""
 WAY_OUT = way_out("different-replicas", "they differ on purpose")
 _EVERY_RANK = ""
-_BYTES_SENT_AT_ONCE = 64 << 20
 ADVICE = """The usual causes:
   - Calling model.module(...) or the unwrapped model in training, so that no gradient is averaged. Call the wrapper.
   - Clipping, a scheduler, an optimizer step or load_state_dict on some ranks only. Do it on every rank.
@@ -74,6 +73,7 @@ def check_replicas(model: Module) -> None:
         unwrap(model)  # It refuses what is no module.
         return compare(call, _blocks_of(("model",), model) if call.size > 1 else {}, tolerance=0, is_strict=True).error
 
+    accelerator.meet_first("check_replicas", group_of(model))
     if error := run("check_replicas", group_of(model), check):
         raise error
 
@@ -107,24 +107,24 @@ def compare(
     `tolerance` is a part of a block's norm. Ranks that have other names or shapes in a scope, as a pipeline's stages
     do, are compared only if `is_strict`.
     """
-    sums = iter(checksums([tensor for tensors in blocks.values() for tensor in tensors.values()]))
-    texts = {
-        scope: {name: (f"{tensor.dtype} {list(tensor.shape)}", next(sums)) for name, tensor in tensors.items()}
-        for scope, tensors in blocks.items()
-    }
+    own_digests = {scope: _digests(tensors) for scope, tensors in blocks.items()}
     holders: dict[Scope, list[int]] = {}
     alike: dict[tuple[Scope, bytes], dict[int, str]] = {}
-    for rank, digests in enumerate(call.agree(detail={scope: _digests(texts[scope]) for scope in texts}).details):
+    for rank, digests in enumerate(call.agree(detail=own_digests).details):
         for scope, (layout, values) in digests.items():
             holders.setdefault(scope, []).append(rank)
             alike.setdefault((scope, b"" if is_strict else layout), {})[rank] = values
 
     differing = [(scope, values) for (scope, _), values in alike.items() if len(set(values.values())) > 1]
     for scope, values in differing if tolerance < math.inf else ():
-        own_texts, own = (texts[scope], blocks[scope]) if call.rank in values else (None, {})
+        own = blocks[scope] if call.rank in values else {}
+        own_texts = (
+            dict(zip(own, zip(map(_layout, own.values()), checksums([*own.values()]), strict=True), strict=True))
+            or None
+        )
         reference = same.reference_among(values)
         names = _differing_names(call, reference, own_texts)
-        if name := _first_beyond(call, reference, names, own, tolerance) if tolerance else names[0]:
+        if name := _first_beyond(call, reference, names, own, tolerance) if tolerance else next(iter(names), None):
             others = f", as do those of {len(names) - 1} more" if len(names) > 1 else ""
             passed, is_layout = _describe(call, own_texts and own_texts.get(name, ("missing", "")), own.get(name))
             fix = "Build the same model on every rank." if is_layout else advice
@@ -133,10 +133,15 @@ def compare(
     return Comparison(holders, not differing, None)
 
 
-def _digests(texts: Mapping[str, tuple[str, str]]) -> tuple[bytes, str]:
+def _digests(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, str]:
     """One of the layout alone, and one with the values."""
-    layouts = sorted((name, layout) for name, (layout, _) in texts.items())
-    return short_hash(layouts), short_hash(sorted(texts.items())).hex()
+    names = sorted(tensors)
+    layout = short_hash([(name, _layout(tensors[name])) for name in names])
+    return layout, layout.hex() + checksum([tensors[name] for name in names])
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
 
 
 def _differing_names(call: Call, reference: int, own: Mapping[str, tuple[str, str]] | None) -> list[str]:
@@ -151,12 +156,8 @@ def _first_beyond(
 ) -> str | None:
     """The reference rank sends its blocks, a few at a time, until one differs by more than rounding."""
     while names:
-        batch, nbytes = {}, 0
-        for name in names if call.rank == reference else ():
-            batch[name] = own[name].cpu()
-            if (nbytes := nbytes + batch[name].nbytes) >= _BYTES_SENT_AT_ONCE:
-                break
-        batch = _value_of(call, reference, batch)
+        pack = next(buffers.in_packs(names, own.__getitem__)) if call.rank == reference else []
+        batch = _value_of(call, reference, {name: own[name].cpu() for name in pack})
         is_compared = bool(own) and call.rank != reference
         beyond = (
             at for at, name in enumerate(batch) if is_compared and not _is_close(own[name], batch[name], tolerance)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rankwise.checks.digests import can_compute_in, differ_only_in_values, fingerprints, pieces
-from rankwise.collectives import payloads
+from rankwise.collectives import accelerator, payloads
 from rankwise.collectives.buffers import Block, as_bytes, dense
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.objects import send_from
@@ -50,6 +50,7 @@ def assert_same(value: object, *, group: Group | None = None) -> None:
         own = fingerprints(value, blocks)
         require_same_texts(call, own, "Give every rank the same, or broadcast one rank's.", blocks)
 
+    accelerator.meet_first("assert_same", group)
     run("assert_same", group, compare)
 
 

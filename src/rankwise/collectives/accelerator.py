@@ -1,18 +1,25 @@
-"""Tensors on an accelerator. They move device to device over the torch group, and nothing here waits for them.
+"""Tensors on an accelerator. They move device to device over the torch group, or with gloo over the host.
 
-Where the group's backend is gloo, they take the way over the host instead.
+No call touches the device before the ranks' headers agree. A rank that is a DDP step ahead has queued a collective that
+never ends. Reading a value would then hang, and so can a launch, as CUDA waits for the device to load a kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from rankwise import torch_internals
 from rankwise.collectives.buffers import as_bytes, dense, own_device
+from rankwise.collectives.groups import Group, communicator_for, run
 from rankwise.comm import headers
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
+from rankwise.messages import summarize
+from rankwise.timeouts import within
+
+Value = TypeVar("Value")
 
 # Up to here an uneven gather is padded, to be one call. Beyond, it is one broadcast per rank, and needs no room.
 _MOST_PADDED_BYTES = 16 << 20
@@ -36,7 +43,7 @@ def move(call: Call, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def require_same_order(call: Call) -> None:
-    """Before a transfer. nccl would pair an earlier collective of a rank that is ahead with the others' next."""
+    """After the headers. nccl would pair an earlier collective of a rank that is ahead with the others' next."""
     counts = call.differing_notes.get(headers.NCCL_CALLS)
     if counts is None or None in counts:
         return
@@ -51,9 +58,65 @@ def require_same_order(call: Call) -> None:
     )
 
 
+def require_same_order_for(call: Call, kinds: Iterable[str]) -> None:
+    """The order does not matter to values on the host. `kinds` must be the same on all ranks."""
+    if call.differing_notes and not {"cpu", "numpy"}.issuperset(kinds):
+        require_same_order(call)
+
+
+def meet_first(name: str, group: Group | None) -> None:
+    """For a call whose header would hold what it has read from the device."""
+
+    def meet(call: Call) -> None:
+        call.meet()
+        require_same_order(call)
+
+    if communicator_for(group, name).count_nccl_calls:
+        run(name, group, meet)
+
+
+def combine(
+    name: str,
+    group: Group | None,
+    inputs: Callable[[], Iterable[object]],
+    read: Callable[[], Value],
+    function: Callable[[Value, Value], Value],
+) -> Value:
+    """Combine what each rank reads from its `inputs`. Only if some are on a device does that take a second header."""
+
+    def merge(earlier: tuple[Value] | None, later: tuple[Value] | None) -> tuple[Value] | None:
+        return earlier and later and (function(earlier[0], later[0]),)
+
+    def first(call: Call) -> tuple[Value] | None:
+        waits = call.size > 1 and any(isinstance(each, torch.Tensor) and not each.is_cpu for each in inputs())
+        total = call.combine(None if waits else (read(),), merge)
+        if total is None:
+            require_same_order(call)
+        return total
+
+    total = run(name, group, first)
+    return total[0] if total else run(name, group, lambda call: call.combine(read(), function))
+
+
+def finish_queued_work(seconds: float) -> str | None:
+    """After a failure, a collective may never end. Returns why the device is not idle."""
+    if torch_internals.nccl_backends():
+        device = own_device("cuda")
+        try:
+            within(seconds, lambda: torch.cuda.synchronize(device))
+        except (TimeoutError, RuntimeError) as error:
+            return f"the GPU has not finished its queued work ({summarize(error)})"
+    return None
+
+
+def aborted_work() -> str | None:
+    """An aborted collective leaves garbage, which later kernels go on with. Ask once the device has finished."""
+    error = torch_internals.nccl_error()
+    return error and f"nccl has aborted a collective ({error}), so the values on the GPU may be garbage"
+
+
 def gather(call: Call, output: torch.Tensor, own: torch.Tensor | None, rows: Sequence[int]) -> None:
     """Fill `output` with `rows[rank]` rows from each rank."""
-    require_same_order(call)
     whole = as_bytes(output)
     sizes = [count * (len(whole) // len(output)) for count in rows]
     mine = as_bytes(own) if own is not None and rows[call.rank] else whole[:0]
@@ -72,7 +135,6 @@ def gather(call: Call, output: torch.Tensor, own: torch.Tensor | None, rows: Seq
 
 def spread(call: Call, blocks: Sequence[Sequence[torch.Tensor]]) -> None:
     """Fill every rank's blocks on every rank."""
-    require_same_order(call)
     for source, owned in zip(call.communicator.members, blocks, strict=True):
         for pack in _packs([as_bytes(block) for block in owned if block.numel() and call.size > 1]):
             _broadcast(call, pack, source)
@@ -107,7 +169,6 @@ def _broadcast(call: Call, pack: Sequence[torch.Tensor], source: int) -> None:
 
 def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: int, kind: str) -> None:
     """Fill every rank's blocks on one rank. Outside a batch, nccl would make a communicator for each pair."""
-    require_same_order(call)
     if not call.nccl_calls:  # A group's first call takes all members, and here some may have nothing to send.
         dist.all_reduce(torch.zeros(1, device=own_device(kind)), group=call.group)
     members = call.communicator.members
@@ -124,7 +185,6 @@ def collect(call: Call, blocks: Sequence[Sequence[torch.Tensor]], destination: i
 
 def reduce(call: Call, flat: torch.Tensor, op: str, shares: Sequence[int] | None) -> None:
     """Combine a flat tensor over the ranks, in place. With `shares`, a rank needs only its own part."""
-    require_same_order(call)
     values = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
     if op in ("min", "max"):
         _extreme(call, values, op)

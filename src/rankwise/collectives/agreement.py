@@ -1,10 +1,9 @@
 """Collectives that carry no data: meeting, and deciding together."""
 
-import operator
 from datetime import timedelta
 from typing import Any
 
-from rankwise.collectives import buffers
+from rankwise.collectives import accelerator, buffers
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.comm.call import Call
 from rankwise.timeouts import to_seconds
@@ -51,7 +50,7 @@ def any_rank(flag: object, *, group: Group | None = None) -> bool:
     >>> any_rank(loss.isnan())  # only rank 2 has a NaN
     True                        # on every rank
     """
-    return run("any_rank", group, lambda call: call.combine(_truth(flag, "sum", "max"), operator.or_))
+    return accelerator.combine("any_rank", group, lambda: [flag], lambda: _truth(flag, "sum", "max"), bool.__or__)
 
 
 @uncompiled
@@ -73,7 +72,7 @@ def all_ranks(flag: object, *, group: Group | None = None) -> bool:
     >>> all_ranks(batch is not None)  # rank 2 has run out of data
     False                             # on every rank
     """
-    return run("all_ranks", group, lambda call: call.combine(_truth(flag, "product", "min"), operator.and_))
+    return accelerator.combine("all_ranks", group, lambda: [flag], lambda: _truth(flag, "product", "min"), bool.__and__)
 
 
 def _truth(flag: Any, *combinations: str) -> bool:

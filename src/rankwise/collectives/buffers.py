@@ -6,8 +6,9 @@ This goes through pointers, because `Tensor.numpy()` knows few dtypes and makes 
 import ctypes
 import mmap
 import sys
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -19,12 +20,14 @@ from rankwise.world import joined_world
 Array: TypeAlias = npt.NDArray[Any]
 Block: TypeAlias = torch.Tensor | Array
 """Values that lie in order, with no gaps."""
+Packed = TypeVar("Packed")
 
 CPU = torch.device("cpu")
 DTYPE_NAMES = {dtype: str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 SMALLEST_MESSAGE = 32 << 10  # Below this, a message of its own costs more than a copy.
+_BYTES_IN_A_PACK = 128 << 20
 _HUGE_PAGE = 2 << 20
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
@@ -155,6 +158,36 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view, which any backend can move whatever the dtype."""
     # Not view(-1), which keeps the stride of an axis of length one.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def in_packs(blocks: Iterable[Packed], tensor_of: Callable[[Packed], torch.Tensor]) -> Iterator[list[Packed]]:
+    """In order, as many from one device as fit in 128 MiB. A launch or a wait for each would cost more than a copy."""
+    pack: list[Packed] = []
+    room = 0
+    for block in blocks:
+        tensor = tensor_of(block)
+        if pack and (tensor.nbytes > room or tensor.device != tensor_of(pack[0]).device):
+            yield pack
+            pack = []
+        room = (room if pack else _BYTES_IN_A_PACK) - tensor.nbytes
+        pack.append(block)
+    if pack:
+        yield pack
+
+
+def joined_bytes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Their bytes end to end, in one launch if they are contiguous."""
+    parts = [as_bytes(dense(each)) for each in tensors]
+    return torch.cat(parts) if parts[1:] else parts[0]
+
+
+def split_bytes(data: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The reverse, on the host, with no copy. Each gets a storage of its own length, as `torch.save` writes that."""
+    storage, ends = data.untyped_storage(), [*accumulate((each.nbytes for each in like), initial=0)]
+    return [
+        torch.empty(0, dtype=each.dtype, device=CPU).set_(storage[start:stop]).view(each.shape)
+        for each, (start, stop) in zip(like, pairwise(ends), strict=True)
+    ]
 
 
 def _address(block: Block) -> int:

@@ -35,7 +35,7 @@ class _Contribution(NamedTuple):
     spec: bytes
     leaves: list[Any]
     blocks: list[Block | None]
-    """For each leaf, its memory. None for one that is made of Python objects."""
+    """For each leaf, its memory; on a device, the leaf as it is. None for one that is made of Python objects."""
     payload: Payload | None
     """Those other leaves, pickled."""
 
@@ -103,10 +103,11 @@ def _exchange(call: Call, value: Any, dim: int, pad: Any) -> _Gathered:
     counts_by_rank, inlined_by_rank, labels = ([detail[part] for detail in replies.details] for part in range(3))
 
     plan = rows.plan(replies.forms)
+    accelerator.require_same_order_for(call, (joined.kind for joined in plan.outputs if joined.is_block))
     sizes_by_output = rows.by_output(plan, replies.variants, counts_by_rank, absent=0)
     own_indices = plan.indices[replies.variants[call.rank]]
     outputs = [
-        Output(joined, sizes, _own_rows(call, own, index, joined) if sizes[call.rank] else None)
+        Output(joined, sizes, _own_rows(call, own, index, joined, dim) if sizes[call.rank] else None)
         for joined, sizes, index in zip(plan.outputs, sizes_by_output, own_indices, strict=True)
     ]
 
@@ -123,12 +124,16 @@ def _contribute(call: Call, value: Any, dim: int, pad: Any) -> _Contribution:
         spec, leaves = rows.flatten(value, dim, pad)
     except rows.AmbiguousListError as error:
         raise advice.for_ambiguous_list(error) from error.__context__
-    blocks = [_as_block(call, leaf, dim) for leaf in leaves]
+    blocks = [leaf if _is_on_device(leaf) else _as_block(call, leaf, dim) for leaf in leaves]
     objects = {index: leaves[index] for index, block in enumerate(blocks) if block is None}
     payload = payloads.pack(call, objects, shown_as=value) if objects else None
     if payload and payload.cuts_graph and torch.is_grad_enabled():
         raise advice.for_lost_gradient(objects.values())
     return _Contribution(spec, leaves, blocks, payload)
+
+
+def _is_on_device(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and not leaf.is_cpu
 
 
 def _as_block(call: Call, leaf: Any, dim: int = 0) -> Block | None:
@@ -152,9 +157,9 @@ def _inline(call: Call, blocks: Sequence[Block | None], counts: Sequence[int]) -
 # After the headers
 
 
-def _own_rows(call: Call, own: _Contribution, index: int, joined: Joined) -> Block | None:
+def _own_rows(call: Call, own: _Contribution, index: int, joined: Joined, dim: int) -> Block | None:
     if joined.pad is None:
-        return own.blocks[index]
+        return _as_block(call, own.leaves[index], dim) if _is_on_device(own.leaves[index]) else own.blocks[index]
     own.leaves[index] = padding.fill(own.leaves[index], joined.row_shape, joined.pad)  # Autograd needs it too.
     return _as_block(call, own.leaves[index])
 

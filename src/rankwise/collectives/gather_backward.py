@@ -41,13 +41,15 @@ def _exchange(call: Call, own: Gradients, sizes: Sizes) -> list[_Sum]:
     for gradient in own.tensors:
         if obstacle := buffers.obstacle(gradient):
             raise TypeError(f"A gradient of all_gather's result is {obstacle}, in the code that uses the result.")
-    blocks = [_widened(accelerator.stage(call, gradient)) for gradient in own.tensors]
+    blocks = [_widened(buffers.dense(each)) if each.is_cpu else each for each in own.tensors]
     needs_grad = [gradient.requires_grad and torch.is_grad_enabled() for gradient in own.tensors]
     summands = [*blocks, *own.uses, *needs_grad]
     combined = call.combine(totals.for_header(call, summands), totals.combiner(summands, "sum"))
+    accelerator.require_same_order_for(call, map(buffers.kind_of, blocks))
 
     sums = []
     for number, block in enumerate(blocks):
+        block = block if block.is_cpu else _widened(accelerator.stage(call, block))
         small, users, graphs = combined[number :: len(blocks)]
         total = totals.from_header(small, block)
         if total is None:

@@ -85,7 +85,12 @@ def node_group() -> Group:
         raise RankwiseError("node_group() needs a process that has called rankwise.init().")
     if current.node_group is None:
         timeout = timedelta(seconds=current.communicators.timeout)
-        current.node_group, _ = dist.new_subgroups_by_enumeration(read_nodes(current.store), timeout=timeout)
+        nodes, default = [*map(sorted, read_nodes(current.store))], runtime.default_group()
+        if default and torch_internals.splits_new_groups(default):  # Then one split for all, and not one for each node.
+            current.node_group = dist.split_group(split_ranks=nodes, timeout=timeout)
+        else:
+            current.node_group, _ = dist.new_subgroups_by_enumeration(nodes, timeout=timeout)
+        assert current.node_group is not None
     return current.node_group
 
 

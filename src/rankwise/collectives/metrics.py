@@ -12,8 +12,8 @@ from typing import Any, SupportsFloat
 import numpy as np
 import torch
 
-from rankwise.collectives import buffers
-from rankwise.collectives.groups import Group, run, uncompiled
+from rankwise.collectives import accelerator, buffers
+from rankwise.collectives.groups import Group, uncompiled
 from rankwise.collectives.structure import decode_key, encode_key, name_path
 
 Totals = tuple[str, list[float], list[float]]
@@ -47,7 +47,11 @@ def average_metrics(
     >>> average_metrics({"loss": loss}, weight=len(batch))  # 1.0 for three samples, 3.0 for one
     {'loss': 1.5}
     """
-    keys, weights, sums = run("average_metrics", group, lambda call: call.combine(_totals(metrics, weight), _add))
+
+    def inputs() -> list[object]:
+        return [each for part in (metrics, weight) for each in (part.values() if isinstance(part, Mapping) else [part])]
+
+    keys, weights, sums = accelerator.combine("average_metrics", group, inputs, lambda: _totals(metrics, weight), _add)
     return dict(zip(_decode(keys), map(operator.truediv, sums, cycle(weights)), strict=True))
 
 

@@ -16,41 +16,51 @@ from rankwise.comm import algorithms
 from rankwise.comm.call import Call
 from rankwise.messages import summarize
 
-Label = tuple[bytes | int, list[tuple[str, str, tuple[int, ...]]]]
-"""For the header: the pickle if it is small, else its length; and each block's kind, dtype and shape."""
+Form = tuple[str, str, tuple[int, ...]]
+"""The kind of device on which a block travels, its dtype and its shape."""
+Label = tuple[bytes | int, list[Form]]
+"""For the header: the pickle if it is small, else its length; and each block's form."""
 
 
 class Payload(NamedTuple):
     stream: bytes | buffers.Array
     """An array if it travels as a block."""
-    blocks: Sequence[Block]
+    blocks: list[Block]
+    """One on a device is the program's own tensor, until `deliver` has made a block of it."""
+    forms: list[Form]
     cuts_graph: bool = False
     """Whether a tensor in it requires grad. The graph stays behind."""
 
     @property
     def label(self) -> Label:
-        forms = [(buffers.kind_of(block), buffers.dtype_of(block), tuple(block.shape)) for block in self.blocks]
-        return self.stream if isinstance(self.stream, bytes) else len(self.stream), forms
+        return self.stream if isinstance(self.stream, bytes) else len(self.stream), self.forms
 
 
 def pack(call: Call, value: Any, *, shown_as: Any = None) -> Payload:
     """`shown_as` is the user's value, if `value` holds only parts of it."""
     try:
-        stream, pickler = _dump(call, value)
+        stream, pickler = _dump(value)
     except Exception as error:
-        path = culprit(value if shown_as is None else shown_as, functools.partial(_dump, call))
+        path = culprit(value if shown_as is None else shown_as, _dump)
         raise TypeError(
             f"{name_path(path)} cannot be pickled ({summarize(error)}). Send plain data in its place."
         ) from error
     fits = len(stream) <= call.communicator.inline_limit
-    return Payload(stream if fits else np.frombuffer(stream, np.uint8), pickler.blocks, pickler.cuts_graph)
+    forms = [
+        (accelerator.travels_as(call, buffers.kind_of(block)), buffers.dtype_of(block), tuple(block.shape))
+        for block in pickler.blocks
+    ]
+    return Payload(stream if fits else np.frombuffer(stream, np.uint8), pickler.blocks, forms, pickler.cuts_graph)
 
 
 def deliver(
     call: Call, own: Payload | None, labels: Sequence[Label | None], destination: int | None = None
 ) -> list[Payload | None]:
     """Every rank's payload: on every rank, or on `destination` alone."""
-    rank = call.rank
+    rank, kinds = call.rank, [kind for label in labels if label for kind, _, _ in label[1]]
+    accelerator.require_same_order_for(call, kinds)
+    if own:
+        own.blocks[:] = [each if buffers.is_on_host(each) else accelerator.stage(call, each) for each in own.blocks]  # type: ignore[arg-type]
     payloads = [
         own if sender == rank else _make_room(label) if label and destination in (None, rank) else None
         for sender, label in enumerate(labels)
@@ -64,7 +74,6 @@ def deliver(
     def pieces(first: int, stop: int) -> list[torch.Tensor]:
         return [piece for owned in on_host[first:stop] for piece in owned]
 
-    kinds = (kind for label in labels if label for kind, _, _ in label[1])
     device_kind = next((kind for kind in kinds if kind not in ("cpu", "numpy") and call.size > 1), None)
     if destination is None:
         if device_kind:
@@ -111,10 +120,10 @@ def culprit(value: Any, attempt: Callable[[Any], object], path: Path = ()) -> Pa
     return path
 
 
-def _dump(call: Call, value: Any) -> tuple[bytes, "_Pickler"]:
+def _dump(value: Any) -> tuple[bytes, "_Pickler"]:
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5)
-    pickler.call, pickler.blocks = call, []
+    pickler.blocks = []
     pickler.dump(value)
     return file.getvalue(), pickler
 
@@ -122,7 +131,7 @@ def _dump(call: Call, value: Any) -> tuple[bytes, "_Pickler"]:
 def _make_room(label: Label) -> Payload:
     stream, forms = label
     room = stream if isinstance(stream, bytes) else np.empty(stream, np.uint8)
-    return Payload(room, [buffers.allocate(*form) for form in forms])
+    return Payload(room, [buffers.allocate(*form) for form in forms], forms)
 
 
 def _copy(block: Block) -> Block:
@@ -134,7 +143,6 @@ def _copy(block: Block) -> Block:
 
 
 class _Pickler(pickle.Pickler):
-    call: Call
     blocks: list[Block]
     cuts_graph = False
 
@@ -152,7 +160,10 @@ class _Pickler(pickle.Pickler):
         if kind is not torch.Tensor or value.__dict__:
             return _as_subclass, (value.as_subclass(torch.Tensor), kind, value.__dict__)
         self.cuts_graph |= value.requires_grad
-        block, traits = accelerator.stage(self.call, value), (buffers.kind_of(value), value.requires_grad)
+        block, traits = (
+            buffers.dense(value) if value.is_cpu else value.detach(),
+            (buffers.kind_of(value), value.requires_grad),
+        )
         if block.is_cpu and block.nbytes < buffers.SMALLEST_MESSAGE:
             return _from_bytes, (buffers.read(block), buffers.dtype_of(block), tuple(block.shape), *traits)
         self.blocks.append(block)

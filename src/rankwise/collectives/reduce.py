@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from rankwise.collectives import accelerator, gradients, operands, structure, totals
+from rankwise.collectives import accelerator, buffers, gradients, operands, structure, totals
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.collectives.operands import Operand
 from rankwise.collectives.structure import Plan
@@ -70,7 +70,8 @@ def _exchange(call: Call, value: Any, op: str) -> _Combined:
         raise ValueError(f"op must be one of {', '.join(map(repr, _OPS))}, not {op!r}.")
     spec, leaves = operands.flatten(value, op)
     own = [
-        operands.widen(accelerator.stage(call, leaf), op) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves
+        operands.widen(buffers.dense(leaf), op) if isinstance(leaf, torch.Tensor) and leaf.is_cpu else leaf
+        for leaf in leaves
     ]
 
     sent, combine = totals.for_header(call, own), totals.combiner(own, op)
@@ -85,6 +86,10 @@ def _exchange(call: Call, value: Any, op: str) -> _Combined:
 
     found = [*map(totals.from_header, small, own)]
     if None in small:
+        accelerator.require_same_order_for(call, (output.kind for output in plan.outputs if output.dtype))
+        for number, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor) and not leaf.is_cpu:
+                own[number] = operands.widen(accelerator.stage(call, leaf), op)
         _add_large_totals(call, own, found, op)
     return _Combined(call, plan, leaves, found)
 

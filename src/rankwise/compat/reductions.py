@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
+from rankwise.collectives.accelerator import meet_first
 from rankwise.compat.queries import dev, get_world_size, is_dist_avail_and_initialized
 
 
@@ -28,6 +29,7 @@ def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> di
     """
     if get_world_size() == 1:
         return input_dict
+    meet_first("reduce_dict", None)
     keys = sorted(input_dict, key=lambda key: (type(key).__name__, key))
     return _reduce_promoting(_in_one_float_dtype({key: input_dict[key] for key in keys}), average)
 
@@ -53,9 +55,9 @@ def reduce_across_processes(val: float | Sequence[float]) -> torch.Tensor:
     Returns:
         On every rank, the sums as a tensor on its device. Without a group, the tensor is on the CPU.
     """
-    own = torch.as_tensor(val).detach().clone()
+    own = torch.as_tensor(val).detach()
     if not is_dist_avail_and_initialized():
-        return own
+        return own.clone()
     return _reduce_promoting({"val": own}, average=False)["val"].to(dev())
 
 
@@ -70,6 +72,7 @@ def reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
     """
     if not is_dist_avail_and_initialized():
         return tensor
+    meet_first("reduce_sum", None)
     total = tensor.clone()
     sum_in_place([total])
     return total

@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from rankwise.errors import RankwiseError
+from rankwise.launchers import slurm
+from rankwise.launchers.attempts import attempt_of
+from rankwise.launchers.variables import Variables
 from rankwise.messages import summarize
 
 Reason = Literal["preempted", "time limit", "cancelled", "signal"]
@@ -24,17 +27,20 @@ class JobStatus(NamedTuple):
     end_time: int | None
     """When it has ended, or will at the latest."""
     preempt_time: int | None
+    is_requeued: bool
+    """Whether Slurm has counted a restart that this process is not. Nothing else shows that while the process lives."""
 
     @classmethod
-    def parse(cls, text: str) -> "JobStatus":
+    def parse(cls, text: str, own_restarts: int) -> "JobStatus":
         """From `scontrol show job`. Only its indented lines count, since the first holds the job's name."""
 
         def field(name: str) -> str:
             found = re.search(rf"^ +(?:\w+=\S* )*{name}=(\S+)", text, re.MULTILINE)
             return found[1] if found else ""
 
-        end, preempt = (int(value) if value.isdecimal() else None for value in map(field, ("EndTime", "PreemptTime")))
-        return cls(field("JobState"), field("Reason"), end, preempt)
+        numbers = map(field, ("EndTime", "PreemptTime", "Restarts"))
+        end, preempt, restarts = (int(value) if value.isdecimal() else None for value in numbers)
+        return cls(field("JobState"), field("Reason"), end, preempt, (restarts or 0) > own_restarts)
 
 
 def reason_in(status: JobStatus, now: float) -> Reason:
@@ -46,13 +52,26 @@ def reason_in(status: JobStatus, now: float) -> Reason:
     if status.reason == "TimeLimit":
         return "time limit"
     has_had_no_grace = status.preempt_time is not None and status.preempt_time == status.end_time
-    return "preempted" if has_had_no_grace or status.reason == "BeginTime" else "cancelled"
+    return "preempted" if has_had_no_grace or status.is_requeued else "cancelled"
 
 
 def job_id(env: Mapping[str, str]) -> str | None:
     """One task of an array has the array's own id, which would stand for all its tasks."""
     array, task = env.get("SLURM_ARRAY_JOB_ID"), env.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{task}" if array and task else env.get("SLURM_JOB_ID") or None
+
+
+def why_unsignalled(env: Mapping[str, str], pid: int) -> str | None:
+    """Slurm signals the tasks of a step, or on request the batch script itself, and never a child of that script."""
+    is_in_batch_script = (
+        env.get("ENVIRONMENT") == "BATCH" and "SLURM_JOB_ID" in env and slurm.step_of(Variables(env)) is None
+    )
+    if not is_in_batch_script or env.get("SLURM_TASK_PID") == str(pid):
+        return None
+    return (
+        "StopSignal will not hear Slurm's warning of a time limit or a preemption, as Slurm sends that only to what "
+        "srun has started. In the batch script, put `srun` before the command, as in `srun python train.py`."
+    )
 
 
 def ask_reason() -> Reason:
@@ -67,7 +86,7 @@ def requeue() -> str:
     try:
         job = _own_job()
         status = _status(job, _SECONDS_TO_REQUEUE)
-        if status.reason == "BeginTime":
+        if status.is_requeued:
             return f"Slurm has requeued job {job} itself."
         if reason_in(status, time.time()) == "cancelled":
             return f"job {job} was cancelled, so it is not requeued."
@@ -84,7 +103,7 @@ def _own_job() -> str:
 
 
 def _status(job: str, limit: float) -> JobStatus:
-    return JobStatus.parse(_scontrol("show", "job", job, limit=limit))
+    return JobStatus.parse(_scontrol("show", "job", job, limit=limit), attempt_of(os.environ)["slurm"][1])
 
 
 def _scontrol(*arguments: str, limit: float) -> str:

@@ -63,6 +63,8 @@ class StopSignal:
         if self._earlier:
             raise RuntimeError("This StopSignal is already in use. Make another one for an inner block.")
         self._pid, self._received, self._reason, self._was_seen = os.getpid(), set(), None, False
+        if (notice := slurm_job.why_unsignalled(os.environ, self._pid)) and world.is_main():
+            notify(notice)
         workers.end_at_exit(self._pid)
         self._earlier = {each: signal.signal(each, self._note) for each in self._signals}
         return self

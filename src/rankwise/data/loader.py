@@ -176,7 +176,9 @@ class TrainLoader:
             self._shielded_from = signals
             self._loader = self._new_loader()  # Persistent workers have to start again.
         start_method = _start_method(self._loader.multiprocessing_context)
-        with workers.starting(self._shielded_from, start_method), _showing_stacks(self._loader, start_method):
+        # torch draws a seed with this generator, into a tensor on the default device. Forked workers inherit it.
+        device = self._loader.generator.device if self._loader.generator else contextlib.nullcontext()
+        with workers.starting(self._shielded_from, start_method), _showing_stacks(self._loader, start_method), device:
             return iter(self._loader)
 
     def _new_loader(self) -> DataLoader[Any]:

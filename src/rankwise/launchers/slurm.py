@@ -11,14 +11,9 @@ _LAST_ORDINARY_STEP = 0xFFFFFFF0  # Above it, or negative: the batch script and 
 
 
 def slurm(env: Variables) -> Placement | None:
-    if "SLURM_STEP_NUM_TASKS" not in env:
-        return None
-    step = env.parse("SLURM_STEP_ID" if "SLURM_STEP_ID" in env else "SLURM_STEPID", int)
-    if step is None or not 0 <= step <= _LAST_ORDINARY_STEP:
+    if (step := step_of(env)) is None:
         return None
     hosts = env.parse("SLURM_STEP_NODELIST", expand_hostlist)
-    if hosts and _inherited_from_another_job(env, hosts):
-        return None
     node, local_rank = env.number("SLURM_NODEID"), env.number("SLURM_LOCALID")
     # At sites where a node's fast or reachable name is its Slurm name and a suffix.
     suffix = env.parse("RANKWISE_HOST_SUFFIX", host_name) or ""
@@ -35,6 +30,17 @@ def slurm(env: Variables) -> Placement | None:
         opens_store=(node == local_rank == 0) if knows_first_task else None,
         job_id=f"slurm-{env.text('SLURM_JOB_ID')}.{step}",
     )
+
+
+def step_of(env: Variables) -> int | None:
+    """The number of the srun step that this process is in."""
+    if "SLURM_STEP_NUM_TASKS" not in env:
+        return None
+    step = env.parse("SLURM_STEP_ID" if "SLURM_STEP_ID" in env else "SLURM_STEPID", int)
+    if step is None or not 0 <= step <= _LAST_ORDINARY_STEP:
+        return None
+    hosts = env.parse("SLURM_STEP_NODELIST", expand_hostlist)
+    return None if hosts and _inherited_from_another_job(env, hosts) else step
 
 
 def first_node(step: Placement) -> str | None:

@@ -59,7 +59,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
         runtime.install(new)
         cleanup.callback(lambda: runtime.install(Runtime()))
         _export(cleanup, parent.exports(vars(world), _network_variables(meeting), corrects=checks_variables))
-        if request.may_share and "nccl" in world.backend:
+        if meeting and meeting.assignment.shares_gpus and "nccl" in world.backend:
             _export(cleanup, devices.sharing_variables(world.rank, world.node_count, os.environ))
         if meeting:
             with without_gloos_greeting():

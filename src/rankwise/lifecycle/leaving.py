@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -18,11 +19,13 @@ from rankwise.monitor import stacks
 from rankwise.monitor.records import Cause, Ending, HasLeft
 from rankwise.runtime import Runtime
 from rankwise.timeouts import wait_for_abandoned_calls, within
+from rankwise.world import World
 
 # Closing a gloo connection drops what is still unsent, and rank 0 takes the store with it.
 # So a rank that is done stays this long for the others.
 _LINGER = 3.0
 _SECONDS_TO_TEAR_DOWN = 10.0
+_SECONDS_FOR_LAST_SENDS = 60.0
 _SECONDS_AFTER_A_FAILURE = 1.0
 _SECONDS_FOR_ABORTED_WORK = 3.0
 
@@ -52,10 +55,13 @@ def leave(
     old.communicators.close()
 
     if has_devices:
-        # Destroying would wait for a rank that goes on, and might return as Python shuts down, which aborts it.
         exits_alone = old.is_exiting and not (old.monitor and old.monitor.all_leave_together)
         has_failed = bool(stuck or cause or error)
-        _end_device_groups(old, aborts=has_failed or exits_alone, ends_well=ends_well)
+        if exits_alone and not has_failed and not departure.has_error_code and _uses_network(old.world):
+            _deliver_last_sends(old)
+        if runtime.default_group() is not None:
+            # Destroying would wait for a rank that goes on, and might return as Python shuts down, which aborts it.
+            _end_device_groups(old, aborts=has_failed or exits_alone, ends_well=ends_well)
     elif ends_groups and in_trouble:
         _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
@@ -114,6 +120,19 @@ def _ending(old: Runtime, error: BaseException | None, cause: Cause | None, has_
         stack, muted = stacks.condense(where.frames), printable(old.muted_print)
         return Ending("left", "", stack, cause, has_left, where.has_error_code, muted)
     return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
+
+
+def _uses_network(world: World) -> bool:
+    """Ranks that share a GPU each claim a host of their own."""
+    return world.node_count > 1 or "NCCL_HOSTID" in os.environ
+
+
+def _deliver_last_sends(old: Runtime) -> None:
+    """Over a network, a send can be done on the GPU and still wait for its receiver. Aborting would drop it."""
+    assert old.world is not None
+    for graph in torch_internals.cuda_graphs():
+        graph.reset()
+    _tear_down(accelerators.on_device(old.world, dist.destroy_process_group), _SECONDS_FOR_LAST_SENDS, is_quiet=True)
 
 
 def _end_device_groups(old: Runtime, *, aborts: bool, ends_well: bool) -> None:

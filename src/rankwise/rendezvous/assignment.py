@@ -1,7 +1,7 @@
 """The roll call's answer, as pure functions: from the join requests, an assignment for each rank or a fault."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from rankwise.errors import LaunchError
@@ -52,6 +52,8 @@ class RankAssignment:
     """An address in the job that is not loopback. The store's own host learns from it which way is out."""
     backup_coordinator: int = 0
     """The last rank that is not on rank 0's node; on one node, the last rank."""
+    shares_gpus: bool = False
+    """Whether any two ranks of the job have the same GPU. nccl's settings for that must be the same on all."""
 
 
 class JobLayout(NamedTuple):
@@ -122,14 +124,18 @@ def arrange(requests: Sequence[JoinRequest]) -> JobLayout:
     backup_coordinator = max((max(ranks) for ranks in nodes if 0 not in ranks), default=len(requests) - 1)
     assignments: dict[int, RankAssignment] = {}
     notices: dict[str, str] = {}
+    shares_gpus = False
     for node_rank, ranks in enumerate(nodes):
         host, wanted = by_rank[ranks[0]].host, {rank: by_rank[rank].device for rank in ranks}
         indices = devices.assign(host, wanted)
+        shares_gpus |= devices.are_shared(wanted, indices)
         notices = devices.remarks(host, wanted, indices) | notices  # For each topic, that of the first host.
         for local_rank, rank in enumerate(ranks):
             assignments[rank] = RankAssignment(
                 local_rank, len(ranks), node_rank, len(nodes), indices[rank], outward_address, backup_coordinator
             )
+    if shares_gpus:
+        assignments = {rank: replace(each, shares_gpus=True) for rank, each in assignments.items()}
     return JobLayout(assignments, nodes, list(notices.values()))
 
 

@@ -65,13 +65,18 @@ def choose_kind(device: torch.device | None, backend: str | None, hardware: Hard
         )
     if backend is None:
         return kind, defaults[kind] if defaults[kind] in hardware.backends else "gloo"
-    for name in (part.rpartition(":")[2] for part in backend.split(",")):  # nccl, or cpu:gloo,cuda:nccl
+    for name in _names_in(backend):
         if name not in hardware.backends:
             have = ", ".join(hardware.backends) or "none"
             raise LaunchError(f"backend={backend!r} is not in this build of torch, which has: {have}.")
-    if backend in ("nccl", "xccl") and backend != defaults[kind]:
+    if backend.startswith(("nccl", "xccl")) and not backend.startswith(defaults[kind]):
         raise LaunchError(f"backend={backend!r} cannot work with the device {kind!r}. Use backend='gloo'.")
     return kind, backend
+
+
+def _names_in(backend: str) -> list[str]:
+    """Of "nccl", or of "cpu:gloo,cuda:nccl"."""
+    return [part.rpartition(":")[2] for part in backend.split(",")]
 
 
 def assign(host: str, requests: Mapping[int, DeviceRequest]) -> dict[int, int | None]:
@@ -89,7 +94,7 @@ def assign(host: str, requests: Mapping[int, DeviceRequest]) -> dict[int, int | 
         earlier_ranks[visible] += 1
     taken = _taken(requests, indices)
     can_share = all(each.backend == "gloo" or (each.may_share and "nccl" in each.backend) for each in requests.values())
-    if len(set(taken.values())) < len(taken) and not can_share:
+    if are_shared(requests, indices) and not can_share:
         rows = [(f"rank {rank}", f"{requests[rank].kind}:{indices[rank]}", uuid) for rank, uuid in taken.items()]
         raise LaunchError(
             f"Several ranks on {host} would use the same GPU.\n{table(rows, most=16)}\n"
@@ -98,6 +103,12 @@ def assign(host: str, requests: Mapping[int, DeviceRequest]) -> dict[int, int | 
             "backend='gloo'."
         )
     return indices
+
+
+def are_shared(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | None]) -> bool:
+    """Whether two ranks of one host have the same GPU."""
+    taken = _taken(requests, indices)
+    return len(set(taken.values())) < len(taken)
 
 
 def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | None]) -> dict[str, str]:
@@ -114,7 +125,7 @@ def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[i
             f"{idle} of the {len(seen)} GPUs on {host} are idle. To use them, start one rank per GPU, "
             "as `rankwise run` does."
         )
-    if len(seen) > 1 and all(len(each.visible) == 1 and each.backend == "nccl" for each in requests.values()):
+    if len(seen) > 1 and all(len(each.visible) == 1 and "nccl" in each.backend for each in requests.values()):
         found["isolated"] = (
             f"{name_ranks(requests)} on {host} each see one GPU only. If nccl fails with 'invalid device "
             "ordinal', ask for GPUs per node instead of per task, or add --gpu-bind=none."
@@ -131,12 +142,15 @@ def _taken(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | No
     return {rank: requests[rank].visible[index] for rank, index in indices.items() if index is not None}
 
 
-def survey(device: torch.device | None = None) -> Hardware:
+def survey(device: torch.device | None = None, backend: str | None = None) -> Hardware:
     """Count the devices, but only of the kind asked for: a CPU job must not start CUDA."""
     asked = None if device is None else device.type
     known = [] if asked == "cpu" else [*filter(None, [torch_internals.accelerator_kind(), "cuda", "xpu", "mps"])]
     kinds = [kind for kind in known if kind == asked] if asked else [kind for kind in known if kind != "mps"]
-    backends = dist.Backend.backend_list if dist.is_available() else []
+    # torch lists some backends only once it has been asked for them.
+    backends = dict.fromkeys(
+        [*dist.Backend.backend_list, *(_names_in(backend) if backend else ())] if dist.is_available() else ()
+    )
     return Hardware(
         {kind: torch.get_device_module(kind).device_count() for kind in kinds},
         [name for name in backends if name not in ("undefined", "fake") and dist.is_backend_available(name)],
@@ -151,7 +165,7 @@ def _torchs_backend(kind: str) -> str:
 
 
 def make_request(device: torch.device | None, backend: str | None, *, may_share: bool = False) -> DeviceRequest:
-    hardware = survey(device)
+    hardware = survey(device, backend)
     kind, backend = choose_kind(device, backend, hardware)
     if kind in UNNUMBERED:
         return DeviceRequest(kind, backend, misses_gpus=device is None and are_gpus_given(os.environ))

@@ -20,6 +20,7 @@ import torch
 import rankwise
 from rankwise import torch_internals
 from rankwise.lifecycle.options import SHARE_GPU
+from rankwise.rendezvous import devices
 from rankwise.spawning import supervisor
 from rankwise.spawning.rank import flush_output
 from rankwise.spawning.supervisor import Job
@@ -48,8 +49,12 @@ class Fork:
 
 
 def can_fork(device: str) -> bool:
-    """A forked child can use neither its parent's GPU, nor its process group, nor its autograd threads."""
-    if sys.platform != "linux" or device != "cpu" or torch.cuda.is_initialized() or torch.distributed.is_initialized():
+    """A forked child can use neither its parent's GPU, nor its process group, nor its autograd threads.
+
+    One `torch.cuda.is_available()` spoils a fork and leaves no trace, and even an optimizer on the CPU uses CUDA.
+    """
+    has_gpu = any(count for kind, count in devices.survey().devices.items() if kind not in devices.UNNUMBERED)
+    if sys.platform != "linux" or device != "cpu" or has_gpu or torch.distributed.is_initialized():
         return False
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):  # The thread has ended.

@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from rankwise.allowed import allowed
 from rankwise.checks import replicas
-from rankwise.collectives import payloads
+from rankwise.collectives import accelerator, payloads
 from rankwise.collectives.buffers import obstacle
 from rankwise.collectives.groups import run
 from rankwise.collectives.objects import send_from
@@ -42,6 +42,7 @@ def evaluating(model: Module) -> Iterator[Module]:
 
     def exchange(call: Call) -> tuple[MismatchError | None, payloads.Payload | None]:
         may_differ = call.combine("different-replicas" in allowed(), operator.or_)
+        accelerator.require_same_order(call)
         return None if may_differ else replicas.find_drift(call, {("model",): model}), send_from(call, 0, buffers)
 
     drift, payload = run("evaluating", group, exchange)

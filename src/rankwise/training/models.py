@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import runtime, torch_internals, world
 from rankwise.checks.replicas import name_holders
+from rankwise.collectives import accelerator
 from rankwise.errors import RankwiseError
 from rankwise.lifecycle import init
 from rankwise.training.frozen import FrozenDDP
@@ -40,6 +41,8 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
         raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
     joined = runtime.current().world if runtime.default_group() else None
     device = (joined or init()).device
+    if isinstance(group := options.get("process_group"), dist.ProcessGroup | None):
+        accelerator.meet_first("ddp", group)
     device_ids = None if device.index is None else [device]
     model, options = model.to(device), {"device_ids": device_ids, **options}
     wrapper = DistributedDataParallel(model, **options) if _is_trainable(model) else FrozenDDP(model, device, options)

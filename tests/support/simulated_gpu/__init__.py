@@ -9,6 +9,7 @@ they are done. All streams are one. Nothing that runs here has run on a GPU.
                           destroy   destroying a group never ends
                           driver    the devices are counted, but CUDA cannot start
                           mig       one device more is counted than CUDA has
+                          pin       host memory cannot be pinned
                           uuid      all devices report one UUID, as some AMD cards do
 """
 

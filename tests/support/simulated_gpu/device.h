@@ -4,6 +4,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <map>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "stream.h"
@@ -99,6 +100,34 @@ struct Memory final : c10::Allocator {
 };
 inline Memory memory;
 
+// Pinned host memory.
+struct Pinned final : c10::Allocator {
+  static inline std::mutex& mutex = *new std::mutex;
+  static inline std::map<char*, size_t>& blocks = *new std::map<char*, size_t>;
+  static inline std::atomic<int> allocations = 0;
+
+  static void release(void* data) {
+    std::lock_guard lock(mutex);
+    blocks.erase(static_cast<char*>(data));
+    free(data);
+  }
+  static bool holds(const void* data) {
+    std::lock_guard lock(mutex);
+    auto after = blocks.upper_bound((char*)data);
+    return after != blocks.begin() && (char*)data < std::prev(after)->first + std::prev(after)->second;
+  }
+  c10::DataPtr allocate(size_t size) override {
+    TORCH_CHECK(!has_fault("pin"), "CUDA error: out of memory");
+    std::lock_guard lock(mutex);
+    void* data = aligned_alloc(64, size / 64 * 64 + 64);
+    blocks[static_cast<char*>(data)] = size;
+    ++allocations;
+    return {data, data, &release, Device(kCPU)};
+  }
+  void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
+};
+inline Pinned pinned;
+
 }  // namespace simulated
 
 REGISTER_ALLOCATOR(c10::kCUDA, &simulated::memory)
@@ -114,7 +143,8 @@ struct CUDAHooks : CUDAHooksInterface {
   int getNumGPUs() const override { return simulated::device_count(); }
   DeviceIndex deviceCount() const override { return simulated::device_count(); }
   DeviceIndex getCurrentDevice() const override { return simulated::current_device; }
-  Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(kCPU); }
+  Allocator* getPinnedMemoryAllocator() const override { return &simulated::pinned; }
+  bool isPinnedPtr(const void* data) const override { return simulated::pinned.holds(data); }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 }  // namespace at

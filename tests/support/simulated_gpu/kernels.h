@@ -41,7 +41,8 @@ inline Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, Maybe<c10::S
 
 inline Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   if (!to.numel()) return to;
-  if (to.is_cpu() != from.is_cpu() && !non_blocking) stream.synchronize();
+  bool is_to_pageable = to.is_cpu() && !pinned.holds(to.data_ptr());  // CUDA copies to such memory only in step with the host.
+  if (to.is_cpu() != from.is_cpu() && (!non_blocking || is_to_pageable)) stream.synchronize();
   stream.run([to = on_host(to), from = from.is_cpu() ? from.clone() : on_host(from)] { to.copy_(from); });
   return to;
 }
@@ -162,7 +163,8 @@ inline bool launch_later(const c10::OperatorHandle& op, Stack* stack, Device dev
 
 inline void run_now(const c10::OperatorHandle& op, Stack* stack) {
   bool forbade_waits = stream.forbids_waits.exchange(false);  // The copies to the CPU are not the program's.
-  auto restore = c10::make_scope_exit([&] { stream.forbids_waits = forbade_waits; });
+  bool was_inside = std::exchange(stream.is_inside_an_operation, true);
+  auto restore = c10::make_scope_exit([&] { stream.forbids_waits = forbade_waits, stream.is_inside_an_operation = was_inside; });
   at::native::cpu_fallback(op, stack, true);
 }
 
@@ -172,7 +174,8 @@ inline void any_operation(const c10::OperatorHandle& op, Stack* stack) {
   Device device = common_device(name, torch::jit::last(*stack, parameters.size()));
   if (auto place = op.schema().argumentIndexWithName("generator")) {
     IValue& generator = torch::jit::peek(*stack, *place, parameters.size());
-    if (generator.isNone()) generator = random_states[device.index()].for_next_kernel();
+    TORCH_CHECK(generator.isNone(), "Expected a 'cuda' device type for generator but found 'cpu'");
+    generator = random_states[device.index()].for_next_kernel();
   }
   bool reads_values = false;
   for (auto each : {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal", "aten::_unique2"})

@@ -30,6 +30,8 @@ PYBIND11_MODULE(_simulated_gpu, module) {
   module.def("set_random_state", [](int index, uint64_t seed, uint64_t offset) { random_states[index] = {seed, offset}; });
   module.def("is_capturing", [] { return stream.capture != nullptr; });
   module.def("take_calls", [] { return std::exchange(calls, {}); });
+  module.def("take_waits", [] { return stream.waits.exchange(0); });
+  module.def("take_pinned", [] { return pinned.allocations.exchange(0); });
   module.def("progress", [] {
     std::vector<std::pair<int64_t, int64_t>> marks;
     for (auto& each : progress) marks.emplace_back(each.enqueued, each.completed);
@@ -50,6 +52,7 @@ PYBIND11_MODULE(_simulated_gpu, module) {
       .def_readonly("options", &Nccl::options)
       .def_readonly("uid", &Nccl::uid)
       .def("perform_nocolor_split", [](Nccl& nccl, py::handle) { nccl.split_off(); }, no_gil())
+      .def("get_error", &Nccl::getError)
       .def("_group_start", [](Nccl&) {})
       .def("_group_end", [](Nccl&) {});
   py::class_<Nccl::Options, c10d::Backend::Options, c10::intrusive_ptr<Nccl::Options>>(backend, "Options", py::dynamic_attr())

@@ -20,6 +20,8 @@ class Link {
  public:
   std::filesystem::path folder;
   std::atomic<bool> is_aborted = false;
+  std::atomic<c10d::ErrorType> error = c10d::ErrorType::SUCCESS;
+  std::vector<std::filesystem::path> undelivered;  // Sends that are done on the device, and wait for their receiver.
 
   Link(int rank, int size, std::chrono::milliseconds timeout) : rank_(rank), size_(size), timeout_(timeout) {}
 
@@ -54,7 +56,11 @@ class Link {
       if (is_aborted) throw Aborted();
       if (waited > timeout_) {
         std::cerr << "Watchdog caught collective operation timeout" << std::endl;
-        std::abort();
+        if (variable("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "1") std::abort();
+        // As torchrun sets it: the watchdog aborts the communicator, and the process lives for 15 s more.
+        error = c10d::ErrorType::TIMEOUT;
+        is_aborted = true;
+        std::thread([] { std::this_thread::sleep_for(std::chrono::seconds(15)), std::abort(); }).detach();
       }
       std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 4, std::chrono::milliseconds(20)));
     }
@@ -120,6 +126,8 @@ class Nccl : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
 
+  c10d::ErrorType getError() override { return link_->error; }
+
   // Connecting and leaving
 
   void eagerConnectSingleDevice(Device device) override {
@@ -146,12 +154,14 @@ class Nccl : public c10d::Backend {
   void shutdown() override {
     if (!device_) return;
     stream.wait_for(last_position_);
+    for (auto& path : link_->undelivered) link_->wait_until([&] { return !std::filesystem::exists(path); });
     while (live_graphs || has_fault("destroy")) std::this_thread::sleep_for(std::chrono::milliseconds(20));
     if (variable("NCCL_HOSTID").empty()) link_->share("destroy", "");  // nccl has a barrier of the host's ranks.
   }
 
   void abort() override {
     link_->is_aborted = true;
+    for (auto& path : link_->undelivered) std::filesystem::remove(path);
     for (int peer = 0; device_ && peer < size_; ++peer) link_->put("destroy", peer, "");  // Its sockets close.
   }
 
@@ -191,7 +201,8 @@ class Nccl : public c10d::Backend {
     return work;
   }
 
-  // Sends and receives. One that is not batched holds up the stream until its peer has made the opposite call.
+  // Sends and receives. One that is not batched holds up the stream until its peer has made the opposite call,
+  // unless it is a small send to another host.
 
   Work send(Tensors& tensors, int to, int) override { return transfer({flat(tensors[0]), to, true}); }
   Work recv(Tensors& tensors, int from, int) override { return transfer({flat(tensors[0]), from, false}); }
@@ -268,7 +279,12 @@ class Nccl : public c10d::Backend {
         if (bytes.size() != memory.nbytes()) never_end(*link, "a message has another size than its buffer");
         memcpy(memory.data_ptr(), bytes.data(), bytes.size());
       }
-      for (auto& path : sent) link->wait_until([&] { return !std::filesystem::exists(path); });
+      for (auto& path : sent) {
+        std::error_code is_taken;
+        bool is_buffered = !variable("NCCL_HOSTID").empty() && std::filesystem::file_size(path, is_taken) <= 1024;
+        if (is_buffered) link->undelivered.push_back(path);
+        else link->wait_until([&] { return !std::filesystem::exists(path); });
+      }
     });
     return c10::make_intrusive<QueuedWork>(Tensors{});
   }

@@ -23,6 +23,9 @@ class Stream {
   std::atomic<bool> forbids_waits = false;  // torch.cuda.set_sync_debug_mode("error")
   std::atomic<Graph*> capture = nullptr;    // While it is set, kernels are stored there and not run.
 
+  std::atomic<int> waits = 0;
+  static inline thread_local bool is_inside_an_operation = false;
+
   void launch(Kernel kernel) {
     if (capture) {
       capture.load()->push_back(std::move(kernel));
@@ -49,6 +52,7 @@ class Stream {
 
   void synchronize() {
     TORCH_CHECK(!forbids_waits, "called a synchronizing CUDA operation");
+    waits += !is_inside_an_operation;
     wait_for(position());
   }
 

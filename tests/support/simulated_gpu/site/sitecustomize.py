@@ -23,7 +23,15 @@ def index_of(device):
     return torch.cuda._get_device_index(device, optional=True)
 
 
+def is_available():
+    """It starts the driver, which does not survive a fork."""
+    vars(torch.cuda).setdefault("started_by", os.getpid())
+    return not has_fault("driver")
+
+
 def start():
+    if vars(torch.cuda).get("started_by", os.getpid()) != os.getpid():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     if has_fault("driver"):
         raise RuntimeError("CUDA driver initialization failed, you might not have a CUDA gpu.")
     torch.cuda._initialized = True
@@ -118,7 +126,7 @@ vars(torch.cuda).update(
     init=start,
     _lazy_init=start,
     _lazy_call=lambda call, **options: None,
-    is_available=lambda: not has_fault("driver"),
+    is_available=is_available,
     current_device=native.current_device,
     _exchange_device=exchange_device,
     _maybe_exchange_device=exchange_device,
