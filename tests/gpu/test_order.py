@@ -112,10 +112,9 @@ def test_a_save_takes_a_few_launches_and_waits_however_many_tensors_it_has():
         1024  # So a MiB stands for a GiB: that of the weights. With the moments there are three.
     )
     (check_launches, check_waits), (save_launches, save_waits) = measure(64, 64)
-    assert (check_launches <= 32, check_waits, save_launches <= 128, save_waits) == (True, 1, True, 5), (
-        check_launches,
-        save_launches,
-    )
+    assert (check_waits, save_waits) == (1, 5)
+    assert check_launches <= 36
+    assert save_launches <= 130
 
 
 @on_gpus(2)

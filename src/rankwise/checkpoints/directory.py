@@ -147,11 +147,11 @@ class Directory:
             if self.lease.is_held() and all(each.name != folder.name for each in self._found):
                 folders.delete(self.path / folder.name)
 
-    def prune(self, new: StepFolder, keep: int | None) -> None:
+    def prune(self, new: StepFolder, last_kept: int, keep: int | None) -> None:
         """Set aside what a rollback has left. Delete what `new` replaces, and the steps before the last `keep`."""
         self._require_lease()
         assert new.manifest is not None
-        history = {each.name for each in folders.history(self._found) if each.step <= new.step}
+        history = {each.name for each in folders.history(self._found) if each.step <= last_kept}
         kept, older, outdated = {new.step}, [], []
         for folder in (each for each in self._found if each.name != new.name):
             if folder.name not in history:

@@ -81,6 +81,7 @@ class Save(NamedTuple):
         verdict = self._check(last_kept, left_out)
         if isinstance(verdict, Refusal):
             raise verdict.with_lines(self._keep_aside(gives_up_directory=last_kept is None))
+        assert last_kept is not None
         write = self._copy(verdict)
         return _in_a_thread(lambda: write.as_step(last_kept, keep))
 
@@ -254,9 +255,9 @@ class _Write(NamedTuple):
     step: int
     items: Sequence[Item]
 
-    def as_step(self, last_kept: int | None, keep: int | None) -> None:
+    def as_step(self, last_kept: int, keep: int | None) -> None:
         folder = self._commit(last_kept)
-        self.phases.on_main(lambda: self.directory.prune(folder, keep))
+        self.phases.on_main(lambda: self.directory.prune(folder, last_kept, keep))
 
     def as_refused(self) -> Path:
         folder = self._commit(None)

@@ -15,6 +15,7 @@ from rankwise.collectives.buffers import as_bytes, dense, own_device
 from rankwise.collectives.groups import Group, communicator_for, run
 from rankwise.comm import headers
 from rankwise.comm.call import Call
+from rankwise.comm.communicator import Communicator
 from rankwise.comm.headers import DisagreementError
 from rankwise.messages import summarize
 from rankwise.timeouts import within
@@ -64,14 +65,14 @@ def require_same_order_for(call: Call, kinds: Iterable[str]) -> None:
         require_same_order(call)
 
 
-def meet_first(name: str, group: Group | None) -> None:
+def meet_first(name: str, group: Group | Communicator | None) -> None:
     """For a call whose header would hold what it has read from the device."""
 
     def meet(call: Call) -> None:
         call.meet()
         require_same_order(call)
 
-    if communicator_for(group, name).count_nccl_calls:
+    if (group if isinstance(group, Communicator) else communicator_for(group, name)).count_nccl_calls:
         run(name, group, meet)
 
 
