@@ -118,6 +118,9 @@ def report_checks(options):
     print_table(["Parameters", "ms per 100 MB", "Over one copy", "Extra memory, MB"], lines)
     ours, by_hand = on_ranks(2, checks.measure_loop)
     print(f"until_shortest takes {ours * 1e6:.0f} µs an item, and dist.all_reduce of a flag {by_hand * 1e6:.0f} µs.")
+    with tempfile.TemporaryDirectory() as folder:
+        in_loop, alone = on_ranks(2, checks.measure_checkpoints_loop, folder)
+    print(f"checkpoints.loop adds {(in_loop - alone) * 1e6:.0f} µs to a batch of {alone * 1e6:.0f} µs.")
 
 
 def report_resuming(options):

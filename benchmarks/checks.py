@@ -1,5 +1,6 @@
 """What the checks and the loops over uneven data cost. This runs on every rank."""
 
+import itertools
 import statistics
 import time
 
@@ -36,6 +37,14 @@ def measure_loop():
 
     give_every_gloo_thread_our_policy()
     return [each / ITEMS for each in _in_turns(lambda: [*rw.until_shortest(range(ITEMS))], by_hand)]
+
+
+def measure_checkpoints_loop(folder):
+    """The seconds for a batch of `checkpoints.loop`, and of the loader alone."""
+    loader = rw.TrainLoader(range(2 * ITEMS), 2)
+    with rw.Checkpoints(folder, {}) as checkpoints:
+        batches = checkpoints.loop(rw.TrainLoader(range(2 * ITEMS), 2))
+        return [each / ITEMS for each in _in_turns(lambda: [*itertools.islice(batches, ITEMS)], lambda: [*loader])]
 
 
 def _in_turns(*calls):

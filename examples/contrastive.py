@@ -12,9 +12,8 @@ from torch.nn.functional import cross_entropy, normalize
 
 import rankwise as rw
 
-world = rw.init()
+world = rw.init(seed=0)  # Every rank makes the same data, and takes its part of each batch.
 rw.configure_threads()
-rw.seed(0, per_rank=False)  # Every rank makes the same data, and takes its part of each batch.
 
 items = torch.randn(902, 16)
 pairs = items[:, None] + 0.3 * torch.randn(902, 2, 16)  # Two noisy views of each item.

@@ -61,31 +61,23 @@ def train_step(model, optimizer, batch, micro_batches):
 
 
 def main(args):
-    world = rw.init()
+    world = rw.init(seed=0)
     rw.configure_threads()
-    rw.seed(0, per_rank=False)  # Set-up: one model.
     model, mesh = Transformer(), init_device_mesh(world.device.type, (world.size,))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     loader = rw.TrainLoader(Sums(), global_batch_size=96)
-    rw.seed(0)  # Training: dropout of its own on each rank.
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
-    with rw.StopSignal(requeue=True) as stop, rw.Checkpoints(args.directory, state) as checkpoints:
+    with rw.Checkpoints(args.directory, state) as checkpoints:
         rw.print(f"starting from step {checkpoints.restore()} on {world.size} rank(s)", flush=True)
-        while loader.step < args.steps:
-            for batch in loader:
-                loss = train_step(model, optimizer, batch, args.micro_batches)
-                scheduler.step()
-                if loader.step % 10 == 0:
-                    rw.print(f"step {loader.step}: loss {rw.all_reduce(loss.item()):.4f}", flush=True)
-                stopping, is_done = stop.requested(), loader.step == args.steps
-                if stopping or is_done or loader.step % 100 == 0:
-                    checkpoints.save(loader.step)
-                if stopping or is_done:
-                    return
+        for batch in checkpoints.loop(loader, steps=args.steps):
+            loss = train_step(model, optimizer, batch, args.micro_batches)
+            scheduler.step()
+            if loader.step % 10 == 0:
+                rw.print(f"step {loader.step}: loss {rw.all_reduce(loss.item()):.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,66 +6,48 @@ The script is the same under every launcher:
     rankwise run -n 2 examples/train_digits.py
     srun python examples/train_digits.py
 
-With --checkpoint, SIGTERM or SIGUSR1 stops it after the epoch, and the next run goes on from there.
+SIGTERM or SIGUSR1 stops it, and the next run goes on at the next batch.
 """
 
 import argparse
-from pathlib import Path
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import rankwise as rw
 
 parser = argparse.ArgumentParser(description="Train on the digits.")
 parser.add_argument("--epochs", type=int, default=20)
-parser.add_argument("--checkpoint", type=Path, help="resume from this file if it exists, and save to it")
+parser.add_argument("--directory", default="runs/digits")
 args = parser.parse_args()
 
-world = rw.init()
+world = rw.init(seed=0)
 rw.configure_threads()
-rw.seed(0, per_rank=False)  # Set-up: one split, one model.
 
 images, labels = load_digits(return_X_y=True)
 digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
-train_set, test_set = random_split(digits, [0.8, 0.2], torch.Generator().manual_seed(0))
-sampler = DistributedSampler(train_set)
-train_loader = DataLoader(train_set, batch_size=max(1, 64 // world.size), sampler=sampler)
+train_set, test_set = random_split(digits, [0.8, 0.2])
+loader = rw.TrainLoader(train_set, global_batch_size=60)
 test_loader = DataLoader(test_set, batch_size=64, sampler=rw.ShardSampler(test_set))
 
-net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
-model = rw.ddp(net)
-optimizer = torch.optim.Adam(model.parameters())
-rw.seed(0)  # Training: dropout of its own on each rank.
-# DDP adds up its first gradients in another order than later ones. Get that over with, so that a resume is exact.
-model(torch.zeros(1, 64, device=world.device)).sum().backward()
+model = rw.ddp(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10)))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.87)
 
-epoch = 0
-if args.checkpoint and rw.run_on_main(args.checkpoint.exists):
-    state = rw.load_checkpoint(args.checkpoint)
-    net.load_state_dict(state["net"])
-    optimizer.load_state_dict(state["optimizer"])
-    epoch = state["epoch"]
+with rw.Checkpoints(args.directory, {"model": model, "optimizer": optimizer, "scheduler": scheduler}) as checkpoints:
+    for x, y in checkpoints.loop(loader, epochs=args.epochs):
+        loss = nn.functional.cross_entropy(model(x.to(world.device)), y.to(world.device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if loader.ends_epoch:
+            scheduler.step()
+            rw.print(f"epoch {loader.epoch}: loss {rw.all_reduce(loss.item(), 'mean'):.3f}", flush=True)
 
-with rw.StopSignal() as stop:
-    while epoch < args.epochs and not stop.requested():
-        sampler.set_epoch(epoch)
-        optimizer.param_groups[0]["lr"] = 0.02 * 0.87**epoch
-        for x, y in train_loader:
-            loss = nn.functional.cross_entropy(model(x.to(world.device)), y.to(world.device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        epoch += 1
-        rw.print(f"epoch {epoch}: loss {rw.all_reduce(loss.item(), 'mean'):.3f}", flush=True)
-    if args.checkpoint:
-        state = {"net": net.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
-        rw.save_checkpoint(state, args.checkpoint)
-
-with rw.evaluating(model):
+with rw.evaluating(model) as net:
     batches = [{"guess": net(x.to(world.device)).argmax(1).cpu(), "label": y} for x, y in test_loader]
 result = rw.all_gather(rw.concat_batches(batches))
 correct, total = (result["guess"] == result["label"]).sum().item(), len(result["label"])
-rw.print(f"accuracy {correct / total:.2%} ({correct} of {total}) after {epoch} epochs on {world.size} rank(s)")
+rw.print(f"accuracy {correct / total:.2%} ({correct} of {total}) after {loader.epoch} epochs on {world.size} rank(s)")

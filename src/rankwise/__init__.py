@@ -50,10 +50,10 @@ if TYPE_CHECKING:
     from rankwise.process.output import print as print
     from rankwise.process.output import progress as progress
     from rankwise.process.threads import configure_threads as configure_threads
+    from rankwise.seeds import seed as seed
     from rankwise.spawning import spawn as spawn
     from rankwise.training.evaluation import evaluating as evaluating
     from rankwise.training.models import ddp as ddp
-    from rankwise.training.seeds import seed as seed
     from rankwise.world import World as World
     from rankwise.world import device as device
     from rankwise.world import is_local_main as is_local_main

@@ -44,4 +44,4 @@ class NonFiniteError(RankwiseError):
 
 
 class RankwiseWarning(UserWarning):
-    """A check that runs by itself has found a mistake that spoils results."""
+    """The category of rankwise's warnings, such as that of a damaged checkpoint that is skipped."""

@@ -7,6 +7,7 @@ from pathlib import Path
 # `Path` turns the two slashes of a URL into one, and may have put a folder before it.
 _URL = re.compile(r"^[a-z]\w+:/|/(s3a?|gc?s|r2|az|abfss?|oss|hdfs|hf|https?):/", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{?[A-Za-z_]\w*\}?")
+SCRATCH = "RANKWISE_CHECK_RESUME"
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -22,3 +23,18 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             "make sure that the variable is set."
         )
     return local
+
+
+def scratch_folder() -> str | None:
+    """Under `rankwise run --check-resume`, where all that rankwise writes goes."""
+    return os.environ.get(SCRATCH)
+
+
+def path_to_write(path: str | os.PathLike[str]) -> Path:
+    local, scratch = local_path(path), scratch_folder()
+    return Path(scratch, *local.resolve().parts[1:]) if scratch else local
+
+
+def path_to_read(path: str | os.PathLike[str]) -> Path:
+    written = path_to_write(path)
+    return written if os.path.lexists(written) else local_path(path)

@@ -10,6 +10,7 @@ import contextlib
 import os
 import sys
 import weakref
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankwise.monitor.activity import Activity
@@ -38,6 +39,21 @@ class Turn(NamedTuple):
     """How far the ranks are, if the others run the block too."""
 
 
+@dataclass
+class Saves:
+    """What the job's checkpoints tell the code that stops it."""
+
+    count: int = 0
+    write: Future[None] | None = None
+    """The last one in the background. One runs at a time."""
+    has_step: bool | None = None
+    """Whether a `Checkpoints` has saved or restored a step. None if the job uses none."""
+
+    def finish_writing(self) -> bool:
+        """Wait for the last write. False if it has failed."""
+        return self.write is None or self.write.exception() is None
+
+
 class Runtime:
     """Every process has one. Before `init` it has no world and no monitor, and serves the groups that others made."""
 
@@ -54,8 +70,8 @@ class Runtime:
         """What the roll call has said of the job script's variables."""
         self.node_group: ProcessGroup | None = None
         self.turn: Turn | None = None
-        self.write: Future[None] | None = None
-        """Of the last checkpoint. One runs at a time."""
+        self.saves = Saves()
+        self.is_evaluating = False
         self.cleanup: contextlib.ExitStack | None = None
         """What undoes `init`. Only the process that has joined has it."""
         self.exit_line: ExitLine | None = None
@@ -74,9 +90,8 @@ class Runtime:
         """Those from `ddp`, each with a key that is the same on the ranks of its group."""
         self.wrapper_counts: collections.Counter[str] = collections.Counter()
         """By group."""
-        self.splits: dict[str, tuple[int, int, int, str]] = {}
+        self.splits: dict[str, tuple[int, int, int, str, bool]] = {}
         """By line, what this rank has split since the last collective."""
-        self.warned_splits: set[str] = set()
         self._communicators: dict[None, Communicators] = {}  # Made on first use. `setdefault` needs no lock.
 
     @property
@@ -92,13 +107,9 @@ class Runtime:
         """Why the job has failed: the cause for which this rank first gave up a group."""
         return self.activity.first_failure
 
-    def finish_writing(self) -> bool:
-        """Wait for the last checkpoint's write. False if it has failed."""
-        return self.write is None or self.write.exception() is None
-
     def close(self, error: BaseException | None) -> None:
         """Leave the job. `error` is the exception that is under way."""
-        self.finish_writing()
+        self.saves.finish_writing()
         cleanup, self.cleanup = self.cleanup, None
         if cleanup:
             cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -13,21 +14,44 @@ from typing import TypeVar
 from rankwise.log import notify
 
 Result = TypeVar("Result")
+Duration = float | timedelta | str
 
 DEFAULT_TIMEOUT = 1800.0
 NOTICE_AFTER = 10.0
 FOREVER = 3e8  # Ten years. Much more overflows the clocks in torch.
+_UNITS = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+_AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,12})?) *([a-z]+) *"
 _HELPER = "rankwise-helper"
 _SECONDS_TO_LOG = 1.0
 
 
-def to_seconds(duration: float | timedelta, name: str, *, may_be_zero: bool = False) -> float:
+def to_seconds(duration: Duration, name: str, *, may_be_zero: bool = False) -> float:
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    seconds = _parse(seconds.strip().lower(), name) if isinstance(seconds, str) else seconds
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
-        raise TypeError(f"{name} must be seconds or a timedelta, not {duration!r}.")
+        raise TypeError(f'{name} must be seconds, a timedelta or a text such as "30m", not {duration!r}.')
     if math.isnan(seconds) or seconds < 0 or (seconds == 0 and not may_be_zero):
         raise ValueError(f"{name} must be {'0 or more' if may_be_zero else 'above 0'} seconds, not {seconds}.")
     return min(float(seconds), FOREVER)
+
+
+def _parse(text: str, name: str) -> float:
+    """With a colon or a dash, it is read as Slurm does: 30:00 is minutes and seconds, and 1-12 is days and hours."""
+    with contextlib.suppress(ValueError):
+        return float(text)
+    if clock := re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,6}(?::[0-5][0-9]){0,2})", text):
+        parts = [*map(int, clock[2].split(":"))]
+        units = (3600, 60, 1) if clock[1] or len(parts) == 3 else (60, 1)
+        return 86400 * int(clock[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    amounts = re.findall(_AMOUNT, text[:200])
+    if len(text) > 200 or not re.fullmatch(f"(?:{_AMOUNT})+", text) or any(unit not in _UNITS for _, unit in amounts):
+        raise ValueError(f"{name} must be seconds, or a duration such as 90s, 30m, 1h30m, 1:30:00 or 1-00:00:00.")
+    return sum(float(number) * _UNITS[unit] for number, unit in amounts)
 
 
 class RunningClock:

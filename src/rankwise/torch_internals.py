@@ -531,11 +531,23 @@ def fsdp_shards(model: torch.nn.Module) -> dict[tuple[int, str], torch.Tensor]:
     """By the module's id and the parameter's name. After a forward pass, a module may hold a whole copy instead."""
     shards = {}
     for module in fsdp2_modules(model):
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for each in (each for group in groups if group for each in group.fsdp_params):
+        for each in (each for group in _fsdp_groups(module) for each in group.fsdp_params):
             shards[id(each._module_info.module), each._module_info.param_name] = each.sharded_param
     return shards
+
+
+@_optional("telling tensor parallelism from FSDP2", lambda: None)
+def fsdp_meshes() -> list[Any] | None:
+    """The meshes over which FSDP2 shards and replicates this process's models."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return [group.mesh_info.mesh for module in (instances_of(kind) if kind else ()) for group in _fsdp_groups(module)]
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    return [
+        *filter(None, state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group])
+    ]
 
 
 def ignored_by_ddp(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -679,6 +691,11 @@ def awaited_workers(frames: Sequence[FrameType]) -> list[tuple[int, int]]:
     return []
 
 
+def init_function_of_worker(frames: Iterable[FrameType]) -> Any:
+    """In a loader worker, with the frames of its stack: the loader's `worker_init_fn`."""
+    return next((each.f_locals.get("init_fn") for each in frames if each.f_code.co_name == "_worker_loop"), None)
+
+
 def frames_of_loading(frames: Stack) -> Stack:
     """Of a worker's stack, what its loop has called. Nothing while it waits for work."""
     start = next((index for index, (_, _, function) in enumerate(frames) if function == "_worker_loop"), len(frames))
@@ -690,7 +707,7 @@ def frames_of_loading(frames: Stack) -> Stack:
 @_optional("finding a DataLoader's workers", list)
 def loader_workers() -> list[Any]:
     """The processes of the iterators that are alive."""
-    kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    kind = torch.utils.data.dataloader._BaseDataLoaderIter  # That of torchdata's loader too.
     return [worker for each in instances_of(kind) for worker in vars(each).get("_workers", ())]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rankwise import runtime
 from rankwise.errors import RankwiseError
@@ -13,6 +13,9 @@ from rankwise.launchers.parent import launcher_placement, parents_world
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+    Group: TypeAlias = ProcessGroup | DeviceMesh
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,11 @@ class World:
             current.close(error)
 
 
-def rank(group: ProcessGroup | None = None) -> int:
+def rank(group: Group | None = None) -> int:
     """This process's rank. It communicates nothing, and before `init` it gives the launcher's answer.
 
     Args:
-        group: A process group to count in. By default the whole job.
+        group: A process group or a one-dimensional DeviceMesh to count in. By default the whole job.
 
     Returns:
         A number from 0 to `world_size(group) - 1`.
@@ -71,11 +74,11 @@ def rank(group: ProcessGroup | None = None) -> int:
     return _known("rank") if group is None else member_of(group).rank()
 
 
-def world_size(group: ProcessGroup | None = None) -> int:
+def world_size(group: Group | None = None) -> int:
     """The number of ranks. It communicates nothing, and before `init` it gives the launcher's answer.
 
     Args:
-        group: A process group to count in. By default the whole job.
+        group: A process group or a one-dimensional DeviceMesh to count in. By default the whole job.
 
     Returns:
         The same number on every rank of the group. It is 1 under plain python.
@@ -149,10 +152,16 @@ def device() -> torch.device:
     return world.device
 
 
-def member_of(group: ProcessGroup) -> ProcessGroup:
+def member_of(group: Any) -> ProcessGroup:
+    """The process group that a `group` argument stands for."""
+    if hasattr(group, "mesh_dim_names"):
+        if group.ndim != 1:
+            name = (group.mesh_dim_names or ["dp"])[0]
+            raise ValueError(f'group is a mesh of {group.ndim} dimensions. Pass one of them, as in mesh["{name}"].')
+        group = -1 if group.get_coordinate() is None else group.get_group()
     if isinstance(group, int):  # What torch's new_group gives the ranks that it leaves out.
         raise ValueError(f"rank {rank()} is not a member of this group.")
-    return group
+    return group  # type: ignore[no-any-return]
 
 
 def joined_world() -> World | None:

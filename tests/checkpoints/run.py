@@ -46,7 +46,7 @@ def build(kind, *, workers=0, is_smooth=False, seed=0):
     model = rw.ddp(net) if kind == "ddp" else sharded(net)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     context = {"multiprocessing_context": "fork"} if workers else {}
-    rw.seed(seed)
+    rw.seed(seed, per_rank=True)
     return {
         "model": model,
         "optimizer": optimizer,

@@ -26,7 +26,7 @@ def assert_identical(left, right):
 @pytest.mark.ranks(1, 3)
 def test_every_rank_gets_the_main_ranks_state_and_its_own_streams(tmp_path):
     path = tmp_path / "new" / "folder" / "last.pt"
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     draws()
     rw.save_checkpoint({"rank": rw.rank()}, path)
     assert os.listdir(path.parent) == ["last.pt"]
@@ -140,9 +140,9 @@ def test_plain_torch_opens_it_without_rankwise(jobs):
 @pytest.mark.ranks(1, 2, 3)
 def test_version_1_opens_forever_and_another_world_size_warns():
     """Two ranks wrote the file, with the numbers that each drew next. Never write it again."""
-    rw.seed(5)
+    rw.seed(5, per_rank=True)
     own = draws()
-    rw.seed(5)
+    rw.seed(5, per_rank=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         state = rw.load_checkpoint(VERSION_1)

@@ -16,10 +16,10 @@ import torch
 from support.processes import eventually
 
 import rankwise as rw
+from rankwise import seeds
 from rankwise.checkpoints import pickles
 from rankwise.comm.peers import Peers
 from rankwise.compat import detr
-from rankwise.training import seeds
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_a_mount_that_cannot_rename(path, monkeypatch):
 
 @pytest.mark.ranks(3)
 def test_loading_sends_each_rank_only_its_own_random_state(path, monkeypatch):
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     rw.save_checkpoint({}, path)
     upcoming, tensors, post = torch.rand(1), [], Peers.post
     monkeypatch.setattr(Peers, "post", lambda self, *message: tensors.extend(message[0]) or post(self, *message))

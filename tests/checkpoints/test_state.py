@@ -156,7 +156,7 @@ def test_each_rank_gets_its_own_state_buffers_and_random_streams(tmp_path):
         return {"norm": nn.BatchNorm1d(1)}
 
     first, second, own = state(), state(), {}
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     first["norm"](torch.randn(4, 1))
     folder = saved(tmp_path, first, per_rank={"own": {"rank": rw.rank(), "rows": torch.ones(rw.rank())}})
     upcoming = torch.rand(1)

@@ -117,7 +117,7 @@ def test_a_mount_that_cannot_delete_keeps_every_step_and_names_the_cause(tmp_pat
         monkeypatch.setattr(Path, name, refuse)
     checkpoints, values = filled(tmp_path, 1, 2, keep=1)
     assert (checkpoints.restore(), values["x"][0], checkpoints.steps) == (2, 2, [1, 2])
-    assert ("--allow-delete" in capfd.readouterr().err) == rw.is_main()
+    assert not rw.is_main() or "--allow-delete" in capfd.readouterr().err  # The ranks share what is captured.
 
 
 @pytest.mark.ranks(1)

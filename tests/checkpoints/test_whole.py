@@ -443,6 +443,7 @@ def test_metrics_that_wrap_others(tmp_path):
 
 @pytest.mark.slow
 def test_on_another_number_of_ranks_metrics_add_up_and_the_rest_needs_no_per_rank_state(jobs):
+    pytest.importorskip("torchmetrics")
     source = f"""
         import sys
         sys.path[:0] = {sys.path!r}

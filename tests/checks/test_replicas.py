@@ -28,7 +28,7 @@ def train(forward, optimizer, before_step=lambda: None):
 
 
 def trained(mistake=None):
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     model = rw.ddp(new_net())
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
     on_main = {
@@ -133,7 +133,7 @@ def test_an_average_of_a_state_dict_may_differ_in_its_statistics(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_model_that_nothing_keeps_equal_belongs_in_per_rank(tmp_path):
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     first, second = (new_net().to(rw.device()) for _ in range(2))
     with refused("`per_rank`"):
         rw.Checkpoints(tmp_path, {"ensemble": first}).save(1)
@@ -144,7 +144,7 @@ def test_a_model_that_nothing_keeps_equal_belongs_in_per_rank(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_copy_made_before_wrapping_is_refused():
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     average = copy.deepcopy(net := new_net().to(rw.device()))
     evaluate(rw.ddp(net))
     with refused(r"in evaluating at test_replicas.py:\d+.*per_rank=False"):
@@ -183,7 +183,7 @@ def test_a_model_whose_group_is_gone_does_not_stop_a_save(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_ignored_parameters_may_differ_and_each_rank_gets_its_own_back(tmp_path):
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     net = new_net()
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["2.weight"])
     model = rw.ddp(net)
@@ -214,7 +214,7 @@ def test_gradients_that_are_not_yet_averaged_do_not_count(tmp_path):
 
 @pytest.mark.ranks(3)
 def test_each_group_is_compared_by_itself(tmp_path):
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     groups = dist.new_group([0]), dist.new_group([1, 2])
     shared, model = rw.ddp(new_net()), rw.ddp(new_net(), process_group=groups[bool(rw.rank())])
     evaluate(model)
@@ -235,7 +235,7 @@ def test_a_model_that_is_gone_is_not_checked(tmp_path):
 
 @pytest.mark.ranks(1, 2)
 def test_a_frozen_model_is_wrapped_with_the_main_ranks_weights(tmp_path):
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     net = new_net().requires_grad_(False).eval()
     main = rw.broadcast(copy.deepcopy(net))
     teacher, x = rw.ddp(net, find_unused_parameters=True), torch.ones(2, 3, requires_grad=True)
@@ -255,7 +255,7 @@ def test_ignored_parameters_do_not_restore_on_another_number_of_ranks(jobs):
     source = """
         import torch, rankwise as rw
         rw.init()
-        rw.seed(0)
+        rw.seed(0, per_rank=True)
         net = torch.nn.Linear(2, 2)
         torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(net, ["bias"])
         with rw.Checkpoints("run", {"model": rw.ddp(net)}) as checkpoints:

@@ -39,7 +39,7 @@ def test_healthy_sharded_models_are_silent(tmp_path):
     for number, mesh in enumerate((mesh_of(4), mesh_of(2, 2))):
         rw.seed(0, per_rank=False)
         model = fully_shard(new_net(), mesh=mesh)
-        rw.seed(0)
+        rw.seed(0, per_rank=True)
         step_and_check(model, torch.randn(2, 4), tmp_path / str(number))
     rw.seed(0, per_rank=False)
     model = parallelize_module(
@@ -50,7 +50,7 @@ def test_healthy_sharded_models_are_silent(tmp_path):
 
 @pytest.mark.ranks(4)
 def test_replicas_of_shards_that_were_seeded_by_rank_are_refused(tmp_path):
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     mesh = mesh_of(2, 2)
     pattern = (
         r"1\.weight\S* differ[^\n]*\n  rank \d [^\n]*reference\n  rank \d [^\n]*largest difference[^\n]*\nThe usual"

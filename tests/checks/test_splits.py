@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from checks.warned import warns_once
-from torch.utils.data import ConcatDataset, Dataset, Subset, random_split
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, random_split
 
 import rankwise as rw
-from rankwise import runtime
 
 
 class Unread(Dataset):
@@ -31,26 +29,30 @@ class LazyList(list):
         return []
 
 
+def refused(pattern):
+    return pytest.raises(rw.MismatchError, match=f"(?s){pattern}")
+
+
 def split(data):
-    runtime.current().warned_splits.clear()
     rw.shard(data)
     rw.barrier()
 
 
 @pytest.mark.ranks(2, 3)
-def test_a_split_after_seeding_by_rank_warns_at_the_next_collective_and_once():
-    runtime.current().warned_splits.clear()
+def test_a_split_after_seeding_by_rank_is_refused_at_the_next_collective():
     for use in (rw.ShardSampler, rw.shard, lambda data: rw.TrainLoader(data, 6)):
-        rw.seed(0)
-        with warns_once(r"different data in \w+ at test_splits.py:\d+.*200 samples.*rw.seed\(0, per_rank=False\)"):
-            for _ in range(2):
-                use(random_split(Unread(), [800, 200])[1])
-                assert rw.all_gather(torch.ones(1, device=rw.device())).sum() == rw.world_size()
+        rw.seed(0, per_rank=True)
+        use(random_split(Unread(), [800, 200])[1])
+        with refused(r"different data in \w+ at test_splits.py:\d+.*200 samples.*rw.init\(seed=0\).*different-data"):
+            rw.all_gather(torch.ones(1, device=rw.device()))
+        with rw.allow("different-data"):
+            use(random_split(Unread(), [800, 200])[1])
+        assert rw.all_gather(torch.ones(1, device=rw.device())).sum() == rw.world_size()
 
 
 @pytest.mark.ranks(2)
-def test_other_kinds_of_different_data_warn():
-    rw.seed(0)
+def test_other_kinds_of_different_data_are_refused():
+    rw.seed(0, per_rank=True)
     one_swapped = [*range(500), 500 + rw.rank(), 501 - rw.rank(), *range(502, 1000)]
     for data in (
         Unread(100 + rw.rank()),
@@ -63,12 +65,13 @@ def test_other_kinds_of_different_data_warn():
         random.sample([{"id": number, "text": "a"} for number in range(99)], 99),
         random.sample([f"<s>question {number}</s>" for number in range(99)], 99),
         torch.randperm(99),
+        TensorDataset(torch.randn(99, 3), torch.arange(99)),
         np.random.rand(9, 3, 2),
         range(rw.rank(), 9 + rw.rank()),
     ):
-        with warns_once("ranks split different data"):
+        with refused("ranks split different data"):
             split(data)
-    with warns_once("seed=0.*seed=1"):
+    with refused("seed=0.*seed=1"):
         rw.TrainLoader(Unread(), 4, seed=rw.rank())
         rw.barrier()
 
@@ -83,6 +86,7 @@ def test_equal_data_is_silent_however_each_rank_sees_it():
         torch.full((9, 2), 0.3) + 1e-7 * rw.rank(),
         torch.randn(9, 2).to(rw.device(), torch.bfloat16),
         torch.ones(9, 0),
+        TensorDataset(torch.randn(99, 3), torch.arange(99)),
         LazyList(range(9)),
         [],
     ):
@@ -112,11 +116,11 @@ def test_loaders_are_compared_within_their_groups():
     groups = dist.new_group([0]), dist.new_group([1, 2])
     rw.TrainLoader(Unread(200 if rw.rank() else 100), 4, group=groups[bool(rw.rank())])
     rw.barrier()
-    with warns_once(r"\n  rank 1 +101 samples[^\n]*\n  rank 2 +102 samples"):
+    with refused(r"\n  rank 1 +101 samples[^\n]*\n  rank 2 +102 samples"):
         rw.TrainLoader(Unread(100 + rw.rank()), 4, group=groups[bool(rw.rank())])
         rw.barrier()
 
 
 def test_a_split_before_init_is_compared(jobs):
     first, _ = jobs.run_ranks("import rankwise as rw\nrw.shard(range(5 + rw.rank()))\nrw.init()\nrw.barrier()", 2)
-    assert "train.py:4: RankwiseWarning: ranks split different data in shard at train.py:2" in first.stderr, first
+    assert "MismatchError: ranks split different data in shard at train.py:2" in first.stderr, first

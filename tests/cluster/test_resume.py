@@ -8,7 +8,7 @@ from support.processes import eventually
 
 import rankwise as rw
 
-DIGITS = Path(__file__).parents[2] / "examples" / "train_digits.py"
+DIGITS = Path(__file__).parents[1] / "examples" / "digits_in_one_file.py"
 RUN = Path(__file__).parents[1] / "checkpoints" / "run.py"
 
 
@@ -21,8 +21,8 @@ def test_a_run_that_is_stopped_and_resumed_ends_with_the_same_bits(cluster, jobs
 
     stopped = start(100_000, "resumed.pt").wait_for("epoch 1:", timeout=120)
     stopped.signal(signal.SIGUSR1)  # srun passes it on.
-    assert stopped.wait().returncode == 0, stopped
-    done = int(re.search(r"after (\d+) epochs", stopped.stdout)[1])
+    assert stopped.wait().returncode == 128 + signal.SIGUSR1, stopped
+    done = stopped.stdout.count("epoch ")
     resumed = start(done + 2, "resumed.pt").wait(120)
     whole = start(done + 2, "whole.pt").wait(120)
 
@@ -36,10 +36,12 @@ def test_a_run_that_is_stopped_and_resumed_ends_with_the_same_bits(cluster, jobs
 class Batch:
     """tests/checkpoints/run.py as a batch job on two nodes."""
 
-    def __init__(self, cluster, jobs, *options):
+    def __init__(self, cluster, jobs, *options, script=RUN):
         self.cluster, self.log = cluster, jobs.folder / "log"
         self.log.touch()
-        command = f"sbatch --parsable -N2 -o log --open-mode=append {' '.join(options)} --wrap 'srun python {RUN} run'"
+        command = (
+            f"sbatch --parsable -N2 -o log --open-mode=append {' '.join(options)} --wrap 'srun python {script} run'"
+        )
         self.id = cluster.run(command).stdout.strip()
         self.wait_for("waiting")
 
@@ -80,6 +82,43 @@ def test_a_job_that_slurm_requeues_with_no_grace_time_is_not_called_cancelled(cl
     cluster.run(PREEMPT if how == "preempted" else f"scontrol requeue {job.id}")
     notice = f"rankwise: Slurm has requeued job {job.id} itself."
     assert job.finish() == ["from step 0", "stopped: preempted", notice, "from step 7"]
+
+
+LOOP = """
+    import os, time, torch, rankwise as rw
+    world = rw.init(seed=0)
+    model = rw.ddp(torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = rw.TrainLoader(torch.randn(64, 4), global_batch_size=16)
+    is_first = "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ
+    with rw.Checkpoints(os.getenv("SLURM_JOB_ID", "unbroken"), {"model": model, "optimizer": optimizer}) as checkpoints:
+        for batch in checkpoints.loop(loader, epochs=300):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            if is_first:
+                rw.print("waiting", flush=True)
+                time.sleep(0.2)
+    rw.print("done", model.module[1].weight.tolist())
+"""
+
+
+@pytest.mark.parametrize("how", ["preempted", pytest.param("time limit", marks=pytest.mark.thorough)])
+def test_the_loop_comes_back_by_itself(cluster, jobs, how):
+    job = Batch(cluster, jobs, "-p preemptible --time=60 --signal=USR1@120", script=jobs.script(LOOP))
+    cluster.run(PREEMPT if how == "preempted" else f"scontrol update job {job.id} TimeLimit=2")
+    job.wait_for("is requeued")
+    cluster.run(f"scontrol update job {job.id} TimeLimit=60")
+    assert job.finish() == [f"rankwise: job {job.id} is requeued."]
+    assert job.log.read_text().endswith(jobs.run_ranks(LOOP, 2)[0].stdout or "nothing")
+
+
+def test_a_stopped_job_does_not_start_the_job_that_needs_its_result(cluster, jobs):
+    job = Batch(cluster, jobs, "--no-requeue", script=jobs.script(LOOP))
+    following = cluster.run(f"sbatch --parsable -d afterok:{job.id} --wrap true").stdout.strip()
+    cluster.run(f"scancel --signal=USR1 {job.id}")
+    assert (job.state_after_its_run(), "done" in job.log.read_text()) == ("FAILED", False)
+    assert eventually(lambda: "NeverSatisfied" in cluster.run(f"squeue -h -j {following} -o %r").stdout, 120)
 
 
 def test_a_program_that_slurm_would_not_signal_is_told_the_line_to_change(cluster, jobs):

@@ -94,7 +94,7 @@ def test_every_order_of_a_small_dataset_is_equally_likely():
 @pytest.mark.parametrize("options", [{"num_workers": 1}, {"num_workers": 3, "persistent_workers": True}])
 def test_workers_change_nothing_and_the_loops_streams_never_move(options):
     def two_epochs(**options):
-        rw.seed(1)
+        rw.seed(1, per_rank=True)
         np.random.randn()  # NumPy keeps a second value.
         loader = rw.TrainLoader(Noisy(20), 4, collate_fn=lambda samples: [*samples, random.random()], **options)
         first = next(iter(loader))
@@ -102,7 +102,7 @@ def test_workers_change_nothing_and_the_loops_streams_never_move(options):
 
     batches, draws = two_epochs()
     assert two_epochs(**options, multiprocessing_context="fork") == (batches, draws)
-    rw.seed(1)
+    rw.seed(1, per_rank=True)
     np.random.randn()
     assert draws == Noisy(1)[0][1:]
     numbers = [number for batch in batches for sample in batch[:-1] for number in sample[1:]]

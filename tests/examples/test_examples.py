@@ -9,9 +9,12 @@ import torch
 from checkpoints.run import RUNS_FSDP
 from support.processes import eventually
 
+import rankwise as rw
+
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+AS_IN_0_1 = Path(__file__).with_name("digits_in_one_file.py")
 needs_fsdp = pytest.mark.skipif(not RUNS_FSDP, reason="this FSDP2 cannot run on the CPU")
 
 
@@ -30,16 +33,17 @@ def test_every_example_has_a_test():
 
 def test_the_digits_are_learnt_and_scored_once_and_a_stopped_run_ends_with_the_same_bits(jobs):
     """tests/cluster/test_resume.py does it on three ranks, where the order of a sum matters too."""
-    stopped = jobs.start_ranks(EXAMPLES / "train_digits.py", 2, "--epochs", 100_000, "--checkpoint", "resumed.pt")
+    stopped = jobs.start_ranks(EXAMPLES / "train_digits.py", 2, "--epochs", 100_000, "--directory", "resumed")
     stopped[0].wait_for("epoch 1:", timeout=120)
     stopped[1].signal(signal.SIGUSR1)
-    assert [rank.wait().returncode for rank in stopped] == [0, 0], stopped
-    done = int(re.search(r"after (\d+) epochs", stopped[0].stdout)[1])
-    epochs, files = max(5, done + 2), ("resumed.pt", "whole.pt")
-    resumed, whole = (output_of(jobs, "train_digits.py", 2, "--epochs", epochs, "--checkpoint", file) for file in files)
+    assert [rank.wait().returncode for rank in stopped] == [128 + signal.SIGUSR1] * 2, stopped
+    epochs, folders = max(5, stopped[0].stdout.count("\n") + 2), ("resumed", "whole")
+    resumed, whole = (
+        output_of(jobs, "train_digits.py", 2, "--epochs", epochs, "--directory", each) for each in folders
+    )
 
-    assert resumed.splitlines() == whole.splitlines()[done:]
-    first, second = (torch.load(jobs.folder / file, weights_only=True)["state"]["net"] for file in files)
+    assert stopped[0].stdout + resumed == whole
+    first, second = (rw.load_checkpoint(jobs.folder / each / f"step-{23 * epochs:08}")["model"] for each in folders)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     found = re.fullmatch(rf"accuracy \S+ \((\d+) of 359\) after {epochs} epochs on 2 rank\(s\)", whole.splitlines()[-1])
     assert int(found[1]) > 0.9 * 359
@@ -59,12 +63,12 @@ def test_the_batch_script_trains_on_two_nodes(cluster, jobs):
     submit = "sbatch --parsable --ntasks-per-node=1 examples/job.sbatch --epochs 1"
     job = cluster.run(f"id=$({submit}) || exit; {wait}; cat slurm-$id.out")
     assert job.stdout.endswith("of 359) after 1 epochs on 2 rank(s)\n"), job
-    assert (jobs.folder / "runs" / "digits.pt").exists()
+    assert (jobs.folder / "runs/digits/step-00000023").exists()
 
 
 def test_the_digits_resume_from_a_file_of_the_first_release(jobs):
     shutil.copy(Path(__file__).with_name("digits_after_1_epoch.checkpoint"), jobs.folder / "digits.pt")
-    output = output_of(jobs, "train_digits.py", 1, "--epochs", 2, "--checkpoint", "digits.pt")
+    output = output_of(jobs, AS_IN_0_1, 1, "--epochs", 2, "--checkpoint", "digits.pt")
     assert re.fullmatch(r"epoch 2: loss \S+\naccuracy 9.* after 2 epochs on 1 rank\(s\)\n", output)
 
 

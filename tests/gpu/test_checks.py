@@ -13,8 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def run(*names):
-    for name in names:
-        run_marked(importlib.import_module(name))
+    run_marked(*map(importlib.import_module, names))
 
 
 @on_gpus(1, 2, pytest.param(3, marks=pytest.mark.thorough))

@@ -1,6 +1,7 @@
 """Training, evaluating and resuming on the GPU; the drop-ins; and the examples."""
 
 import copy
+import itertools
 import re
 import signal
 import types
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpoints.loop_run import check_every_stop
 from checkpoints.run import build, train
-from support.gpus import on_gpus
+from support.gpus import never_waiting, on_gpus
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -37,7 +39,7 @@ def test_ddp_with_a_gathered_loss_has_the_gradient_of_one_process():
 
 @on_gpus(THOROUGH_1, 2, THOROUGH_3)
 def test_evaluating_borrows_the_main_ranks_buffers():
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     model = rw.ddp(nn.BatchNorm1d(2))
     model(torch.randn(8, 2, device=rw.device())).sum().backward()
     own = model.module.running_mean.clone()
@@ -50,7 +52,7 @@ def test_evaluating_borrows_the_main_ranks_buffers():
 
 @on_gpus(THOROUGH_1, 2)
 def test_a_checkpoint_resumes_each_devices_random_state():
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     weight = torch.rand(3, device=rw.device())
     assert len(set(rw.all_gather(weight).tolist())) == 3 * rw.world_size()
     rw.save_checkpoint({"weight": weight}, "last.pt")
@@ -117,6 +119,33 @@ def test_a_job_that_is_stopped_by_a_signal_resumes_to_the_same_bits(gpu):
     gpu.output_of(RUN, 2, "unbroken")
     resumed, unbroken = (rw.load_checkpoint(gpu.folder / name / "step-00000012") for name in ("resumed", "unbroken"))
     torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+
+
+@on_gpus(2)
+def test_a_stop_at_any_step_of_the_loop_leaves_no_trace():
+    check_every_stop("ddp", "runs")
+
+
+@on_gpus(THOROUGH_2)
+def test_a_stop_at_any_step_leaves_no_trace_under_fsdp():
+    check_every_stop("fsdp", "runs")
+
+
+@on_gpus(pytest.param(4, marks=pytest.mark.thorough))
+def test_a_stop_at_any_step_leaves_no_trace_with_tensor_parallelism():
+    check_every_stop("tensor parallel", "runs")
+
+
+@on_gpus(2)
+def test_the_loop_never_waits_for_the_gpu_outside_a_save():
+    model, x = nn.Linear(1, 1, device=rw.init(seed=0).device), torch.ones(1, device=rw.device())
+    optimizer = torch.optim.SGD(model.parameters())
+    with rw.Checkpoints("run", {"model": model, "optimizer": optimizer}) as checkpoints:
+        batches = checkpoints.loop(rw.TrainLoader(range(4), 2))
+        with never_waiting():
+            for _ in itertools.islice(batches, 5):
+                model(x).sum().backward()
+                optimizer.step()
 
 
 @on_gpus(THOROUGH_1, 2)

@@ -11,7 +11,7 @@ import torch, torch.distributed as dist, rankwise as rw
 {make}
 group = dist.group.WORLD
 {join}
-rw.seed(0)
+rw.seed(0, per_rank=True)
 model = rw.ddp(torch.nn.BatchNorm1d(1)) if {wraps} else torch.nn.BatchNorm1d(1)
 with rw.evaluating(model), rw.main_first():
     own = rw.shard(torch.arange(3))

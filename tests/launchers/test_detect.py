@@ -57,7 +57,6 @@ PLACEMENTS = {
     "rank exported once": (f"{STEP} RANK=0 WORLD_SIZE=4", "slurm 3/4 host=cn03"),
     "rank alone copied": (f"{STEP} RANK=3", "slurm 3/4 notice=None"),
     "deepspeed in a step": (f"{STEP} RANK=1 WORLD_SIZE=4 CROSS_RANK=0", "env 1/4"),
-    "strict, switched off": (f"{SBATCH} RANKWISE_STRICT=Off", "none 0/1"),
     "SageMaker's mpirun": (
         f"""{OMPI} SM_HOSTS='["algo-1","algo-2"]' SM_CURRENT_HOST=algo-2""",
         "openmpi 1/2 host=algo-1",
@@ -149,8 +148,6 @@ def test_a_process_that_runs_alone_in_a_larger_job_says_so(env, fix):
     placement = detect(environment(env))
     assert placement.world_size == 1
     assert fix in placement.notice
-    with pytest.raises(LaunchError, match="RANKWISE_STRICT=On forbids this"):
-        detect(environment(f"{env} RANKWISE_STRICT=On"))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +170,7 @@ def test_a_process_that_runs_alone_in_a_larger_job_says_so(env, fix):
         (f"{STEP} SLURM_STEP_NODELIST=cn[03", "SLURM_STEP_NODELIST='cn[03'"),
         (f"{STEP} SLURM_NODEID=1 SLURM_STEP_TASKS_PER_NODE=4", "SLURM_STEP_TASKS_PER_NODE='4'"),
         ("SLURM_PROCID=1 SLURM_NTASKS=2", "SLURM_PROCID=1"),
-        (f"{SBATCH} RANKWISE_STRICT=1", "RANKWISE_STRICT=1"),
+        ("RANK=0 WORLD_SIZE=100000000", "WORLD_SIZE=100000000"),
         (f"{OMPI} WORLD_SIZE=8", "WORLD_SIZE=8 is set, but openmpi started 2"),
         *(
             (f"{name}=2", f"{name}=2 is set, but")

@@ -13,7 +13,7 @@ import pytest
 import rankwise
 
 SIGNATURES = """
-init(*, device=None, backend=None, timeout=None, startup_timeout=None, stall_warning=None, placement=None)
+init(*, seed=None, device=None, backend=None, timeout=None, startup_timeout=None, stall_warning=None, placement=None)
 shutdown()
 rank(group=None)
 world_size(group=None)
@@ -41,10 +41,10 @@ breakpoint(rank=0)
 main_first(*, per_node=False)
 run_on_main(fn, /, *args, **kwargs)
 StopSignal(*signals, requeue=False)
-TrainLoader(dataset, global_batch_size, *, seed=0, shuffle=True, drop_last=True, group=None, **loader_options)
-Checkpoints(directory, state, *, per_rank=None, keep=3, background=True)
-shard(sequence)
-ShardSampler(dataset)
+TrainLoader(dataset, global_batch_size, *, seed=None, shuffle=True, drop_last=True, group=None, **loader_options)
+Checkpoints(directory, state, *, per_rank=None, keep=3, keep_best=1, keep_every=None, background=True)
+shard(sequence, *, group=None)
+ShardSampler(dataset, *, group=None)
 concat_batches(batches, *, dim=0, pad=None)
 until_shortest(iterable, *, group=None)
 until_longest(iterable, *, group=None)
@@ -54,7 +54,7 @@ allow(*names)
 ddp(model, **options)
 unwrap(model)
 evaluating(model)
-seed(value, *, per_rank=True)
+seed(value, *, per_rank=None, group=None)
 save_checkpoint(state, path, *, weights_only=True)
 load_checkpoint(path, *, restore_random=True, weights_only=True)
 print(*values, all_ranks=False, **print_options)
@@ -71,8 +71,9 @@ RECORDS = {
     "opens_store variables notice",
 }
 MEMBERS = {
-    "TrainLoader": "epoch load_state_dict(self,state) state_dict(self) step",
-    "Checkpoints": "restore(self,step=None) save(self,step) steps wait(self)",
+    "TrainLoader": "ends_epoch epoch load_state_dict(self,state) state_dict(self) step",
+    "Checkpoints": "best loop(self,loader,*,epochs=None,steps=None,save_every='10m',save_steps=None) "
+    "restore(self,step=None) save(self,step=None,*,score=None,loss=None) steps wait(self)",
     "StopSignal": "reason requested(self) signalled worker_init_fn",
 }
 ERRORS = ["RankwiseError", "LaunchError", "MismatchError", "PeerError", "NonFiniteError", "RankwiseWarning"]

@@ -70,7 +70,8 @@ def test_the_tutorials_steps_run_and_lead_to_its_finished_script(jobs):
         outputs.append(ranks[0].stdout)
     assert source == finished
     assert all(float(output.split()[-1]) > 0.9 for output in outputs[:-1])
-    assert outputs[-1] == "starting from step 160\n"
+    assert re.search(r"epoch 20: accuracy 0.9.*\nthe best step is [1-9]", outputs[-1])
+    assert jobs.run_ranks(source, 2)[0].stdout == outputs[-1].splitlines(keepends=True)[-1]
 
 
 def test_the_tutorials_batch_script(cluster, jobs):

@@ -33,6 +33,7 @@ FIRST = (
     "test_each_rank_has_its_device_and_can_join_again[2]",
     "test_ddp_with_a_gathered_loss_has_the_gradient_of_one_process[2]",
     "test_a_job_that_is_stopped_by_a_signal_resumes_to_the_same_bits",
+    "test_a_stop_at_any_step_of_the_loop_leaves_no_trace[2]",
     "test_fsdp_resumes_to_the_same_bits[2]",
     "test_our_call_raises_when_a_rank_ends[is killed]",
     "test_a_save_after_a_crash_leaves_the_file_if_a_collective_cannot_finish",

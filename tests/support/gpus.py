@@ -91,9 +91,10 @@ def on_gpus(*sizes, only_simulated=False, **env):
     return decorate
 
 
-def run_marked(module):
-    """Inside `on_gpus`: those of a module's `ranks` tests that are for this size. They must use `rw.device()`."""
-    tests = [test for name, test in vars(module).items() if name.startswith("test_") and _is_for_this_size(test)]
+def run_marked(*modules):
+    """Inside `on_gpus`: those of the modules' `ranks` tests that are for this size. They must use `rw.device()`."""
+    members = (each for module in modules for each in vars(module).items())
+    tests = [test for name, test in members if name.startswith("test_") and _is_for_this_size(test)]
     assert tests
     for test in tests:
         folder = Path(test.__name__).absolute()

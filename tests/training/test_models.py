@@ -28,7 +28,7 @@ def normalized():
 
 @pytest.mark.ranks(1, 2)
 def test_ddp_starts_from_the_main_ranks_weights_and_averages_gradients():
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     model = rw.ddp(nn.Linear(1, 1, bias=False), gradient_as_bucket_view=True)
     assert (type(model), model.gradient_as_bucket_view) == (DistributedDataParallel, True)
     rw.assert_same(model.state_dict())
@@ -91,7 +91,7 @@ def test_evaluating_does_not_change_training(wrapper):
     def train(evaluates):
         model = WRAPPERS[wrapper](normalized())
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        rw.seed(0)
+        rw.seed(0, per_rank=True)
         for _ in range(3):
             loss = model(torch.randn(4, 2)).square().sum()
             if evaluates:  # Even between a forward and its backward.

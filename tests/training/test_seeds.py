@@ -55,7 +55,7 @@ def test_many_ranks_differ_in_the_bits_that_torch_keeps(monkeypatch):
     kept = set()
     for rank in range(0, 2**20, 2**10):
         as_rank(monkeypatch, rank, 2**20)
-        rw.seed(0)
+        rw.seed(0, per_rank=True)
         kept.add(torch.initial_seed() % 2**32)
     assert len(kept) == 2**10
 
@@ -67,4 +67,4 @@ def test_any_integer_is_a_seed():
 @pytest.mark.parametrize("value", [None, 1.0, "1", True])
 def test_nothing_else_is(value):
     with pytest.raises(TypeError, match="must be an integer"):
-        rw.seed(value)
+        rw.seed(value, per_rank=True)

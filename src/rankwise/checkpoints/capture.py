@@ -3,7 +3,8 @@
 model.weight, ...                  the user's state
 rankwise.parts.NAME...             the hidden parts of its objects
 rankwise.index                     the world size; the `Node` and traits of each name and part; the settings; the
-                                   parameter groups that were added in the run; the order of DDP's buckets
+                                   parameter groups that were added in the run; the order of DDP's buckets; the
+                                   loop's position
 rankwise.rank_3.index              that rank's random state, and the same for `per_rank` and its own parts
 rankwise.rank_3.per_rank.NAME...   those names' entries
 rankwise.rank_3.parts.NAME...      its own parts
@@ -13,6 +14,7 @@ rankwise.rank_3.buffers.KEY        its buffers, where they differ from rank 0's
 import itertools
 import pickle
 from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from rankwise import world
+from rankwise import seeds, world
 from rankwise.checkpoints import dcp, hidden, pickles, state_dicts, trees
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.state_dicts import OURS, Owner, ParameterNames
@@ -28,7 +30,7 @@ from rankwise.checkpoints.trees import Leaf, key_of
 from rankwise.checks import complete, finite, settings
 from rankwise.checks.digests import pieces
 from rankwise.collectives.structure import Path
-from rankwise.training import models, seeds
+from rankwise.training import models
 from rankwise.wrappers import unwrap
 
 INDEX = f"{OURS}.index"
@@ -38,7 +40,7 @@ Role = Literal["weight", "moment", "buffer", "other"]
 
 
 class Shared(NamedTuple):
-    """An entry that the ranks should have in common."""
+    """An entry of the state. Those that are not per rank the ranks should have in common."""
 
     name: str
     """As messages show it."""
@@ -48,11 +50,22 @@ class Shared(NamedTuple):
     """All of it that this rank could write."""
 
 
+@dataclass
+class Position:
+    """Where `checkpoints.loop` stands. Only a TrainLoader counts for itself."""
+
+    step: int = 0
+    epoch: int = 0
+    loader: tuple[str, str] | None = None
+    """Either "state" or "per_rank", and the loader's name there. None if no loop has run."""
+
+
 class Capture(NamedTuple):
     """Its tensors are still the program's own."""
 
     shared: Mapping[str, Shared]
-    own_items: list[Item]
+    own: list[Shared]
+    indices: list[Item]
     contents: Mapping[str, Any]
     """By the name that messages show: each module, and the state dict of each other object."""
     only_weights: frozenset[str]
@@ -84,7 +97,9 @@ def part_name(part: Owner) -> str:
     return key_of((part.root, *part.path))
 
 
-def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], first: Mapping[str, settings.Record]) -> Capture:
+def capture(
+    state: Mapping[str, Any], per_rank: Mapping[str, Any], first: Mapping[str, settings.Record], position: Position
+) -> Capture:
     """It raises for whatever cannot be saved, or could not be loaded. `first` has the settings of both."""
     rank, size = world.rank(), world.world_size()
     # This may communicate, so it comes before whatever can fail on one rank alone.
@@ -94,6 +109,7 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], first: Mappin
     index: dict[str, Any] = {"world_size": size, "state": {}, "parts": {}, "bucket_orders": orders}
     own_index: dict[str, Any] = {"random": seeds.capture(), "per_rank": {}, "parts": {}}
     index["settings"], own_index["settings"] = first["state"], first["per_rank"]
+    index["loop"] = astuple(position)
     index["added_groups"] = {name: added for name in state if (added := _added_groups(state[name], names))}
     leaves: dict[str, Leaf] = {}
     found: list[tuple[Owner, list[str]]] = []
@@ -118,9 +134,9 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], first: Mappin
 
     ignored = {(owner.path, path) for owner, path in state_dicts.ignored_paths([*owners, *parts], names)}
     buffers = {each.path: state_dicts.buffer_names(each.value) for each in owners if isinstance(each.value, Module)}
-    shared, own_items = {}, [_index(own_path(rank, "index"), own_index)]
+    shared, own, indices = {}, [], [_index(own_path(rank, "index"), own_index)]
     if rank == 0:
-        own_items.append(_index((OURS, "index"), index))
+        indices.append(_index((OURS, "index"), index))
     for owner, keys in found:
         may_differ = {path for owners_path, path in ignored if owners_path == owner.path}
         for key in keys:
@@ -128,13 +144,13 @@ def capture(state: Mapping[str, Any], per_rank: Mapping[str, Any], first: Mappin
             path = leaf.path[len(stored_path(owner, rank)) :]
             items = [*_items(key, leaf, owner, path)]
             if owner.is_own:
-                own_items += items
+                own.append(Shared(owner.where(*path), leaf, "other", items))
             else:
                 is_buffer = path[:1] in may_differ or path[:2] in may_differ or _is_buffer(owner, path, buffers)
                 role = "buffer" if is_buffer and leaf.kind == "tensor" else _role_of(owner.value)
                 shared[key] = Shared(owner.where(*path), leaf, role, items)
     only_weights = frozenset(each.where() for each in parts if isinstance(each.value, hidden.OwnParameters))
-    return Capture(shared, own_items, contents, only_weights, _addresses(leaves))
+    return Capture(shared, own, indices, contents, only_weights, _addresses(leaves))
 
 
 def _role_of(owner: Any) -> Role:

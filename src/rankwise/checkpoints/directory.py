@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.checkpoints import folders
-from rankwise.checkpoints.folders import Checksum, Manifest, StepFolder
+from rankwise.checkpoints.folders import Checksum, Manifest, Score, StepFolder
 from rankwise.checkpoints.lease import Lease
 from rankwise.errors import RankwiseError
 from rankwise.launchers.attempts import attempt_of, follows
@@ -41,6 +41,14 @@ class Elsewhere(NamedTuple):
     """False if this may as well be a run's own directory, and the others only its warm start."""
 
 
+class Keep(NamedTuple):
+    """The steps that pruning spares."""
+
+    newest: int | None
+    best: int
+    every: int | None
+
+
 def last_step_to_keep(
     step: int,
     bookmark: Bookmark | None,
@@ -56,7 +64,8 @@ def last_step_to_keep(
     if bookmark and bookmark.newest == newest:
         return bookmark.step if bookmark.step <= step else step - 1
     if bookmark is None and elsewhere:
-        writers = {name for each in elsewhere.bookmarks for name in each.writers}
+        # A start that has only read from a directory is no part of that directory's run.
+        writers = {name for each in elsewhere.bookmarks for name in each.writers[: None if each.has_saved else -1]}
         own = [
             each.step
             for each in folders.history(found)
@@ -120,7 +129,9 @@ class Directory:
         self._found = [each for each in self._found if is_refused or not each.is_unfinished]
         return folders.begin(self.path, step, taken, folders.REFUSED * is_refused)
 
-    def commit(self, folder: StepFolder, files: Mapping[str, Checksum], last_kept: int | None) -> StepFolder:
+    def commit(
+        self, folder: StepFolder, files: Mapping[str, Checksum], last_kept: int | None, score: Score | None
+    ) -> StepFolder:
         """Make the step whole. That also leaves the steps after `last_kept`. A refused state has None."""
         self._require_lease()
         if not folders.is_begun(self.path / folder.name):
@@ -128,9 +139,12 @@ class Directory:
         rollbacks = folders.rollbacks_in(self._found)
         if last_kept is not None and any(each.step > last_kept for each in folders.history(self._found)):
             rollbacks += (last_kept,)
+        if score is None and last_kept == folder.step:  # The same step is saved again.
+            same = (each.manifest for each in folders.history(self._found) if each.step == folder.step)
+            score = next((each.score for each in same if each), None)
         started_from = self.bookmark and self.bookmark.started_from
         folder = folder._replace(
-            manifest=Manifest(files, rollbacks, attempt_of(os.environ), started_from, self._writers)
+            manifest=Manifest(files, rollbacks, attempt_of(os.environ), started_from, self._writers, score)
         )
         assert folder.manifest is not None
         folders.commit(self.path / folder.name, folder.manifest)
@@ -147,20 +161,18 @@ class Directory:
             if self.lease.is_held() and all(each.name != folder.name for each in self._found):
                 folders.delete(self.path / folder.name)
 
-    def prune(self, new: StepFolder, last_kept: int, keep: int | None) -> None:
-        """Set aside what a rollback has left. Delete what `new` replaces, and the steps before the last `keep`."""
+    def prune(self, new: StepFolder, last_kept: int, keep: Keep) -> None:
+        """Set aside what a rollback has left. Delete what `new` replaces, and the steps that are not to be kept."""
         self._require_lease()
         assert new.manifest is not None
         history = {each.name for each in folders.history(self._found) if each.step <= last_kept}
-        kept, older, outdated = {new.step}, [], []
-        for folder in (each for each in self._found if each.name != new.name):
-            if folder.name not in history:
-                folders.set_aside(self.path, folder, len(new.manifest.rollbacks))
-            elif folder.step == new.step or (keep is not None and len(kept) >= keep):
-                outdated.append(folder)
-            else:
-                older.append(folder)
-                kept |= {folder.step} if keep and folders.looks_whole(self.path, folder) else set()
+        earlier = [each for each in self._found if each.name in history and each.step != new.step]
+        whole = (each for each in earlier if folders.looks_whole(self.path, each))
+        spared = {each.name for each in _to_keep([new, *(whole if keep.newest else earlier)], earlier, keep)}
+        for folder in (each for each in self._found if each.name != new.name and each.name not in history):
+            folders.set_aside(self.path, folder, len(new.manifest.rollbacks))
+        outdated = [each for each in self._found if each.name in history - spared - {new.name}]
+        older = [each for each in earlier if each.name in spared]
         self._delete(outdated)
         self._found = [folders.take_plain_name(self.path, new), *older]
 
@@ -187,6 +199,18 @@ class Directory:
             except OSError as error:
                 hint = " A mount of a bucket may need an option such as --allow-delete." * (error.errno == errno.EPERM)
                 notify(f"{self.path / folder.name} is outdated, but cannot be deleted ({summarize(error)}).{hint}")
+
+
+def _to_keep(whole: Sequence[StepFolder], earlier: Sequence[StepFolder], keep: Keep) -> list[StepFolder]:
+    """Both are newest first. A damaged step does not count, and stays as long as an older whole one does."""
+    steps = [*dict.fromkeys(each.step for each in whole)]
+    oldest = steps[keep.newest - 1] if keep.newest and len(steps) >= keep.newest else 0
+    best = folders.best_first(folders.scores(whole))[: keep.best]
+    return [
+        each
+        for each in earlier
+        if each.step >= oldest or each.step in best or (keep.every and each.step % keep.every == 0)
+    ]
 
 
 def _newest(found: Sequence[StepFolder]) -> Newest:

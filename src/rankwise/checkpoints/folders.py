@@ -42,6 +42,12 @@ class Checksum(NamedTuple):
     crc32: int
 
 
+class Score(NamedTuple):
+    kind: str
+    """Either "score", of which the highest is best, or "loss"."""
+    value: float
+
+
 class Manifest(NamedTuple):
     files: Mapping[str, Checksum]
     rollbacks: tuple[int, ...]
@@ -52,6 +58,7 @@ class Manifest(NamedTuple):
     """The step that this attempt had passed to `restore` before it saved."""
     writers: tuple[str, ...]
     """A random name for each start of the job that the step goes back to."""
+    score: Score | None
 
 
 class StepFolder(NamedTuple):
@@ -86,6 +93,16 @@ def history(found: Sequence[StepFolder]) -> list[StepFolder]:
     ]
 
 
+def scores(found: Sequence[StepFolder]) -> dict[int, Score]:
+    return {each.step: each.manifest.score for each in found if each.manifest and each.manifest.score}
+
+
+def best_first(scored: Mapping[int, Score]) -> list[int]:
+    """The steps whose score is of the newest one's kind. Among equals, the earlier step is the better."""
+    alike = [step for step in sorted(scored) if scored[step].kind == scored[max(scored)].kind]
+    return sorted(alike, key=lambda step: scored[step].value * (1 if scored[step].kind == "loss" else -1))
+
+
 def rollbacks_in(found: Sequence[StepFolder]) -> tuple[int, ...]:
     return max((each.manifest.rollbacks for each in found if each.manifest), key=len, default=())
 
@@ -108,6 +125,7 @@ def read_manifest(folder: Path) -> Manifest:
             attempt,
             fields.get("started_from"),
             tuple(map(str, fields.get("writers", ()))),
+            Score(str(fields["score"][0]), float(fields["score"][1])) if fields.get("score") else None,
         )
     except FileNotFoundError as error:
         raise DamagedError(f"{error.filename} is missing") from None

@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import numbers
 import operator
 import os
 import socket
 import time
 import weakref
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from rankwise import runtime, world
-from rankwise.checkpoints import dcp, folders, state_dicts
-from rankwise.checkpoints.capture import Capture, capture
+from rankwise.allowed import allowed, way_out
+from rankwise.checkpoints import dcp, folders, rehearsal, state_dicts
+from rankwise.checkpoints.capture import Capture, Position, capture
 from rankwise.checkpoints.copies import Copies
-from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere
+from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere, Keep
 from rankwise.checkpoints.files import creating
+from rankwise.checkpoints.folders import Score
+from rankwise.checkpoints.loop import Loop, Schedule
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.restore import Program, report_skipped, restore
 from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
 from rankwise.collectives.groups import run
+from rankwise.data.loader import TrainLoader
 from rankwise.errors import PeerError, RankwiseError
 from rankwise.log import notify
 from rankwise.messages import rank_table, summarize
-from rankwise.paths import local_path
-from rankwise.timeouts import Deadline
+from rankwise.paths import local_path, path_to_write, scratch_folder
+from rankwise.timeouts import Deadline, Duration, to_seconds
 from rankwise.wrappers import unwrap
 
 _SECONDS_TO_APPEAR = 5.0  # A network file system may remember for a moment that a folder was not there.
@@ -60,7 +66,9 @@ class Checkpoints:
         state: By name: modules, optimizers, dicts, and whatever has `state_dict` and `load_state_dict`. It must be the
             same on all ranks, or sharded over them.
         per_rank: The same kinds of objects, with values that may differ between the ranks.
-        keep: How many steps to keep, or None for all.
+        keep: How many of the newest steps to keep, or None for all.
+        keep_best: How many of the steps with the best `score` or `loss` to keep beside those.
+        keep_every: The multiples of this step are kept too, and `loop` saves them.
         background: Whether `save` returns before the files are written, inside a `with` block.
 
     Raises:
@@ -69,12 +77,9 @@ class Checkpoints:
             string.
         RankwiseError: On entering, or at the first call, if a rank cannot see `directory`.
 
-    >>> with Checkpoints("runs/a", {"model": model, "optimizer": optimizer, "loader": loader}) as checkpoints:
-    ...     checkpoints.restore()
-    ...     for batch in loader:
+    >>> with Checkpoints("runs/a", {"model": model, "optimizer": optimizer}) as checkpoints:
+    ...     for batch in checkpoints.loop(loader, epochs=90):
     ...         train(batch)
-    ...         if loader.step % 500 == 0:
-    ...             checkpoints.save(loader.step)
     """
 
     def __init__(
@@ -84,22 +89,34 @@ class Checkpoints:
         *,
         per_rank: Mapping[str, Any] | None = None,
         keep: int | None = 3,
+        keep_best: int = 1,
+        keep_every: int | None = None,
         background: bool = True,
     ) -> None:
-        self._directory = Directory(_checked_directory(directory))
-        self._state, self._per_rank = state, {} if per_rank is None else per_rank
-        state_dicts.owners_in(self._state, self._per_rank)
+        self._given_path = _checked_directory(directory)
+        self._directory = Directory(path_to_write(self._given_path))
+        per_rank = {} if per_rank is None else per_rank
+        state_dicts.owners_in(state, per_rank)
+        # The loop's loader is added to the first map, and the program's own dict stays as it is.
+        self._state, self._per_rank = ChainMap[str, Any]({}, state), ChainMap[str, Any]({}, per_rank)  # type: ignore[arg-type]
+        self._position = Position()
+        self._loop: Loop | None = None
         self._settings: dict[str, settings.Record] = {"state": {}, "per_rank": {}}
         self._note_settings()
-        self._keep = None if keep is None else _whole_number(keep, "keep", least=1)
+        self._keep = Keep(
+            _optional(keep, "keep", least=1),
+            _whole_number(keep_best, "keep_best", least=0),
+            _optional(keep_every, "keep_every", least=1),
+        )
         self._background, self._open_blocks = background, 0
         self._copies = Copies()
         self._write: Future[None] | None = None  # until its outcome has been raised
         self._damaged: set[int] = set()  # The steps that `restore` has skipped.
         self._is_directory_checked = self._is_state_checked = self._has_saved = False
-        self._unjudged: tuple[int, complete.Changes] | None = (
-            None  # From a restore until the state is known to be whole.
-        )
+        # From a restore until the state is known to be whole.
+        self._unjudged: tuple[int, complete.Changes] | None = None
+        saves = runtime.current().saves
+        saves.has_step = bool(saves.has_step)
         dcp.torchs_metadata()  # Not in the writer's thread, which may run while the program forks or exits.
         weakref.finalize(self, self._directory.lease.release)
 
@@ -110,10 +127,16 @@ class Checkpoints:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._open_blocks -= 1
+        has_failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
         try:
+            if self._loop and not self._open_blocks:
+                loop, self._loop = self._loop, None
+                loop.close()
+                if not has_failed and not isinstance(error, KeyboardInterrupt):
+                    loop.finish()
             self.wait()
         except Exception:  # It has been logged. Whatever may end in an exit code of 0 must give way to it.
-            if not isinstance(error, Exception) and not (isinstance(error, SystemExit) and error.code):
+            if not has_failed:
                 raise
         finally:
             if not self._open_blocks and self._write is None:
@@ -123,19 +146,79 @@ class Checkpoints:
     @property
     def steps(self) -> list[int]:
         """The complete steps, oldest first. It waits for the write. Only `restore` verifies checksums."""
-        runtime.current().finish_writing()
-        path = self._directory.path
-        found = {each.step for each in folders.history(folders.scan(path)) if folders.looks_whole(path, each)}
-        return sorted(found - self._damaged)
+        return sorted({each.step for each in self._whole_steps()})
 
-    def save(self, step: int) -> None:
+    @property
+    def best(self) -> int | None:
+        """The step with the highest `score` or the lowest `loss`, or None if none has one. It waits for the write."""
+        scored = folders.scores(self._whole_steps())
+        if self._loop and self._loop.score:
+            scored = {self._loop.step: self._loop.score} | {
+                step: each for step, each in scored.items() if step != self._loop.step
+            }
+        return next(iter(folders.best_first(scored)), None)
+
+    def loop(
+        self,
+        loader: Any,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        save_every: Duration | None = "10m",
+        save_steps: int | None = None,
+    ) -> Iterator[Any]:
+        """Restore unless that was done, and yield the remaining batches of all epochs. Every rank must call this.
+
+        Between two passes of the body it saves when that is due, once an optimizer of the state has stepped. It also
+        saves at the end. On a stop signal it saves, requeues a Slurm job, and exits with 128 + the signal's number. An
+        enclosing `StopSignal` chooses the signals, and whether to requeue.
+
+        Args:
+            loader: A `TrainLoader`, or any loader with `state_dict` and `load_state_dict`. It is added to the state.
+            epochs: The loop ends after this many epochs, counted from the run's start.
+            steps: Or after this many batches, if that comes first. With neither, it goes on until a `break`.
+            save_every: The time between two saves, in seconds or as a text such as "10m". None for no such saves.
+            save_steps: It also saves at the multiples of this step.
+
+        Returns:
+            An iterator over the batches. A checkpoint's step is the number of batches before it.
+
+        Raises:
+            RuntimeError: Outside the `with` block, or inside another loop.
+            TypeError: If `loader` has no `state_dict`.
+            RankwiseError: As `restore` and `save` do.
+        """
+        schedule = Schedule(
+            _optional(epochs, "epochs", least=0),
+            _optional(steps, "steps", least=0),
+            None if save_every is None else to_seconds(save_every, "save_every"),
+            [*filter(None, [_optional(save_steps, "save_steps", least=1), self._keep.every])],
+        )
+        if not self._open_blocks or (self._loop and self._loop.is_running):
+            raise RuntimeError(
+                "Call loop inside `with rw.Checkpoints(...) as checkpoints:`, and not inside another loop."
+            )
+        self.wait()
+        self._resume_with(loader, counts_epochs=epochs is not None)
+        self._loop = loop = Loop(loader, self._position, schedule, self._values(), self._save)
+        passes = schedule.passes_left(loader, loop.step)
+        return loop.batches(
+            self.wait, rehearsal.Rehearsal(loop.step, passes, self._capture) if scratch_folder() else None
+        )
+
+    def save(
+        self, step: int | None = None, *, score: SupportsFloat | None = None, loss: SupportsFloat | None = None
+    ) -> None:
         """Wait for the earlier write, check and copy the state, and write the copy. Every rank must call this.
 
+        Inside `loop`, that happens once the pass has finished.
         A state that is refused is kept in the folder `refused-step-N`, and no step is replaced or pruned.
 
         Args:
             step: The checkpoint's number, from 0 up. A step that exists is replaced. Steps later than the one that was
-                restored are set aside.
+                restored are set aside. Inside or after `loop`, it is the loop's step, and can be left out.
+            score: How good the step is, if higher is better. The main rank's value counts, and NaN counts as none.
+            loss: The same, if lower is better.
 
         Raises:
             NonFiniteError: If weights, an optimizer's state or running statistics are NaN or infinite.
@@ -145,13 +228,26 @@ class Checkpoints:
             TypeError: If a value cannot be saved, on the ranks that have it. The others raise a PeerError.
             OSError: If a write has failed, on the ranks where it has. The others raise a PeerError.
         """
-        step = _whole_number(step, "step", least=0)
+        loop, rating = self._loop, _rating(score, loss)
+        step = _whole_number(loop.step if loop and step is None else step, "step", least=0)
+        if not loop or not loop.is_running:
+            self._save(step, rating)
+        elif step == loop.step:
+            loop.ask_for_save(rating)
+        else:
+            raise ValueError(
+                f"The loop counts batches, and is at step {loop.step}, not {step}. Call save() with no step."
+            )
+
+    def _save(self, step: int, score: Score | None) -> None:
         phases, checks_off = self._begin(f"Checkpoints.save({step})")
         self._take_over_from_earlier_use(step)
         captured = phases.on_all(self._capture)
         left_out = None if "incomplete-state" in checks_off else self._left_out(phases, captured)
-        save = Save(phases, checks_off, self._directory, step, captured, self._copies)
-        self._write = runtime.current().write = save.start(self._keep, self._elsewhere(), left_out)
+        save = Save(phases, checks_off, self._directory, step, score, captured, self._copies)
+        saves = runtime.current().saves
+        self._write = saves.write = save.start(self._keep, self._elsewhere(), left_out)
+        saves.count, saves.has_step = saves.count + 1, True
         self._note_use()
         self._damaged, self._has_saved = {each for each in self._damaged if each < step}, True
         if self._unjudged and step > self._unjudged[0]:
@@ -168,6 +264,8 @@ class Checkpoints:
         Raises:
             OSError: If the write has failed, on the ranks where it has. The others raise a PeerError.
         """
+        if self._loop:
+            self._loop.finish()
         if self._write:
             wait([self._write])  # Ctrl-C leaves the outcome for the next call.
             write, self._write = self._write, None
@@ -190,10 +288,16 @@ class Checkpoints:
             RankwiseError: If `step` or every checkpoint is damaged, if the checkpoint does not fit the state, or if
                 settings such as the learning rate have been edited.
         """
-        step = None if step is None else _whole_number(step, "step", least=0)
+        step = _optional(step, "step", least=0)
         phases, checks_off = self._begin(f"Checkpoints.restore({'' if step is None else step})")
-        program = Program(self._state, self._per_rank, checks_off, takes_random=not self._follows_another_restore())
-        outcome = restore(phases, self._directory, step, program)
+        program = Program(
+            self._state, self._per_rank, self._position, checks_off, takes_random=not self._follows_another_restore()
+        )
+        source = self._directory
+        if scratch_folder() and not self._has_saved:
+            source, step = rehearsal.source_of(source, self._given_path, step, is_a_run=bool(self._values(Optimizer)))
+        outcome = restore(phases, source, step, program)
+        runtime.current().saves.has_step = runtime.current().saves.has_step or outcome.step is not None
         self._damaged = self._damaged.union(outcome.skipped) - {outcome.step}
         report_skipped(outcome, self._directory.path)
         if not self._is_state_checked:  # Better now than at the first save, hours later.
@@ -209,10 +313,52 @@ class Checkpoints:
             self._unjudged = outcome.step or 0, complete.begin()
         return outcome.step or 0
 
+    def _resume_with(self, loader: Any, *, counts_epochs: bool) -> None:
+        if not (hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")):
+            raise TypeError(
+                f"loop needs a loader that can resume, but {type(loader).__name__} has no state_dict. Use "
+                "rw.TrainLoader, or torchdata's StatefulDataLoader. A progress bar goes around the loop, not inside it."
+            )
+        roots, is_resumed = {"state": self._state, "per_rank": self._per_rank}, self in _resumed or self._has_saved
+        place = next(((root, name) for root in roots for name, each in roots[root].items() if each is loader), None)
+        if place is None:
+            place = self._position.loader or ("state" if isinstance(loader, TrainLoader) else "per_rank", "loader")
+            self._add_loader(loader, roots[place[0]], place[1], is_resumed=is_resumed)
+        if not is_resumed:
+            self.restore()
+        if counts_epochs and self._position.step and not self._position.loader and not isinstance(loader, TrainLoader):
+            raise RankwiseError(
+                "The restored step was not saved by loop, so its epoch is not known. Pass steps=, and no epochs=."
+            )
+        self._position.loader = place
+
+    def _add_loader(self, loader: Any, root: ChainMap[str, Any], name: str, *, is_resumed: bool) -> None:
+        if type(restored := root.maps[0].get(name)) is dict:
+            loader.load_state_dict(restored)
+        elif name in root:
+            raise ValueError(
+                f'The state has another loader as "{name}". Give loop that one, or make a Checkpoints for each.'
+            )
+        elif is_resumed and self._position.step and "incomplete-state" not in allowed():
+            raise RankwiseError(
+                "The restored step has no position for this loader, so the loop would start its data again. Pass the "
+                "same loader as before, on as many ranks unless it is a TrainLoader.\n"
+                + way_out("incomplete-state", "it should start afresh")
+            )
+        root[name] = loader
+
+    def _whole_steps(self) -> list[folders.StepFolder]:
+        runtime.current().saves.finish_writing()
+        path = self._directory.path
+        found = folders.history(folders.scan(path))
+        return [each for each in found if each.step not in self._damaged and folders.looks_whole(path, each)]
+
     def _begin(self, name: str) -> tuple[Phases, frozenset[str]]:
         """Returns the checks that any rank allows. A rank that does not come is reported in the usual time."""
+        if self._loop:
+            self._loop.finish()
         checks_off = run(name, None, meet)
-        runtime.current().finish_writing()  # That of another Checkpoints too.
+        runtime.current().saves.finish_writing()  # That of another Checkpoints too.
         self.wait()
         phases = Phases(name, world.rank())
         if not self._is_directory_checked:
@@ -222,7 +368,7 @@ class Checkpoints:
 
     def _capture(self) -> Capture:
         self._note_settings()
-        return capture(self._state, self._per_rank, self._settings)
+        return capture(self._state, self._per_rank, self._settings, self._position)
 
     def _note_settings(self) -> None:
         """The first under each name count, as the next start has those, even if the run replaces its optimizer."""
@@ -336,6 +482,17 @@ def _log_failure(write: Future[None]) -> None:
     """The next call raises it, but that may be hours away. The ranks that only hear of it are silent."""
     if (error := write.exception()) and not (isinstance(error, PeerError) and error.recoverable):
         notify(f"the last checkpoint was not written ({summarize(error)}).")
+
+
+def _rating(score: SupportsFloat | None, loss: SupportsFloat | None) -> Score | None:
+    if score is not None and loss is not None:
+        raise ValueError("Pass either score or loss, and not both.")
+    given = (Score(kind, float(value)) for kind, value in (("score", score), ("loss", loss)) if value is not None)
+    return next((each for each in given if not math.isnan(each.value)), None)
+
+
+def _optional(value: Any, name: str, *, least: int) -> int | None:
+    return None if value is None else _whole_number(value, name, least=least)
 
 
 def _whole_number(value: Any, name: str, *, least: int) -> int:

@@ -1,9 +1,8 @@
 """One restore: choose the newest step that verifies, check that it fits the program, and only then load it."""
 
 import contextlib
-import hashlib
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from itertools import zip_longest
 from pathlib import Path as FilePath
 from typing import Any, NamedTuple
@@ -13,10 +12,10 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from rankwise import torch_internals, world
+from rankwise import seeds, torch_internals, world
 from rankwise.allowed import way_out
 from rankwise.checkpoints import dcp, folders, hidden, in_place, state_dicts, trees
-from rankwise.checkpoints.capture import own_buffer_key, part_name, stored_path
+from rankwise.checkpoints.capture import Position, own_buffer_key, part_name, stored_path
 from rankwise.checkpoints.dcp import Reader
 from rankwise.checkpoints.directory import Directory
 from rankwise.checkpoints.folders import DamagedError, StepFolder
@@ -27,16 +26,17 @@ from rankwise.checkpoints.trees import TENSOR_KINDS, Node, key_of
 from rankwise.checks import settings
 from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path, name_path
-from rankwise.errors import PeerError, RankwiseError
+from rankwise.errors import PeerError, RankwiseError, RankwiseWarning
 from rankwise.messages import MOST_ROWS
-from rankwise.training import models, seeds
+from rankwise.training import models
 
 
 class Program(NamedTuple):
     """What a step is loaded into."""
 
-    state: Mapping[str, Any]
-    per_rank: Mapping[str, Any]
+    state: MutableMapping[str, Any]
+    per_rank: MutableMapping[str, Any]
+    position: Position
     allowed: Collection[str]
     takes_random: bool
     """Whether its random state is restored too."""
@@ -86,9 +86,8 @@ def report_skipped(outcome: Outcome, directory: FilePath) -> None:
             "Repair one. To start from zero, move them all out of the directory."
         )
     for step, damage in outcome.skipped.items():
-        warnings.warn(
-            f"The checkpoint of step {step} is skipped: {damage}. Step {outcome.step} is restored.", stacklevel=3
-        )
+        text = f"The checkpoint of step {step} is skipped: {damage}. Step {outcome.step} is restored."
+        warnings.warn(text, RankwiseWarning, stacklevel=3)
 
 
 def _is_gone(phases: Phases, directory: Directory, folder: StepFolder) -> bool:
@@ -134,12 +133,13 @@ class _Restoration:
     """Making it checks that the checkpoint fits, and changes only what `undo` takes back. `apply` then loads it."""
 
     def __init__(self, reader: Reader, program: Program, undo: contextlib.ExitStack) -> None:
-        state, per_rank, allowed, self._takes_random = program
+        state, per_rank, self._position, allowed, self._takes_random = program
         self._reader, self._rank, self._allowed, self._state = reader, world.rank(), allowed, [state, per_rank]
         self._index = read_index(reader)
         self._saved_size = self._index["world_size"]
         self._is_same_size, self._has_own_part = self._saved_size == world.world_size(), self._rank < self._saved_size
         self._own_index = read_index(reader, self._rank if self._has_own_part else 0)
+        self._make_room_for_loader(undo)
         self._owners = state_dicts.owners_in(state, per_rank)
         self._names = state_dicts.parameter_names(self._owners)
         self._values: dict[str, Any] = {}
@@ -187,13 +187,11 @@ class _Restoration:
         for metric, states in self._metrics:
             metric.load_state_dict(states)
         settings.apply(self._edits, self._state)
-        if not self._takes_random:
-            return
-        if self._has_own_part:
-            seeds.restore(self._own_index["random"])
-        else:  # A new rank. Its streams depend on the checkpoint, so that the resumed run can be repeated.
-            rank_0 = bytes(self._own_index["random"]["torch"].tolist())
-            seeds.seed(int.from_bytes(hashlib.sha256(rank_0).digest()[:8], "big") + step)
+        _, self._position.epoch, self._position.loader = self._index.get("loop", (0, 0, None))
+        self._position.step = step
+        if self._takes_random:
+            of_rank_0 = (read_index(self._reader, 0) if self._rank else self._own_index)["random"]
+            seeds.restore_from_step(self._own_index["random"], of_rank_0, self._saved_size)
 
     def restore_buckets(self) -> None:
         """It communicates on the models' groups."""
@@ -202,6 +200,14 @@ class _Restoration:
             models.restore_bucket_order(state[name], orders[name])
 
     # What the checkpoint has for each object
+
+    def _make_room_for_loader(self, undo: contextlib.ExitStack) -> None:
+        """The program may pass its loader to `loop` only after this restore. Until then a dict holds its state."""
+        root, name = self._index.get("loop", [None])[-1] or ("", "")
+        state = self._state[root == "per_rank"]
+        if name and name not in state and (root == "state" or self._is_same_size):
+            state[name] = {}
+            undo.callback(state.pop, name)
 
     def _pair_by_name(self) -> Iterator[_Saved]:
         for root, state, index in zip(("state", "per_rank"), self._state, (self._index, self._own_index), strict=True):

@@ -17,8 +17,8 @@ from rankwise.checkpoints import dcp
 from rankwise.checkpoints.capture import Capture, Role, Shared, as_own_buffer
 from rankwise.checkpoints.copies import Copies
 from rankwise.checkpoints.dcp import Item
-from rankwise.checkpoints.directory import Directory, Elsewhere
-from rankwise.checkpoints.folders import StepFolder
+from rankwise.checkpoints.directory import Directory, Elsewhere, Keep
+from rankwise.checkpoints.folders import Score, StepFolder
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.trees import Leaf
 from rankwise.checks import finite, replicas, same
@@ -71,10 +71,11 @@ class Save(NamedTuple):
     allowed: Collection[str]
     directory: Directory
     step: int
+    score: Score | None
     captured: Capture
     copies: Copies
 
-    def start(self, keep: int | None, elsewhere: Elsewhere | None, left_out: str | None) -> Future[None]:
+    def start(self, keep: Keep, elsewhere: Elsewhere | None, left_out: str | None) -> Future[None]:
         """Returns the write, which runs in a thread. `left_out` says what the state lacks, if anything."""
         may_overwrite = "overwrite" in self.allowed
         last_kept = self.phases.on_main(lambda: self.directory.claim(self.step, elsewhere, may_overwrite=may_overwrite))
@@ -130,7 +131,7 @@ class Save(NamedTuple):
         if aborted := self.phases.first(accelerator.aborted_work):
             raise RankwiseError(f"{self.phases.name} at {call_site()} has written nothing: {aborted}.")
         own = runtime.current().communicators.separate(group, "checkpoints") if group else Communicator.alone()
-        return _Write(Phases(f"the write of step {self.step}", rank, own), self.directory, self.step, items)
+        return _Write(Phases(f"the write of step {self.step}", rank, own), self.directory, self.step, self.score, items)
 
 
 # Comparing the ranks, and dividing the writing among them
@@ -222,7 +223,7 @@ def _own_buffers(call: Call, captured: Capture) -> list[str]:
 
 def _share_of(captured: Capture, division: Division | None, rank: int) -> list[Item]:
     """What this rank writes. With no `division`, that is its shards and buffers, and all else is rank 0's."""
-    share = [*captured.own_items]
+    share = [*captured.indices, *(item for each in captured.own for item in each.items)]
     for key, entry in captured.shared.items():
         if entry.role == "buffer" and rank and (division is None or key in division.own_buffers):
             share += [as_own_buffer(item, rank) for item in entry.items]
@@ -253,9 +254,10 @@ class _Write(NamedTuple):
     phases: Phases
     directory: Directory
     step: int
+    score: Score | None
     items: Sequence[Item]
 
-    def as_step(self, last_kept: int, keep: int | None) -> None:
+    def as_step(self, last_kept: int, keep: Keep) -> None:
         folder = self._commit(last_kept)
         self.phases.on_main(lambda: self.directory.prune(folder, last_kept, keep))
 
@@ -270,7 +272,9 @@ class _Write(NamedTuple):
         path = directory.path / folder.name
         try:
             parts = phases.collect(phases.on_all(lambda: dcp.write_part(path, phases.rank, self.items)))
-            return phases.on_main(lambda: directory.commit(folder, dcp.write_metadata(path, parts), last_kept))
+            return phases.on_main(
+                lambda: directory.commit(folder, dcp.write_metadata(path, parts), last_kept, self.score)
+            )
         except Exception as error:
             all_have_stopped = not isinstance(error, PeerError) or error.recoverable
             if phases.rank == 0 and all_have_stopped:

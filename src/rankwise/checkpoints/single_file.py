@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from rankwise import runtime, torch_internals, world
+from rankwise import runtime, seeds, torch_internals, world
 from rankwise.allowed import allowed
 from rankwise.checkpoints import files, folders, pickles, plain, storages
 from rankwise.checkpoints.save import Refusal, meet
@@ -29,12 +29,11 @@ from rankwise.collectives.groups import run
 from rankwise.collectives.objects import scatter_from
 from rankwise.comm.call import Call
 from rankwise.coordination.main_rank import once
-from rankwise.errors import MismatchError, PeerError, RankwiseError
+from rankwise.errors import MismatchError, PeerError, RankwiseError, RankwiseWarning
 from rankwise.messages import summarize
 from rankwise.monitor.threads import call_site
-from rankwise.paths import local_path
+from rankwise.paths import local_path, path_to_read, path_to_write
 from rankwise.timeouts import FOREVER
-from rankwise.training import seeds
 
 _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
@@ -75,10 +74,11 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
     """
     is_after_failure = sys.exc_info()[1] is not None or runtime.current().failure is not None
     has_tried = False
+    runtime.current().saves.count += 1
 
     def write(random_states: list[Any], refusal: Refusal | None) -> str:
         nonlocal has_tried
-        has_tried, target = True, local_path(path)
+        has_tried, target = True, path_to_write(path)
         _write_file(_refused(target) if refusal else target, state, random_states, weights_only and not refusal)
         return f"{target} is untouched. " * target.exists() + f"This state is kept in {_refused(target)}."
 
@@ -94,7 +94,8 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         if not world.is_main():
             _warn_after_failure(f"rank {world.rank()} cannot tell whether the main rank has written {path}", error)
         else:
-            refusal = _refusal_of(*_look_at(local_path(path), state, allowed(), is_after_failure=True))
+            diverged = _look_at(local_path(path), state, allowed(), is_after_failure=True)
+            refusal = _refusal_of(accelerator.aborted_work(), diverged)
             kept = write([seeds.capture()], refusal)
             if refusal:
                 raise refusal.with_lines(kept) from error
@@ -118,7 +119,8 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     Args:
         path: A file from `save_checkpoint` or `torch.save`, or the folder of one step of `Checkpoints`. For what
             rank 3 had in `per_rank`, add `/rank-3` to that folder.
-        restore_random: Whether to restore each rank's random state. Only a file from `save_checkpoint` does that.
+        restore_random: Whether to restore each rank's random state. Only a file from `save_checkpoint` does that, and
+            only in a run with the same seed, or if either has none.
         weights_only: Whether to refuse a file that could run code. A step's folder is always read in that way.
 
     Returns:
@@ -132,16 +134,18 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     state: Any = None
     streams: list[Any] | None = None
 
-    def read() -> tuple[storages.Packed | None, int | None]:
+    def read() -> tuple[storages.Packed | None, int | None, Mapping[str, Any]]:
         nonlocal state, streams
-        state, streams = _read(local_path(path), weights_only)
-        return storages.take_apart(state) if size > 1 else None, None if streams is None else len(streams)
+        state, streams = _read(path_to_read(path), weights_only)
+        packed = storages.take_apart(state) if size > 1 else None
+        return (packed, len(streams), streams[0].get("streams", {})) if streams else (packed, None, {})
 
-    packed, saved_size = _on_main("load_checkpoint", read)
+    packed, saved_size, saved_seeds = _on_main("load_checkpoint", read)
     if not world.is_main():
         state = storages.put_together(packed)
     if saved_size is not None:
         own = _scatter_random_states(streams or [], size)
+        restore_random &= seeds.is_of_this_run(saved_seeds)
         if restore_random and own is not None:
             seeds.restore(pickles.loads(own))
         if restore_random and saved_size != size:
@@ -149,6 +153,7 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
                 f"{path} was saved at world size {saved_size}{' or after a failure' if saved_size == 1 else ''}, "
                 f"and is loaded at world size {size}, so the run will not repeat exactly. "
                 "Ranks that it has no random state for keep their own.",
+                RankwiseWarning,
                 stacklevel=2,
             )
     return state
@@ -163,16 +168,19 @@ def _scatter_random_states(streams: list[Any], size: int) -> bytes | None:
 def _exchange(call: Call, target: Path, state: Any, is_after_failure: bool) -> _Exchanged:
     checks_off = meet(call)
     own = payloads.pack(call, seeds.capture())
-    found = _look_at(target, state, checks_off, is_after_failure) if call.rank == 0 else (None, None)
-    replies = call.agree(os.fsencode(target), (own.label, found))
+    has_failed = runtime.current().failure is not None
+    diverged = _look_at(target, state, checks_off, is_after_failure=has_failed) if call.rank == 0 else None
+    replies = call.agree(os.fsencode(target), (own.label, diverged))
     labels, findings = zip(*replies.details, strict=True)
+    # Only now has the main rank's device finished. Garbage from an abort on any rank may have reached it.
+    aborted = call.combine(accelerator.aborted_work(), lambda earlier, later: earlier or later)
     states = payloads.deliver(call, own, labels, destination=0)
     # After a failure the other ranks leave their devices alone, as those may be stuck.
     models = replicas.wrapped_models() if not is_after_failure and "different-replicas" not in checks_off else {}
     drift = replicas.find_drift(call, models)
     paths = [os.fsdecode(replies.forms[variant]) for variant in replies.variants]
     other_paths = [*dict.fromkeys(paths)][:3] if _are_different_files(paths) else []
-    refusal = _refusal_of(*findings[0]) or (Refusal(drift, replicas.WAY_OUT) if drift else None)
+    refusal = _refusal_of(aborted, findings[0]) or (Refusal(drift, replicas.WAY_OUT) if drift else None)
     return _Exchanged(other_paths, states, refusal)
 
 
@@ -183,13 +191,11 @@ def _are_different_files(paths: Sequence[str]) -> bool:
     return len(set(map(os.path.basename, paths))) > 1 or (are_numbered and len(paths) > 1)
 
 
-def _look_at(
-    target: Path, state: Any, checks_off: Collection[str], is_after_failure: bool
-) -> tuple[str | None, str | None]:
-    """On the main rank. Returns why the device's values cannot be trusted, and which weight is not finite."""
+def _look_at(target: Path, state: Any, checks_off: Collection[str], *, is_after_failure: bool) -> str | None:
+    """On the main rank. It waits for the device, and returns which weight is not finite."""
     if stuck := accelerator.finish_queued_work(_SECONDS_FOR_THE_DEVICE if is_after_failure else FOREVER):
         raise RankwiseError(f"save_checkpoint at {call_site()} has written nothing: {stuck}. {target} is untouched.")
-    return accelerator.aborted_work(), None if "nonfinite-weights" in checks_off else finite.diverged({"state": state})
+    return None if "nonfinite-weights" in checks_off else finite.diverged({"state": state})
 
 
 def _refusal_of(aborted: str | None, diverged: str | None) -> Refusal | None:
@@ -223,7 +229,7 @@ def _write_file(target: Path, state: Any, random_states: list[Any], weights_only
 
 
 def _warn_after_failure(what: str, error: RankwiseError) -> None:
-    warnings.warn(f"The job has failed, so {what}. {error}", stacklevel=3)
+    warnings.warn(f"The job has failed, so {what}. {error}", RankwiseWarning, stacklevel=3)
 
 
 def _on_main(name: str, work: Callable[[], Any]) -> Any:

@@ -45,6 +45,7 @@ def checksum(tensors: Sequence[torch.Tensor]) -> str:
         filling = zeros[device][: -sum(each.nbytes for each in pack) % row]
         matrix = buffers.joined_bytes([*pack, filling]).view(torch.int64).view(-1, _WORDS_IN_A_ROW)
         sums.setdefault(device, []).extend([matrix.sum(1), matrix.sum(0)])
+        del matrix  # Or two packs would be on the device at once.
     digest = hashlib.sha256("".join(checksums([each for each in tensors if each.is_cpu])).encode())
     for parts in sums.values():
         digest.update(buffers.read(torch.cat(parts).cpu()))

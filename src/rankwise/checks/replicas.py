@@ -40,8 +40,8 @@ _EVERY_RANK = ""
 ADVICE = """The usual causes:
   - Calling model.module(...) or the unwrapped model in training, so that no gradient is averaged. Call the wrapper.
   - Clipping, a scheduler, an optimizer step or load_state_dict on some ranks only. Do it on every rank.
-  - A model that rw.ddp has not wrapped, such as a copy or one for fully_shard, made after rw.seed(0), which gives each
-    rank its own seed. Call rw.seed(0, per_rank=False) before it is made, and rw.seed(0) after it.
+  - A model that rw.ddp has not wrapped, such as a copy or one for fully_shard, made with a seed for each rank, or
+    with none. Call rw.init(seed=0), and make the model before the first batch.
   - A parameter that was added or unfrozen after rw.ddp. Wrap the model again: rw.ddp(rw.unwrap(model)).
   - A layer that changes its weight in forward, as nn.Embedding(max_norm=...) does."""
 

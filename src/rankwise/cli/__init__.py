@@ -1,6 +1,7 @@
 """The command line: `rankwise run`, `doctor`, `status` and `migrate`."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 
 from rankwise import __version__
@@ -25,11 +26,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     run = commands.add_parser(
         "run",
         help="start a script's ranks on this node",
-        usage="%(prog)s [-n N] [--share-gpu] [-m] script ...",
+        usage="%(prog)s [-n N] [--share-gpu] [--check-resume] [-m] script ...",
         allow_abbrev=False,
     )
     run.add_argument("-n", "--nprocs", type=_count, metavar="N", help="ranks on each node (default: one per GPU, or 1)")
     run.add_argument("--share-gpu", action="store_true", help="let ranks share a GPU over nccl, for debugging")
+    run.add_argument("--check-resume", action="store_true", help="test whether the script resumes exactly, and exit")
     run.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -59,7 +61,14 @@ def _run_command(options: argparse.Namespace) -> int:
     if options.name == "run":
         from rankwise.cli.run import run_script
 
-        return run_script(options.script, options.nprocs, is_module=options.module, shares_gpu=options.share_gpu)
+        run = functools.partial(
+            run_script, options.script, options.nprocs, is_module=options.module, shares_gpu=options.share_gpu
+        )
+        if options.check_resume:
+            from rankwise.cli.check_resume import check_resume
+
+            return check_resume(run)
+        return run()
     if options.name == "status":
         from rankwise.cli.status import show_status
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankwise.messages import name_ranks, rank_table, ranks_by
-from rankwise.rendezvous import devices
+from rankwise.messages import rank_table, ranks_by
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Diagnosis:
 
 def diagnose(facts: Facts) -> Diagnosis:
     joined = [process for process in facts.ranks if process.device is not None]
-    problems = [*facts.complaints, *_different_versions(joined), *_unused_gpus(joined)]
+    problems = [*facts.complaints, *_different_versions(joined)]
     if facts.collective and not facts.collective.correct:
         problems.append(
             f"An all_reduce over {facts.collective.backend} gave a wrong sum. Do not train here: "
@@ -85,22 +84,6 @@ def _different_versions(ranks: Sequence[RankFacts]) -> list[str]:
                 "Use the same environment on every host."
             )
     return problems
-
-
-def _unused_gpus(ranks: Sequence[RankFacts]) -> list[str]:
-    without_gpus = [
-        rank
-        for rank, process in enumerate(ranks)
-        if process.device == "cpu"
-        and "RANKWISE_DEVICE" not in process.settings
-        and devices.are_gpus_given(process.settings)
-    ]
-    if not without_gpus:
-        return []
-    return [
-        f"CUDA_VISIBLE_DEVICES gives GPUs to {name_ranks(without_gpus)}, but torch sees none there. "
-        + devices.HOW_TO_SEE_GPUS
-    ]
 
 
 def _crowded_nodes(ranks: Sequence[RankFacts]) -> list[str]:

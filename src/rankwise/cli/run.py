@@ -14,12 +14,13 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement
+from rankwise.launchers import Placement, alone
 from rankwise.launchers.detection import task_claim
 from rankwise.launchers.parent import inherited_variables, launcher_placement
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle.options import SHARE_GPU, Options, read_options
 from rankwise.log import notify
+from rankwise.paths import SCRATCH
 from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
 from rankwise.rendezvous.store import StoreConnection
@@ -34,6 +35,8 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, s
         os.environ[SHARE_GPU] = "1"
     options = read_options(None, None)
     placement = _placement_of_node()
+    if SCRATCH in os.environ and placement.world_size > 1:
+        raise LaunchError("--check-resume runs on one node. Start it without srun or mpirun, or on one node.")
     nprocs = nprocs or _default_count(options)
     connection, node_rank = _meet_other_nodes(placement, options)
     settings = {
@@ -66,7 +69,10 @@ def _placement_of_node() -> Placement:
         os.environ.pop(name, None)
     placement = launcher_placement()
     if placement.notice:
-        notify(placement.notice.replace("python ...", "rankwise run ..."))
+        notice = placement.notice.replace("python ...", "rankwise run ...")
+        if placement.launcher != "none" or env.text("SLURM_JOB_NUM_NODES") != "1":  # It can fill one node by itself.
+            alone.refuse_if_wasteful(placement, notice, os.environ)
+            notify(notice)
     return placement
 
 

@@ -102,9 +102,9 @@ def combine(
 def finish_queued_work(seconds: float) -> str | None:
     """After a failure, a collective may never end. Returns why the device is not idle."""
     if torch_internals.nccl_backends():
-        device = own_device("cuda")
+        stream = torch.cuda.current_stream(own_device("cuda"))  # Another may hold an `irecv` that is sent to later.
         try:
-            within(seconds, lambda: torch.cuda.synchronize(device))
+            within(seconds, stream.synchronize)
         except (TimeoutError, RuntimeError) as error:
             return f"the GPU has not finished its queued work ({summarize(error)})"
     return None

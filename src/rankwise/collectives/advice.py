@@ -17,7 +17,7 @@ def for_ambiguous_list(error: rows.AmbiguousListError) -> TypeError:
     is_ragged = are_alike and len({item.shape for item in items}) > 1
     library = "torch" if isinstance(items[0], torch.Tensor) else "np"
     ways = []
-    if _can_join([items]):
+    if _can_join([items]) or (are_alike and not is_ragged and items[0].ndim):
         ways.append("Pass a tuple if they are fields, as in a DataLoader's [x, y]: tuple(value).")
     if is_ragged:
         tensors = "value" if library == "torch" else "[torch.tensor(each) for each in value]"

@@ -1,21 +1,20 @@
 """Collectives that carry no data: meeting, and deciding together."""
 
-from datetime import timedelta
 from typing import Any
 
 from rankwise.collectives import accelerator, buffers
 from rankwise.collectives.groups import Group, run, uncompiled
 from rankwise.comm.call import Call
-from rankwise.timeouts import to_seconds
+from rankwise.timeouts import Duration, to_seconds
 
 
 @uncompiled
-def barrier(name: str | None = None, *, timeout: float | timedelta | None = None, group: Group | None = None) -> None:
+def barrier(name: str | None = None, *, timeout: Duration | None = None, group: Group | None = None) -> None:
     """Wait until every rank has called this. It does not wait for queued GPU work.
 
     Args:
         name: Shown in reports. All ranks must pass the same.
-        timeout: The longest wait, in seconds or as a timedelta. The default is the job's timeout.
+        timeout: The longest wait, as seconds, a timedelta or "30m". The default is the job's timeout.
         group: A torch process group. The default is the whole job.
 
     Raises:

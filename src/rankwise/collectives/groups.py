@@ -19,7 +19,8 @@ from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
 from rankwise.rendezvous.roll_call import read_nodes
 
-Group: TypeAlias = dist.ProcessGroup
+Group: TypeAlias = dist.ProcessGroup | dist.DeviceMesh
+"""What `group=` takes. A mesh must have one dimension."""
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -30,13 +31,14 @@ def run(
     """One collective. `group` may also be a communicator from `Communicators.separate`."""
     if isinstance(group, Communicator):
         return group.run(Call(name, group, None, patient), body)
+    group = None if group is None else world.member_of(group)
     communicator = communicator_for(group, name)
     if runtime.current().splits:
         splits.send_along(communicator)
     call = Call(name, communicator, group, patient)
     result = communicator.run(call, body)
     if call.differing_notes:
-        splits.warn_of_differences(call.differing_notes, call.rank)
+        splits.refuse_differences(call.differing_notes)
     return result
 
 
@@ -51,8 +53,9 @@ def communicator_for(group: Group | None, call: str) -> Communicator:
     communicators = current.communicators
     if group is None and communicators.job and not current.turn:
         return communicators.job
-    if group is not None and not isinstance(world.member_of(group), Group):
-        raise TypeError(f"group must be a torch ProcessGroup, not {type(group).__name__}.")
+    group = None if group is None else world.member_of(group)
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a torch ProcessGroup or a DeviceMesh, not {type(group).__name__}.")
     default = runtime.default_group()
     is_whole_job = group is None or group is default
     if turn := current.turn:
@@ -74,7 +77,7 @@ def communicator_for(group: Group | None, call: str) -> Communicator:
     raise RankwiseError(f"This is rank {rank} of {size}, so {call} needs the others. Call rankwise.init() first.")
 
 
-def node_group() -> Group:
+def node_group() -> dist.ProcessGroup:
     """The ranks on this node, as a torch process group. Every rank must make the first call, which creates it.
 
     Raises:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 
 from rankwise.collectives import buffers, padding, structure
 from rankwise.collectives.structure import Path, Plan, name_kind, name_path, require_same
+from rankwise.comm.headers import DisagreementError
 
 ROWS = -1
 _BLANKS = ("None", "{}", "strings", "list")  # If all are blank, the later one is returned.
@@ -63,7 +64,12 @@ def flatten(value: Any, dim: int, pad: Any = None, *, lists_are_fields: bool = F
 @functools.lru_cache(maxsize=64)
 def plan(specs: tuple[bytes, ...]) -> Plan[Joined]:
     """How values with these specs join. Raises DisagreementError if they do not."""
-    return structure.match(specs, _Form._make, _join)
+    with_rows = {
+        variant
+        for variant, spec in enumerate(specs)
+        if not all(_Form._make(each).is_blank for each in structure.forms_in(spec))
+    }
+    return structure.match(specs, _Form._make, functools.partial(_join, with_rows))
 
 
 def by_output(plan: Plan[Joined], variants: Sequence[int], by_leaf: Sequence[Any], absent: Any) -> list[Sequence[Any]]:
@@ -157,14 +163,24 @@ def _describe_rows(block: Any, dtype: str, dim: int, pad: Any, path: Path, needs
 
 
 def _are_fields(items: Sequence[Any]) -> bool:
-    """Fields have one row for each sample. Sequences have any number."""
+    """Fields have one row for each sample. Sequences have any number. Blocks that are all alike may be samples."""
     blocks = [item for item in items if isinstance(item, torch.Tensor | np.ndarray)]
     lengths = {() if getattr(block, "is_nested", False) else block.shape[:1] for block in blocks}
-    return len(lengths) == 1 and () not in lengths
+    if len(lengths) != 1 or () in lengths:
+        return False
+    return len(items) == 1 or len(blocks) < len(items) or len({(each.shape, each.dtype) for each in blocks}) > 1
 
 
-def _join(path: Path, forms: Mapping[int, _Form]) -> Joined:
+def _join(with_rows: Set[int], path: Path, forms: Mapping[int, _Form]) -> Joined:
+    """`with_rows` are the variants that have rows anywhere."""
     full = {variant: form for variant, form in forms.items() if not form.is_blank}
+    if full and (lacking := [each for each in with_rows if each not in forms or forms[each].kind == "None"]):
+        passed = dict.fromkeys(full, "has rows") | dict.fromkeys(lacking, "is None or missing, beside other rows")
+        advice = (
+            "Its rows would no longer belong to those beside it. Give it a value for each row. If it has none, pass an "
+            "empty tensor or list."
+        )
+        raise DisagreementError(f"{name_path(path)} has values for only some of the rows", passed, advice)
     if len(full) > 1:
         _require_alike(path, full)
     model = max((full or forms).values(), key=_information)

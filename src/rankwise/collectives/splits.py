@@ -1,4 +1,4 @@
-"""Noticing that the ranks have split different data, with no call of its own.
+"""Refusing to go on if the ranks have split different data, with no call of its own.
 
 One rank may call `shard` alone. So each rank only notes what it has split, and the notes ride on the next collective.
 """
@@ -8,16 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankwise import runtime
-from rankwise.collectives.warning import warn
+from rankwise.allowed import allowed, way_out
 from rankwise.comm.communicator import Communicator
+from rankwise.errors import MismatchError
 from rankwise.messages import name_ranks, ranks_by, table
 
 _TOPIC = "split by "
 _ADVICE = (
     "So some samples are used twice and others never, and test samples may be in another rank's training set. The "
-    "usual cause is random_split or a shuffle after rw.seed(0), which gives each rank its own stream. Call "
-    "rw.seed(0, per_rank=False) before the data is made, and rw.seed(0) after it. Sort lists of files, and give "
-    "TrainLoader the same seed on all ranks. If each rank has data of its own, do not split it again."
+    "usual cause is random_split or a shuffle with no seed, or with one for each rank. Call rw.init(seed=0) before the "
+    "data is made. Sort lists of files, and give TrainLoader the same seed on all ranks. If each rank has data of its "
+    "own, do not split it again."
 )
 
 
@@ -31,14 +32,15 @@ class Split(NamedTuple):
     """The sum over those times."""
     description: str
     """Of the first."""
+    is_allowed: bool
 
 
 def note(place: str, digest: int, description: str, group: int = 0) -> None:
     """`place` is a call and its line. Only the main thread's calls keep their order with the collectives."""
     current = runtime.current()
-    if _is_main_thread() and place not in current.warned_splits:
-        _, times, total, first = current.splits.get(place) or (group, 0, 0, description)
-        current.splits[place] = group, times + 1, total + digest, first
+    if _is_main_thread():
+        _, times, total, first, is_allowed = current.splits.get(place) or (group, 0, 0, description, False)
+        current.splits[place] = group, times + 1, total + digest, first, is_allowed or "different-data" in allowed()
 
 
 def send_along(communicator: Communicator) -> None:
@@ -49,12 +51,12 @@ def send_along(communicator: Communicator) -> None:
             communicator.add_note(_TOPIC + place, split)
 
 
-def warn_of_differences(notes: Mapping[str, Sequence[Any]], rank: int) -> None:
+def refuse_differences(notes: Mapping[str, Sequence[Any]]) -> None:
+    """After the call that has carried the notes, so the ranks stay in step."""
     for topic, by_rank in notes.items():
         if topic.startswith(_TOPIC) and (shown := _describe_difference(by_rank)):
-            place = topic.removeprefix(_TOPIC)
-            runtime.current().warned_splits.add(place)
-            warn(f"ranks split different data in {place}.\n{shown}\n{_ADVICE}", is_shown=rank == 0)
+            lead = f"ranks split different data in {topic.removeprefix(_TOPIC)}."
+            raise MismatchError("\n".join([lead, shown, _ADVICE, way_out("different-data", "it differs on purpose")]))
 
 
 def _describe_difference(notes: Sequence[Any]) -> str | None:
@@ -62,7 +64,7 @@ def _describe_difference(notes: Sequence[Any]) -> str | None:
     splits = {rank: Split(*note) for rank, note in enumerate(notes) if note}
     for alike in ranks_by((rank, (split.group, split.times)) for rank, split in splits.items()).values():
         versions = ranks_by((rank, splits[rank].digest) for rank in alike)
-        if len(versions) > 1:
+        if len(versions) > 1 and not any(splits[rank].is_allowed for rank in alike):
             descriptions = [splits[ranks[0]].description for ranks in versions.values()]
             rows = [
                 (name_ranks(ranks), text + ", but others, or in another order" * (text in descriptions[:number]))

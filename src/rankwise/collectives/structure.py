@@ -72,6 +72,10 @@ def flatten(value: Any, describe: Describe, *, list_tag: str = "list") -> tuple[
     return marshal.dumps((layout, [*forms], numbers), 2), leaves  # Version 2 has one spelling per value.
 
 
+def forms_in(spec: bytes) -> list[Any]:
+    return list(marshal.loads(spec)[1])
+
+
 def enter(container: Any, path: Path, owners: tuple[int, ...]) -> tuple[int, ...]:
     """`owners`, the ids of the containers around, with this one's. It refuses what would never end."""
     if id(container) in owners:

@@ -53,7 +53,7 @@ __all__ = [
 
 Value = TypeVar("Value")
 
-_LOCAL_PROCESS_GROUP: Group | None = None  # Under the copies' name, since YOLOX's launcher assigns it.
+_LOCAL_PROCESS_GROUP: dist.ProcessGroup | None = None  # Under the copies' name, since YOLOX's launcher assigns it.
 _made_for: tuple[Group | None, int | None] | None = None  # The default group and the argument of the last call.
 
 synchronize = barrier
@@ -111,7 +111,7 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
     _made_for = (dist.group.WORLD, num_workers_per_machine)
 
 
-def get_local_process_group() -> Group:
+def get_local_process_group() -> dist.ProcessGroup:
     """This node's group.
 
     Raises:

@@ -39,7 +39,7 @@ from rankwise.compat.queries import master_only
 from rankwise.compat.reductions import reduce_across_processes as reduce_across_processes
 from rankwise.compat.reductions import reduce_dict
 from rankwise.compat.reductions import scaled_all_reduce as scaled_all_reduce
-from rankwise.paths import local_path
+from rankwise.paths import path_to_write
 
 # This list must not grow: `import *` would replace a function that a program defines above that line.
 __all__ = [
@@ -124,7 +124,7 @@ def save_on_master(*args: Any, **kwargs: Any) -> None:
 def _save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
     # A device or a pipe, such as /dev/null, must be written to, not replaced.
     if isinstance(f, str | os.PathLike) and (os.path.isfile(f) or not os.path.exists(f)):
-        with replacing(local_path(f)) as draft, draft.open("wb") as file:
+        with replacing(path_to_write(f)) as draft, draft.open("wb") as file:
             torch.save(obj, file, *args, **kwargs)
     else:
         torch.save(obj, f, *args, **kwargs)

@@ -18,6 +18,7 @@ from rankwise.launchers.parent import launcher_placement
 from rankwise.launchers.variables import Variables, port_number
 from rankwise.log import notify
 from rankwise.rendezvous.address import TORCH_DEFAULT_PORT, endpoint
+from rankwise.rendezvous.devices import refuse_to_miss_gpus
 
 _TIMEOUT_WITHOUT_ARGS = 4800
 _OPEN_MPI_NAMES = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}
@@ -170,6 +171,7 @@ def _usable_device(asked: Any, *, ignore_index: bool) -> str | None:
     name = f"cuda:{asked}" if type(asked) is int else str(asked)
     kind = name.partition(":")[0]
     if kind == "cuda" and not torch.cuda.device_count():
+        refuse_to_miss_gpus()
         if rw.is_main():
             notify(f"args.device is {asked!r}, but this process sees no GPU, so it runs on the CPU.")
         return "cpu"

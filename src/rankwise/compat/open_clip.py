@@ -8,6 +8,7 @@ import rankwise as rw
 from rankwise.compat import devices, gathers, get_world_size, is_rank_zero
 from rankwise.compat.devices import is_distributed_env, world_info_from_env
 from rankwise.log import notify
+from rankwise.rendezvous.devices import refuse_to_miss_gpus
 
 __all__ = [
     "all_gather_object",
@@ -41,6 +42,7 @@ def init_distributed_device(args: Any) -> torch.device:
     """
     device = str(getattr(args, "device", None) or "cuda")
     if not torch.get_device_module(torch.device(device)).is_available():
+        refuse_to_miss_gpus()
         if rw.is_main():
             notify(f"args.device is {device!r}, but this process sees no such device, so it runs on the CPU.")
         device = "cpu"

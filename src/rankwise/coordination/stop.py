@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from rankwise import runtime, torch_internals, world
 from rankwise.collectives import payloads
@@ -16,6 +16,8 @@ from rankwise.collectives.groups import run
 from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
 from rankwise.coordination import slurm_job, workers
+from rankwise.coordination.held_signal import HeldSignal
+from rankwise.errors import RankwiseError
 from rankwise.log import notify
 
 _USUAL = ("SIGTERM", "SIGUSR1")  # Windows lacks the second.
@@ -25,7 +27,8 @@ class StopSignal:
     """A block in which a signal only sets a flag, so that all ranks can save and stop at the same step.
 
     Leaving the block restores the earlier handlers, and calls those whose signal came. So a handler that
-    requeues the job, such as submitit's, runs after the checkpoint is safe.
+    requeues the job, such as submitit's, runs after the checkpoint is safe. If the job has saved after it saw the
+    request, or is to be requeued, the block then ends the program with the exit code 128 + the signal's number.
 
     Args:
         signals: The signals to catch. By default SIGTERM and SIGUSR1.
@@ -35,6 +38,7 @@ class StopSignal:
     Raises:
         ValueError: If a signal cannot be caught, as SIGKILL.
         RuntimeError: If it is entered outside the main thread, or while it is in use.
+        RankwiseError: On leaving, if a requeue is due but the next run would start from the same place.
 
     >>> with StopSignal(requeue=True) as stop:
     ...     for batch in loader:
@@ -53,7 +57,9 @@ class StopSignal:
         self._earlier: dict[signal.Signals, Any] = {}
         self._received: set[int] = set()
         self._reason: slurm_job.Reason | None = None
-        self._was_seen = False  # A loop that ends without having seen the request has finished its work.
+        self._saves_before = 0
+        self._saves_when_seen: int | None = None  # A loop that ends without having seen the request has done its work.
+        self._is_ending = False
         self._pid: int | None = None  # of the process that entered it
         multiprocessing.util.register_after_fork(self, StopSignal._in_forked_child)
 
@@ -62,26 +68,34 @@ class StopSignal:
             raise RuntimeError("StopSignal must be entered in the main thread, where Python handles signals.")
         if self._earlier:
             raise RuntimeError("This StopSignal is already in use. Make another one for an inner block.")
-        self._pid, self._received, self._reason, self._was_seen = os.getpid(), set(), None, False
+        self._pid, self._received, self._reason, self._is_ending = os.getpid(), set(), None, False
+        self._saves_before, self._saves_when_seen = runtime.current().saves.count, None
         if (notice := slurm_job.why_unsignalled(os.environ, self._pid)) and world.is_main():
             notify(notice)
         workers.end_at_exit(self._pid)
         self._earlier = {each: signal.signal(each, self._note) for each in self._signals}
+        for each, handler in self._earlier.items():
+            if isinstance(handler, HeldSignal) and handler.has_come:
+                self._received.add(each)
+                handler.has_come = False
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
-        is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
+        is_clean = kind is None or (isinstance(error, SystemExit) and (self._is_ending or not error.code))
         try:
-            if self._requeues and is_clean and self._pid == os.getpid():
-                self._requeue_if_stopped()
+            number = self._finish() if is_clean and self._pid == os.getpid() else 0
         finally:
             earlier, self._earlier = self._earlier, {}
             for each, handler in earlier.items():
                 signal.signal(each, signal.SIG_DFL if handler is None else handler)
         for each, handler in earlier.items():
-            is_users = callable(handler) and handler is not signal.default_int_handler
-            if kind is None and each in self._received and is_users:
+            is_users = (
+                callable(handler) and handler is not signal.default_int_handler and not isinstance(handler, HeldSignal)
+            )
+            if (kind is None or self._is_ending) and each in self._received and is_users:
                 handler(each, None)
+        if number:
+            raise SystemExit(128 + number)
 
     def requested(self) -> bool:
         """Ask whether the job should stop. Every rank must call this.
@@ -100,7 +114,7 @@ class StopSignal:
 
         is_requested = run("StopSignal.requested", None, vote)
         if is_requested and self._reason is None:
-            self._was_seen = True
+            self._see()
             self._reason = _share_reason()
         return is_requested
 
@@ -112,8 +126,8 @@ class StopSignal:
     @property
     def signalled(self) -> bool:
         """Whether this rank has got a signal. It communicates nothing, so the ranks may get different answers."""
-        is_signalled = bool(self._received)
-        self._was_seen |= is_signalled
+        if is_signalled := bool(self._received):
+            self._see()
         return is_signalled
 
     @property
@@ -133,20 +147,42 @@ class StopSignal:
         if self._earlier:
             torch_internals.when_loader_worker_starts(functools.partial(workers.shield, self._signals))
 
-    def _requeue_if_stopped(self) -> None:
-        name, is_joined = "the end of StopSignal(requeue=True)", runtime.default_group() is not None
-        is_saved = runtime.current().finish_writing()
-        was_seen = self._was_seen
-        if is_joined:  # Slurm ends all ranks when it requeues, so all must have come this far.
-            was_seen = run(name, None, lambda call: call.combine(self._was_seen, operator.or_), patient=True)
-        if not was_seen:
+    def _see(self) -> None:
+        if self._saves_when_seen is None:
+            self._saves_when_seen = runtime.current().saves.count
+
+    def _finish(self) -> int:
+        """Requeue if that is due. Returns the signal's number if the program must end, and else 0."""
+        saves = runtime.current().saves
+        has_saved = saves.count > self._saves_before
+        if not self._requeues and not has_saved and not self._is_ending:
+            return 0
+        is_written, seen_at = saves.finish_writing(), self._saves_when_seen
+        own = received(self), seen_at is not None, self._is_ending or (seen_at is not None and saves.count > seen_at)
+        number, was_seen, has_saved_since = _greatest_of_all(own)
+        if not was_seen or not (self._requeues or has_saved_since):
+            return 0
+        if self._requeues and number != _submitits_signal():  # submitit's handler counts the requeues, and makes them.
+            if slurm_job.job_id(os.environ):
+                self._refuse_to_repeat(saves)
+                self._outlive_sigterm()
+            _greatest_of_all(())  # Slurm ends all ranks when it requeues, so all must have come this far.
+            if world.is_main():
+                notify(
+                    slurm_job.requeue() if is_written else "the job is not requeued, as its last checkpoint has failed."
+                )
+            _greatest_of_all(())  # A launcher ends the other ranks once one has exited.
+        return int(number)
+
+    def _refuse_to_repeat(self, saves: runtime.Saves) -> None:
+        if saves.has_step is None or saves.count:
             return
-        if slurm_job.job_id(os.environ):
-            self._outlive_sigterm()
-        if is_joined:
-            run(name, None, Call.meet)
-        if world.is_main():
-            notify(slurm_job.requeue() if is_saved else "the job is not requeued, as its last checkpoint has failed.")
+        self._reason = self._reason or _share_reason()
+        if not saves.has_step or self._reason == "time limit":
+            raise RankwiseError(
+                "The job is not requeued: it has saved no step, so the next run would start from the same place, and "
+                "so would every run after it. Save once stop.requested() is true, or use checkpoints.loop."
+            )
 
     def _outlive_sigterm(self) -> None:
         """Slurm sends it when it requeues. The program's own clean-up then has until SIGKILL follows."""
@@ -155,10 +191,45 @@ class StopSignal:
             signal.signal(signal.SIGTERM, workers.do_nothing)
 
 
+def received(stop: StopSignal) -> int:
+    """The number of a signal that this rank has got, or 0. Unlike `signalled`, it does not count as having seen it."""
+    return max(stop._received, default=0) if _submitits_signal() not in stop._received else _submitits_signal()
+
+
+def end_program(stop: StopSignal, number: int) -> NoReturn:
+    """Every rank must call this, after a save. The block then ends as if the program had left it."""
+    stop._is_ending = True
+    stop._see()
+    raise SystemExit(128 + number)
+
+
+def innermost_block() -> StopSignal | None:
+    owners = (getattr(signal.getsignal(each), "__self__", None) for each in caught_signals())
+    return next(owners, None)
+
+
+def own_block() -> StopSignal:
+    """For a loop that the program has not put in one."""
+    usual = (getattr(signal, name) for name in _USUAL if hasattr(signal, name))
+    return StopSignal(*usual, *filter(None, [_submitits_signal()]), requeue=True)
+
+
 def caught_signals() -> Sequence[int]:
     """Those for which a StopSignal is in use."""
     owners = ((each, getattr(signal.getsignal(each), "__self__", None)) for each in signal.Signals)
     return tuple(each for each, owner in owners if isinstance(owner, StopSignal))
+
+
+def _submitits_signal() -> int:
+    name = "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2")
+    return int(getattr(signal, name, 0)) if "SUBMITIT_EXECUTOR" in os.environ else 0
+
+
+def _greatest_of_all(own: tuple[int, ...]) -> tuple[int, ...]:
+    def exchange(call: Call) -> tuple[int, ...]:
+        return call.combine(tuple(map(int, own)), lambda earlier, later: tuple(map(max, earlier, later)))
+
+    return run("the end of StopSignal", None, exchange, patient=True) if runtime.default_group() else own
 
 
 def _share_reason() -> Any:

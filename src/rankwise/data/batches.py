@@ -13,6 +13,7 @@ def concat_batches(batches: Iterable[Any], *, dim: int = 0, pad: Any = None) -> 
     """Join this rank's batches by the rules of `all_gather`, with their gradient. It communicates nothing.
 
     A batch that is a list of tensors, as a DataLoader's `[x, y]`, is taken for fields, and comes back as a tuple.
+    If they all have one shape and dtype, they may as well be samples, and are refused.
 
     Args:
         batches: Tensors, arrays, numbers or lists, nested too. All must have the same structure.

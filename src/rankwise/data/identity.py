@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from rankwise.collectives import buffers
 
@@ -35,11 +35,15 @@ def _sample(data: Any, depth: int) -> Any:
         return None
     if isinstance(data, Subset):
         return _digest_indices(data.indices), _sample(data.dataset, depth - 1)
+    if isinstance(data, TensorDataset):
+        return [_sample(each, depth - 1) for each in data.tensors[:_FIELDS]]
     if isinstance(data, ConcatDataset):
         return [_sample(data.datasets[index], depth - 1) for index in _spread(len(data.datasets), _FIELDS)]
     # A dataset of the user's often holds a Subset, and adds a transform.
     parts = getattr(data, "__dict__", {}).values()
-    return sorted(ascii(_sample(part, depth - 1)) for part in parts if isinstance(part, Subset | ConcatDataset))
+    return sorted(
+        ascii(_sample(part, depth - 1)) for part in parts if isinstance(part, Subset | ConcatDataset | TensorDataset)
+    )
 
 
 def _digest_indices(indices: Any) -> int | None:

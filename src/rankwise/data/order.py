@@ -36,6 +36,9 @@ class Order:
             for row in zip(indices.tolist(), seeds.tolist(), strict=True):
                 yield list(zip(*row, strict=True))
 
+    def seed_of_workers(self, rank: int) -> int:
+        return int(self._key(f"workers of rank {rank}")) >> 1
+
     def _shuffled(self, positions: Numbers) -> Numbers:
         """A Feistel network permutes the numbers below a power of 4. It is repeated on those that land past the end."""
         keys = [self._key(f"round {number}") for number in range(_ROUNDS)]

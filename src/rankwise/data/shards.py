@@ -1,13 +1,16 @@
 """Each sample exactly once: contiguous shards, which `all_gather` puts back in order."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, TypeVar, overload
 
-from torch.utils.data import IterableDataset, Sampler, Subset
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, Sampler, Subset, get_worker_info
 
-from rankwise import world
+from rankwise import meshes, seeds, world
 from rankwise.collectives import splits
-from rankwise.data import identity
+from rankwise.collectives.groups import Group
+from rankwise.data import identity, streams
 from rankwise.data.streams import IteratorShard, StreamShard
 from rankwise.monitor.threads import call_site
 
@@ -16,35 +19,46 @@ Item = TypeVar("Item")
 
 
 @overload
-def shard(sequence: Items) -> Items: ...
+def shard(sequence: Items, *, group: Group | None = None) -> Items: ...
 @overload
-def shard(sequence: Iterable[Item]) -> IterableDataset[Item]: ...
-def shard(sequence: Any) -> Any:
+def shard(sequence: Iterable[Item], *, group: Group | None = None) -> IterableDataset[Item]: ...
+def shard(sequence: Any, *, group: Group | None = None) -> Any:
     """This rank's part of the data. Nothing is padded, and nothing is communicated.
 
     Args:
-        sequence: The same on all ranks, in the same order. If it is not, the next collective gives a RankwiseWarning.
+        sequence: The same on all ranks, in the same order. If it is not, the next collective raises a MismatchError.
+        group: The data-parallel group, if that is not the whole job.
 
     Returns:
         A contiguous slice, or of a dataset a Subset. Of an IterableDataset, or an iterable with no length, an
-        IterableDataset with every N-th item. Inside a loader worker, those items are divided among the workers too.
+        IterableDataset with every N-th item. Inside a stream's loader worker, the workers divide the part again.
 
     Raises:
         TypeError: If it is a dict, a set, or something else that has a length but no indices, or is not iterable.
+        RankwiseError: If a model uses tensor parallelism, and there is no `group`.
 
     >>> shard([0, 1, 2, 3, 4])
     [3, 4]  # on rank 1 of 2
     """
+    if group is None and get_worker_info() is None:
+        meshes.require_group_under_tensor_parallelism(f"shard at {call_site()}")
     if _is_stream(sequence):
+        if (listed := streams.list_behind(sequence)) is not None:
+            note_split(f"shard at {call_site()}", listed, group)
         kind = IteratorShard if isinstance(sequence, Iterator) else StreamShard
-        return kind(sequence, world.rank(), world.world_size())
+        return kind(sequence, world.rank(group), world.world_size(group))
     if not isinstance(sequence, Sized) or not hasattr(sequence, "__getitem__") or isinstance(sequence, Mapping):
         raise TypeError(
             f"shard needs a sequence, a dataset or a stream, not {type(sequence).__name__}.{_fix(sequence)}"
         )
-    own = _own_indices(len(sequence))
-    _note_split(f"shard at {call_site()}", sequence)
+    own = _own_indices(len(sequence), group)
+    note_split(f"shard at {call_site()}", sequence, group)
     items: Any = sequence
+    if worker := streams.worker_to_divide_for():
+        part = part_of(len(own), worker.id, worker.num_workers)
+        own = own[part.start : part.stop]
+        if type(items) is list and (chosen := streams.chosen_by_value(items, own)) is not None:
+            return chosen
     # A dataset may take no slice, or answer one with its columns.
     can_slice = isinstance(items, Sequence) or hasattr(items, "__array__")
     return items[own.start : own.stop] if can_slice else Subset(items, own)
@@ -57,23 +71,30 @@ class ShardSampler(Sampler[int]):
 
     Args:
         dataset: Anything with a length. It must be the same on all ranks, in the same order.
+        group: The data-parallel group, if that is not the whole job.
 
     Raises:
         TypeError: If `dataset` has no length.
+        RankwiseError: On iterating, if a model uses tensor parallelism, and there is no `group`.
     """
 
-    def __init__(self, dataset: Sized) -> None:
+    def __init__(self, dataset: Sized, *, group: Group | None = None) -> None:
         if not isinstance(dataset, Sized):
             fix = " For a stream, use shard(stream)." if isinstance(dataset, Iterable) else ""
             raise TypeError(f"ShardSampler needs a dataset with a length, not {type(dataset).__name__}.{fix}")
-        self._dataset = dataset
-        _note_split(f"ShardSampler at {call_site()}", dataset)
+        self._dataset, self._group = dataset, group
+        self._name, self._is_checked = f"ShardSampler at {call_site()}", group is not None
+        note_split(self._name, dataset, group)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(_own_indices(len(self._dataset)))
+        if not self._is_checked:  # Only now, since the model is often made after the data.
+            meshes.require_group_under_tensor_parallelism(self._name)
+            self._is_checked = True
+        seeds.note_batch(self._group)
+        return iter(_own_indices(len(self._dataset), self._group))
 
     def __len__(self) -> int:
-        return len(_own_indices(len(self._dataset)))
+        return len(_own_indices(len(self._dataset), self._group))
 
 
 def part_of(length: int, rank: int, size: int) -> range:
@@ -83,19 +104,22 @@ def part_of(length: int, rank: int, size: int) -> range:
     return range(start, start + each + (rank < extra))
 
 
-def _own_indices(length: int) -> range:
-    return part_of(length, world.rank(), world.world_size())
+def note_split(place: str, data: Sized, group: Group | None, options: str = "") -> None:
+    """The ranks of `group` must have the same data and `options`. The next collective compares them."""
+    if world.world_size() > 1:
+        lowest = 0 if group is None else min(dist.get_process_group_ranks(world.member_of(group)))
+        digest = zlib.crc32(options.encode(), identity.digest_of(data))
+        splits.note(place, digest, f"{len(data)} samples{options}", lowest)
+
+
+def _own_indices(length: int, group: Group | None) -> range:
+    return part_of(length, world.rank(group), world.world_size(group))
 
 
 def _is_stream(value: object) -> bool:
     if isinstance(value, Sized):
         return isinstance(value, IterableDataset) or (isinstance(value, Iterator) and not hasattr(value, "__getitem__"))
     return isinstance(value, Iterable)
-
-
-def _note_split(place: str, data: Sized) -> None:
-    if world.world_size() > 1:
-        splits.note(place, identity.digest_of(data), f"{len(data)} samples")
 
 
 def _fix(value: object) -> str:

@@ -1,9 +1,13 @@
-"""A rank's part of an iterable that has no positions."""
+"""A rank's part of an iterable that has no positions, and a loader worker's part of that."""
 
+import functools
 import io
 import itertools
 import os
+import traceback
+import types
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -28,6 +32,9 @@ class StreamShard(IterableDataset[Any]):
                 "each other. Open it in an IterableDataset's __iter__."
             )
         first, step = self._rank + self._size * worker.id, self._size * worker.num_workers
+        listed = list_behind(self.stream)
+        if listed is not None and (chosen := chosen_by_value(listed, range(first, len(listed), step))) is not None:
+            return iter(chosen)
         return _outside_a_worker(self.stream, first, step)
 
 
@@ -43,6 +50,57 @@ class IteratorShard(StreamShard):
         if self._items is None:  # Only now is it known in which worker it runs.
             self._items = super().__iter__()
         return next(self._items)
+
+
+def list_behind(stream: Any) -> list[Any] | None:
+    """Of `iter(files)`, the files that are left. It reads none of them."""
+    if type(stream) is not type(iter([])):
+        return None
+    reduced: Any = stream.__reduce__()
+    _, (items,), *position = reduced
+    return list(items[position[0] if position else 0 :])
+
+
+def chosen_by_value(items: list[Any], places: range) -> list[Any] | None:
+    """The items that have these places once they are sorted, in their own order. None unless they are names or numbers.
+
+    Each worker has its own random numbers, so each may have shuffled the list in another way.
+    """
+    if not all(isinstance(each, str | int | PurePath) for each in items) or len({*map(type, items)}) > 1:
+        return None
+    in_order = sorted(range(len(items)), key=items.__getitem__)
+    return [items[at] for at in sorted(in_order[place] for place in places)]
+
+
+def worker_to_divide_for() -> Any:
+    """The worker's info, if this is one of several that run the same stream, and the stream does not divide itself."""
+    worker = get_worker_info()
+    if worker is None or worker.num_workers == 1 or not isinstance(worker.dataset, IterableDataset):
+        return None
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "_worker_loop", frames)
+    users = [frame for frame in inside if not frame.f_globals.get("__name__", "").startswith(("rankwise.", "torch."))]
+    kinds = [kind for kind in type(worker.dataset).__mro__ if not kind.__module__.startswith("torch.")]
+    functions = [
+        torch_internals.init_function_of_worker(frames),
+        *(each for kind in kinds for each in vars(kind).values()),
+    ]
+    functions += [frame.f_globals.get(name) for frame in users for name in frame.f_code.co_names]
+    codes = [
+        *(frame.f_code for frame in users),
+        *(getattr(each, "__code__", None) for each in map(_unwrapped, functions)),
+    ]
+    asks = get_worker_info in map(_unwrapped, functions) or any(
+        code and "get_worker_info" in code.co_names for code in codes
+    )
+    return None if asks else worker
+
+
+def _unwrapped(function: Any) -> Any:
+    """Of a partial or a method, the function. None for anything that is no function."""
+    while isinstance(function, functools.partial | types.MethodType | staticmethod):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    return function if isinstance(function, types.FunctionType) else None
 
 
 def _outside_a_worker(stream: Iterable[Any], first: int, step: int) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from rankwise.errors import LaunchError
 from rankwise.launchers import leftovers, mpi, platforms, schedulers, slurm, submitit, torchrun
 from rankwise.launchers.placement import Placement, on_one_host
-from rankwise.launchers.variables import SWITCH, Variables, host_name, port_number
+from rankwise.launchers.variables import Variables, host_name, port_number
 
 Launcher = Callable[[Variables], Placement | None]
 
@@ -75,8 +75,6 @@ def place(env: Mapping[str, str], evidence: leftovers.Evidence) -> Placement:
         return _alone(Variables(env))
     if placement.launcher == "torchrun" and placement.node_count == 1 and placement.rank == 0:
         placement = leftovers.with_notice_of_separate_jobs(placement, task_claim(env))
-    if placement.launcher not in leftovers.TASK_VARIABLES:
-        _refuse_if_strict(placement.notice, Variables(env))
     _check_exported_size(placement, Variables(env))
     placement = _with_explicit_address(placement, Variables(env))
     return _as_one_node(placement) if on_one_host(placement) else placement
@@ -141,11 +139,6 @@ def _with_explicit_address(placement: Placement, env: Variables) -> Placement:
     )
 
 
-def _refuse_if_strict(notice: str | None, env: Variables) -> None:
-    if notice and env.parse("RANKWISE_STRICT", lambda text: SWITCH.get(text.lower(), True)):
-        raise LaunchError(f"RANKWISE_STRICT={env.text('RANKWISE_STRICT')} forbids this: {notice}")
-
-
 def _alone(env: Variables) -> Placement:
     for size, rank in _SIZES_AND_THEIR_RANKS.items():
         if env.number(size) not in (None, 1):
@@ -160,5 +153,4 @@ def _alone(env: Variables) -> Placement:
         for name, harmless in (("WORLD_SIZE", 1), ("LOCAL_RANK", 0)):
             if env.number(name) not in (None, harmless):
                 raise LaunchError(f"{name}={env.text(name)} is set, but RANK is not. Set both, or neither.")
-    _refuse_if_strict(notice, env)
     return replace(ALONE, variables=env.read, notice=notice)

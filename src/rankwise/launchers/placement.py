@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from rankwise.errors import LaunchError
 
+MOST_RANKS = 2**20  # The largest job so far has had about 200,000.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
@@ -67,6 +69,8 @@ class Placement:
                 return f"{index_name} {index} is not below {count_name} {count}"
             if count is not None and count > self.world_size:
                 return f"{count_name} {count} is above world_size {self.world_size}"
+        if self.world_size > MOST_RANKS:
+            return f"world_size {self.world_size} is above the limit of {MOST_RANKS:,}"
         if self.port is not None and (type(self.port) is not int or not 0 < self.port < 65536):
             return f"port must be an integer from 1 to 65535, not {self.port!r}"
         return None

@@ -1,28 +1,30 @@
 """Joining a job and leaving it."""
 
+import contextlib
 import os
 import sys
-from datetime import timedelta
 
 import torch
 
-from rankwise import runtime, world
+from rankwise import runtime, seeds, world
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement, parent
+from rankwise.launchers import Placement, alone, parent
 from rankwise.launchers.leftovers import notice_before_meeting
 from rankwise.lifecycle import adoption, joining
 from rankwise.lifecycle.options import Options, read_options
 from rankwise.log import notify
+from rankwise.timeouts import Duration
 from rankwise.world import World
 
 
 def init(
     *,
+    seed: int | None = None,
     device: torch.device | str | None = None,
     backend: str | None = None,
-    timeout: float | timedelta | None = None,
-    startup_timeout: float | timedelta | None = None,
-    stall_warning: float | timedelta | None = None,
+    timeout: Duration | None = None,
+    startup_timeout: Duration | None = None,
+    stall_warning: Duration | None = None,
     placement: Placement | None = None,
 ) -> World:
     """Join the job that this process was started for, under any launcher, and select its device.
@@ -30,9 +32,12 @@ def init(
     Every rank must call it, and it returns when all have. A second call returns the same World. If a default process
     group already exists, `init` uses that group.
 
-    Each option but `placement` can also be set as RANKWISE_<OPTION>. A duration is seconds or a timedelta.
+    Each option but `seed` and `placement` can also be set as RANKWISE_<OPTION>. A duration is seconds, a timedelta, or
+    a text such as "30m".
 
     Args:
+        seed: Gives all ranks the same random numbers during the set-up, so they make one split and one model. From the
+            first batch or optimizer step on, ranks that get different data get different ones.
         device: Such as "cpu", "cuda" or "cuda:1". By default one accelerator for each rank, or else the CPU.
         backend: The backend of the default process group. By default torch's choice for the device.
         timeout: The longest wait in a collective. By default 1800 s.
@@ -58,14 +63,16 @@ def init(
     )
     if placement is not None and not isinstance(placement, Placement):
         raise TypeError(f"placement must be a rankwise.Placement, not {type(placement).__name__}.")
+    seed = None if seed is None else seeds.checked(seed)
     if _user_has_destroyed_the_group():
         shutdown()
-    if known := _world_without_joining(placement):
+    known = _world_without_joining(placement)
+    if known:
         _check_agrees(known, options if device or backend else None, placement)
-        runtime.current().has_just_joined = False
-        return known
-    joined = _join(placement, options)
-    runtime.current().has_just_joined = True
+    joined, current = known or _join(placement, options), runtime.current()
+    current.has_just_joined = known is None
+    if seed is not None:
+        (current.cleanup or contextlib.ExitStack()).enter_context(seeds.share_until_training(seed))
     return joined
 
 
@@ -111,6 +118,7 @@ def _join(placement: Placement | None, options: Options) -> World:
         _check_place(found.rank, found.world_size, placement)
         placement, options = placement or found, adoption.options_for(group, options)
     if notice := notice_before_meeting(placement):
+        alone.refuse_if_wasteful(placement, notice, os.environ)
         notify(notice)
     return joining.join(placement, options, None if group is None else adoption.connection_of(group))
 

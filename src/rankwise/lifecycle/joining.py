@@ -18,6 +18,7 @@ from rankwise import runtime, torch_internals
 from rankwise.collectives.groups import run
 from rankwise.comm.call import Call
 from rankwise.comm.pool import SECONDS_TO_CONNECT
+from rankwise.coordination.held_signal import holding_slurms_warning
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, parent
 from rankwise.lifecycle import accelerators, exits
@@ -56,6 +57,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
     runtime.current().communicators.close()  # All ranks have come, so their earlier calls are complete.
     earlier, new = runtime.current(), Runtime(world)
     with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(holding_slurms_warning())
         runtime.install(new)
         cleanup.callback(lambda: runtime.install(Runtime()))
         _export(cleanup, parent.exports(vars(world), _network_variables(meeting), corrects=checks_variables))
@@ -69,6 +71,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
         cleanup.callback(exits.close_at_exit(new))
         new.cleanup = cleanup.pop_all()
     new.splits = earlier.splits  # Data is often split before `init`.
+    new.saves = earlier.saves  # `ddp` joins by itself, perhaps after a restore.
     return world
 
 

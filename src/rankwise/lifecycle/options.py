@@ -1,9 +1,6 @@
 """The options of `init`: an argument beats RANKWISE_<OPTION>, which beats the default."""
 
-import contextlib
 import os
-import re
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -11,19 +8,10 @@ import torch
 from rankwise import allowed
 from rankwise.launchers.variables import SWITCH, Variables
 from rankwise.paths import local_path
-from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, to_seconds
-
-Duration = float | timedelta
+from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Duration, to_seconds
 
 SHARE_GPU = "RANKWISE_SHARE_GPU"
 _NO_LIMIT = ("-1", "off", "none", "never", "no", "false")
-_UNITS = {
-    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
-    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
-    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
-    **dict.fromkeys(["d", "day", "days"], 86400),
-}
-_AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,12})?) *([a-z]+) *"
 _DEFAULTS = {"timeout": DEFAULT_TIMEOUT, "startup_timeout": 600.0, "stall_warning": 120.0}
 
 
@@ -74,16 +62,5 @@ def _duration(name: str, given: Duration | None, env: Variables) -> float:
     variable = f"RANKWISE_{name.upper()}"
     if os.environ.get(variable, "").strip().lower() in _NO_LIMIT:
         return 0.0 if may_be_zero else FOREVER
-    read = env.parse(variable, lambda text: to_seconds(_seconds(text.lower()), name, may_be_zero=may_be_zero))
+    read = env.parse(variable, lambda text: to_seconds(text, name, may_be_zero=may_be_zero))
     return _DEFAULTS[name] if read is None else read
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        return float(text)
-    if clock := re.fullmatch(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text):
-        return 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
-    amounts = re.findall(_AMOUNT, text)
-    if not re.fullmatch(f"(?:{_AMOUNT})+", text) or any(unit not in _UNITS for _, unit in amounts):
-        raise ValueError("it must be seconds, a duration such as 90s, 30m, 1h30m or 1:30:00, or off")
-    return sum(float(number) * _UNITS[unit] for number, unit in amounts)

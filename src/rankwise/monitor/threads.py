@@ -67,7 +67,7 @@ def whole_stack(samples: dict[int, ThreadSample], thread: int) -> list[stacks.Fr
 
 
 def frames_of_main_thread() -> list[stacks.Frame]:
-    return stacks.frames_in(stacks.chain_of(_top_frames().get(threading.main_thread().ident or 0)))
+    return stacks.frames_in(_chain_of_other(_top_frames().get(threading.main_thread().ident or 0)))
 
 
 def line_of_main_thread() -> str:
@@ -115,8 +115,14 @@ def _top_frames() -> dict[int, FrameType]:
     return tops
 
 
+def _chain_of_other(top: FrameType | None) -> list[FrameType]:
+    """`f_back` allocates. If that ran a finalizer, the thread could go on, and Python 3.11 would read a freed frame."""
+    with _collector_paused():
+        return stacks.chain_of(top)
+
+
 def _sample(top: FrameType) -> ThreadSample:
-    chain = stacks.chain_of(top)
+    chain = _chain_of_other(top)
     arguments, workers = torch_internals.call_arguments(chain), torch_internals.awaited_workers(chain)
     return ThreadSample(stacks.frames_in(chain), top.f_lasti, arguments, workers)
 

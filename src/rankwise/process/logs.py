@@ -5,7 +5,7 @@ import logging
 import os
 
 from rankwise import world
-from rankwise.paths import local_path
+from rankwise.paths import path_to_write
 from rankwise.process.console import Console
 from rankwise.process.log_file import LogFile
 
@@ -31,7 +31,7 @@ def configure_logging(level: int | str = "INFO", *, directory: str | os.PathLike
         raise ValueError(f"level must be a number, or a name such as 'INFO' or 'DEBUG', not {level!r}.")
     rank, file = world.rank(), None
     if directory is not None:
-        folder = local_path(directory)
+        folder = path_to_write(directory)
         folder.mkdir(parents=True, exist_ok=True)
         file = logging.FileHandler(folder / f"rank-{rank}.log", encoding="utf-8", errors="backslashreplace")
         file.setLevel(number)

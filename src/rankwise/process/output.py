@@ -92,6 +92,8 @@ def progress(iterable: Iterable[Item], **tqdm_options: Any) -> tqdm[Item]:
 
     from rankwise.process.bars import Undrawn
 
+    if done := getattr(iterable, "_batches_done", 0):  # A TrainLoader yields the rest of its epoch.
+        tqdm_options = {"initial": done, **tqdm_options}
     file = tqdm_options.get("file") or sys.stderr
     in_notebook = type(file).__module__.startswith("ipykernel")
     if world.is_main() and (in_notebook or (hasattr(file, "isatty") and file.isatty())):

@@ -42,8 +42,6 @@ class DeviceRequest:
     visible: Sequence[str] = ()
     """The UUIDs of its accelerators, by index. Indices say nothing: each task may see its own as 0."""
     may_share: bool = False
-    misses_gpus: bool = False
-    """Whether it is on the CPU only because torch does not see the GPUs that it was given."""
 
 
 def choose_kind(device: torch.device | None, backend: str | None, hardware: Hardware) -> tuple[str, str]:
@@ -115,11 +113,6 @@ def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[i
     """What is worth a notice about one host's GPUs, by topic."""
     seen = {uuid for request in requests.values() for uuid in request.visible}
     found = {}
-    if any(request.misses_gpus for request in requests.values()):
-        found["unseen"] = (
-            f"CUDA_VISIBLE_DEVICES gives GPUs to the ranks on {host}, but torch sees none, so they run on the CPU. "
-            + HOW_TO_SEE_GPUS
-        )
     if idle := len(seen) - len(set(_taken(requests, indices).values())):
         found["idle"] = (
             f"{idle} of the {len(seen)} GPUs on {host} are idle. To use them, start one rank per GPU, "
@@ -136,6 +129,15 @@ def remarks(host: str, requests: Mapping[int, DeviceRequest], indices: Mapping[i
 def are_gpus_given(env: Mapping[str, str]) -> bool:
     """CUDA takes an index or a UUID. Any other word hides the GPUs, such as -1 or Slurm's NoDevFiles."""
     return bool(re.match(r"\s*(\d|GPU-|MIG-)", env.get("CUDA_VISIBLE_DEVICES", "")))
+
+
+def refuse_to_miss_gpus() -> None:
+    """For a process that is about to fall back on the CPU."""
+    if are_gpus_given(os.environ) and os.environ.get("RANKWISE_DEVICE", "").strip().lower() != "cpu":
+        raise LaunchError(
+            f"CUDA_VISIBLE_DEVICES gives GPUs to this process on {socket.gethostname()}, but torch sees none, so it "
+            f"would train on the CPU. {HOW_TO_SEE_GPUS}"
+        )
 
 
 def _taken(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | None]) -> dict[int, str]:
@@ -168,7 +170,9 @@ def make_request(device: torch.device | None, backend: str | None, *, may_share:
     hardware = survey(device, backend)
     kind, backend = choose_kind(device, backend, hardware)
     if kind in UNNUMBERED:
-        return DeviceRequest(kind, backend, misses_gpus=device is None and are_gpus_given(os.environ))
+        if device is None:
+            refuse_to_miss_gpus()
+        return DeviceRequest(kind, backend)
     visible = identities(_properties(kind, hardware.devices[kind]))
     choose_kind(device, backend, hardware._replace(devices={kind: len(visible)}))  # There may be fewer than counted.
     return DeviceRequest(kind, backend, device.index if device is not None else None, visible, may_share)

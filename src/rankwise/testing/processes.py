@@ -18,7 +18,7 @@ import threadpoolctl
 import torch
 
 import rankwise
-from rankwise import torch_internals
+from rankwise import seeds, torch_internals
 from rankwise.lifecycle.options import SHARE_GPU
 from rankwise.rendezvous import devices
 from rankwise.spawning import supervisor
@@ -79,6 +79,7 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
         os.environ.update(environment)
         torch.set_num_threads(1)  # The ranks share the cores.
         random.setstate(random_state)
+        seeds.forget()  # Those of earlier tests.
         code = run()
         flush_output()
     finally:

@@ -1,1 +1,1 @@
-"""What every training script needs: DDP, seeds and evaluation."""
+"""What every training script needs: DDP and evaluation."""

@@ -41,8 +41,10 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
         raise RankwiseError(f"This is rank {world.rank()} of {world.world_size()}. Call rankwise.init() before ddp.")
     joined = runtime.current().world if runtime.default_group() else None
     device = (joined or init()).device
-    if isinstance(group := options.get("process_group"), dist.ProcessGroup | None):
-        accelerator.meet_first("ddp", group)
+    if options.get("process_group") is not None:
+        options["process_group"] = world.member_of(options["process_group"])
+    if options.get("device_mesh") is None:
+        accelerator.meet_first("ddp", options.get("process_group"))
     device_ids = None if device.index is None else [device]
     model, options = model.to(device), {"device_ids": device_ids, **options}
     wrapper = DistributedDataParallel(model, **options) if _is_trainable(model) else FrozenDDP(model, device, options)
