@@ -10,6 +10,8 @@ from rankwise import torch_internals, world
 from rankwise.errors import RankwiseError
 from rankwise.messages import name_ranks
 
+_checked_calls: set[str] = set()  # Each with its line. Looking through all objects takes 0.1 s.
+
 
 def tensor_parallel_ranks() -> list[int]:
     """This rank and those that hold other parts of its parameters, if there are any. FSDP2's shards do not count."""
@@ -24,21 +26,21 @@ def tensor_parallel_ranks() -> list[int]:
 
 def require_group_under_tensor_parallelism(call: str) -> None:
     """For a call that divides data among all ranks, because it was given no group."""
-    if peers := tensor_parallel_ranks():
+    if call not in _checked_calls and (peers := tensor_parallel_ranks()):
         raise RankwiseError(
             f"{call} would give different data to {name_ranks(peers)}, but they hold parts of one model, so its "
             'outputs would be wrong. Pass the data-parallel group, as in group=mesh["dp"]. If the mesh has no such '
             "dimension, give it one of size 1. If these ranks should get different data, pass "
             "group=torch.distributed.group.WORLD."
         )
+    _checked_calls.add(call)
 
 
 def _find(kind: type[Any]) -> list[int]:
     parameters: list[Any] = [
         each for each in torch_internals.instances_of(kind) if isinstance(each, torch.nn.Parameter)
     ]
-    if not parameters or (meshes := torch_internals.fsdp_meshes()) is None:
-        return []
+    meshes = torch_internals.fsdp_meshes() if parameters else []
     of_fsdp = [ranks for mesh in dict.fromkeys(meshes) for ranks in _lines(mesh)]
     for mesh, placements in dict.fromkeys((each.device_mesh, each.placements) for each in parameters):
         for ranks, placement in zip(_lines(mesh), placements, strict=False):

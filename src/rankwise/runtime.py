@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rankwise.monitor.activity import Activity
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Sequence, Set
     from concurrent.futures import Future
 
     from torch.distributed import ProcessGroup, Store
@@ -48,6 +48,7 @@ class Saves:
     """The last one in the background. One runs at a time."""
     has_step: bool | None = None
     """Whether a `Checkpoints` has saved or restored a step. None if the job uses none."""
+    unheeded_signals: Set[int] = frozenset()
 
     def finish_writing(self) -> bool:
         """Wait for the last write. False if it has failed."""

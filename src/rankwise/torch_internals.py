@@ -537,10 +537,11 @@ def fsdp_shards(model: torch.nn.Module) -> dict[tuple[int, str], torch.Tensor]:
 
 
 @_optional("telling tensor parallelism from FSDP2", lambda: None)
-def fsdp_meshes() -> list[Any] | None:
+def fsdp_meshes() -> list[Any]:
     """The meshes over which FSDP2 shards and replicates this process's models."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    return [group.mesh_info.mesh for module in (instances_of(kind) if kind else ()) for group in _fsdp_groups(module)]
+    groups = [group for module in (instances_of(kind) if kind else ()) for group in _fsdp_groups(module)]
+    return [each.mesh for group in groups for each in (group.mesh_info, group.post_forward_mesh_info) if each]
 
 
 def _fsdp_groups(module: Any) -> list[Any]:

@@ -36,7 +36,7 @@ def run(folder, last_step):
     sharded = DTensor.from_local(shard, init_device_mesh("cpu", (2,)), [Shard(0)])
     notes = {"sharded": sharded, "array": np.zeros(2), "by class": {np.int64(3): torch.zeros(1)}}
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader, "notes": notes}
-    rw.seed(0)
+    rw.seed(0, per_rank=True)
     with rw.Checkpoints(folder, state, per_rank={"own": own}) as checkpoints:
         first_step = checkpoints.restore()
         while loader.step < last_step:

@@ -2,6 +2,7 @@
 
 import random
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -67,14 +68,15 @@ def train(kind, mesh, folder, signal_at=None, workers=1):
 
 
 def check_every_stop(kind, folder):
+    warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")  # Its optimizer has stepped before the stop.
     mesh = mesh_for(kind)
     unbroken = train(kind, mesh, f"{folder}/unbroken")
     for step in range(1, STEPS + 1):
-        if step < STEPS - 1:  # Later, the next optimizer step is the last, and the run finishes.
-            with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):
-                train(kind, mesh, f"{folder}/{step}", step)
-            assert rw.Checkpoints(f"{folder}/{step}", {}).steps[-1] == step + step % 2
-        state, *rest = train(kind, mesh, f"{folder}/{step}", step if step >= STEPS - 1 else None, workers=step % 2)
+        with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):  # noqa: PT012
+            train(kind, mesh, f"{folder}/{step}", step)
+            train(kind, mesh, f"{folder}/next-{step}")  # If the next optimizer step was the last, the next loop stops.
+        assert rw.Checkpoints(f"{folder}/{step}", {}).steps[-1] == step + step % 2
+        state, *rest = train(kind, mesh, f"{folder}/{step}", workers=step % 2)
         for name in "model", "scheduler", "loader":
             torch.testing.assert_close(state[name], unbroken[0][name], rtol=0, atol=0)
         torch.testing.assert_close(rest, [*unbroken[1:]], rtol=0, atol=0)

@@ -1,5 +1,8 @@
 """`checkpoints.loop`, and the steps that are kept for their score."""
 
+import itertools
+import multiprocessing
+import os
 import signal
 import time
 
@@ -20,8 +23,8 @@ class Job:
         self.model = rw.ddp(nn.Linear(1, 1))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
         self.loader = rw.TrainLoader(torch.arange(12.0).view(12, 1) / 12, 4)
-        state = {"model": self.model, "optimizer": self.optimizer}
-        self.checkpoints = rw.Checkpoints(folder, state, **{"keep": None, **options})
+        self.state = {"model": self.model, "optimizer": self.optimizer}
+        self.checkpoints = rw.Checkpoints(folder, self.state, **{"keep": None, **options})
 
     def step(self, batch):
         self.model(batch + torch.rand(())).sum().backward()
@@ -30,7 +33,7 @@ class Job:
 
     def run(self, loader=None, after=lambda: None, **options):
         with self.checkpoints:
-            for batch in self.checkpoints.loop(loader or self.loader, **options):
+            for batch in self.checkpoints.loop(self.loader if loader is None else loader, **options):
                 self.step(batch)
                 after()
         return [each.tolist() for each in self.model.parameters()]
@@ -125,25 +128,112 @@ def test_a_step_with_no_loader_does_not_start_the_data_again(tmp_path):
 
 class Uneven(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(torch.arange(3.0 + rw.rank()).view(-1, 1))
+        return Items()
+
+
+class Items:
+    done = 0
+
+    def __next__(self):
+        if self.done == 3 + 2 * rw.rank():
+            raise StopIteration
+        self.done += 1
+        return torch.tensor([float(self.done)])
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:Neither dataset nor iter")
-@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("kind", ["shuffled", "sampler", "stream"])
 def test_another_loader_resumes_exactly_too(tmp_path, kind):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
 
-    def run(name, steps=None):
+    def run(name, steps=None, epochs=3):
         job = Job(tmp_path / name)
         data = Uneven() if kind == "stream" else torch.arange(3.0).view(3, 1) + rw.rank()
-        weights = job.run(stateful.StatefulDataLoader(data, shuffle=kind == "shuffled"), epochs=3, steps=steps)
+        options = {"sampler": stateful.sampler.StatefulDistributedSampler(data, 1, 0)} if kind == "sampler" else {}
+        loader = stateful.StatefulDataLoader(data, shuffle=kind == "shuffled", **options)
+        weights = job.run(loader, epochs=epochs, steps=steps)
+        assert not options or not steps or loader.sampler.epoch == (steps - 1) // 3
         return weights, job.checkpoints.steps[-1]
 
     for step in range(1, 9):
         run("stopped", step)
     assert run("stopped") == run("unbroken")
-    assert run("unbroken")[1] == 9
+    assert [run("unbroken", epochs=epochs)[1] for epochs in (3, 4)] == [9, 12]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_another_loaders_workers_survive_the_signal(tmp_path, is_listed):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def signal_all():
+        for pid in os.getpid(), *(each.pid for each in multiprocessing.active_children()):
+            os.kill(pid, signal.SIGUSR1)
+        time.sleep(0.2)
+
+    loader = stateful.StatefulDataLoader(torch.ones(9, 1), num_workers=1, multiprocessing_context="fork")
+    job = Job(tmp_path, per_rank={"own": loader} if is_listed else {})
+    with pytest.raises(SystemExit):
+        job.run(loader, after=signal_all)
+    assert job.checkpoints.steps == [1]
+
+
+@pytest.mark.ranks(2)
+def test_it_follows_an_optimizer_that_is_replaced(tmp_path):
+    def replace():
+        job.optimizer = job.state["optimizer"] = torch.optim.SGD(job.model.parameters(), lr=0.01)
+
+    (job := Job(tmp_path)).run(after=replace, steps=5, save_steps=2)
+    assert job.checkpoints.steps == [2, 4, 5]
+
+
+@pytest.mark.ranks(2)
+def test_a_save_inside_an_accumulation_is_followed_by_an_exact_one(tmp_path):
+    job = Job(tmp_path, keep_every=6)
+    with job.checkpoints as checkpoints:
+        for batch in checkpoints.loop(job.loader, steps=11):
+            if job.loader.step % 4 == 0:
+                job.step(batch)
+            if job.loader.step == 1:
+                checkpoints.save()
+    assert checkpoints.steps == [1, 4, 6, 8, 11]
+
+
+@pytest.mark.ranks(2)
+def test_a_loop_whose_iterator_is_still_held_can_be_left(tmp_path):
+    job = Job(tmp_path)
+    with job.checkpoints as checkpoints:
+        held = checkpoints.loop(job.loader)
+        for batch in itertools.islice(held, 2):
+            checkpoints.save(loss=job.loader.step * (1 if rw.rank() else -1))
+            job.step(batch)
+        assert checkpoints.restore(checkpoints.best) == 2
+        for batch in checkpoints.loop(job.loader, steps=3):
+            job.step(batch)
+        with pytest.raises(RuntimeError, match="This loop cannot go on"):
+            next(held)
+    assert checkpoints.steps == [1, 2, 3]
+
+
+@pytest.mark.ranks(2)
+def test_a_warm_start_leaves_the_seed_alone(tmp_path):
+    def draw_after_warm_start(seed):
+        rw.init(seed=seed)
+        rw.Checkpoints(tmp_path, {"model": model}).restore()
+        rw.assert_same(draw := torch.rand(()).item())
+        return draw
+
+    with rw.Checkpoints(tmp_path, {"model": (model := Job(tmp_path).model)}) as checkpoints:
+        list(checkpoints.loop(rw.TrainLoader(range(2), 2), steps=1))
+    assert draw_after_warm_start(1) != draw_after_warm_start(2)
 
 
 @pytest.mark.ranks(2)

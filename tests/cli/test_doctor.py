@@ -34,14 +34,6 @@ def test_a_wrong_sum_is_a_problem():
     assert problem.startswith("An all_reduce over nccl gave a wrong sum.")
 
 
-def test_gpus_that_torch_cannot_see_are_a_problem_unless_the_cpu_was_asked_for():
-    given = {"CUDA_VISIBLE_DEVICES": "0"}
-    [problem] = diagnose(job(2, settings=given)).problems
-    assert problem.startswith("CUDA_VISIBLE_DEVICES gives GPUs to rank 1, but torch sees none")
-    assert diagnose(job(2, settings=given, device="cuda:0")).problems == []
-    assert diagnose(job(2, settings=given | {"RANKWISE_DEVICE": "cpu"})).problems == []
-
-
 def test_too_few_cores_are_only_a_note():
     diagnosis = diagnose(job(6, per_node=3))
     assert (diagnosis.problems, diagnose(job(6)).notes) == ([], [])

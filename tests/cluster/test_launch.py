@@ -50,8 +50,10 @@ def test_two_steps_at_once_keep_apart(cluster):
     check_job(cluster.run("cat second"), "slurm", [A, B], add=100)
 
 
-def test_sbatch_without_srun_runs_alone_and_says_so_once(cluster):
-    job = cluster.sbatch("python probe.py", "-N2", "-n4")
+def test_sbatch_without_srun_runs_alone_only_if_that_is_allowed(cluster):
+    refused = cluster.sbatch("python probe.py", "-N2", "-n4")
+    assert (refused.returncode, "RANKWISE_ALLOW=running-alone" in refused.stderr) == (1, True), refused
+    job = cluster.sbatch("RANKWISE_ALLOW=running-alone python probe.py", "-N2", "-n4")
     check_job(job, "none", [A])
     assert job.stderr.count("so it runs alone. To use the allocation, start it with `srun python ...`") == 1
 

@@ -26,8 +26,9 @@ def random_case(seed, size):
     dim, full = rng.choice([0, 0, 1, 2, -1, -2]), rng.randrange(size)
     idle = [rank != full and rng.random() < 0.25 for rank in range(size)]
 
-    def nothing():
-        return rng.choice([None, {}, [], (), torch.empty(0), torch.empty(0, 9, dtype=torch.int8), np.empty(0)])
+    def nothing(rank):
+        empties = [[], (), torch.empty(0), torch.empty(0, 9, dtype=torch.int8), np.empty(0)]
+        return rng.choice([None, {}, *empties] if idle[rank] else empties)
 
     def draw_leaf():
         lengths = [0 if idle[r] or (r != full and rng.random() < 0.2) else random_length(rng) for r in range(size)]
@@ -41,10 +42,10 @@ def random_case(seed, size):
             axis = dim % len(shape)
             parts = [random_block(rng, dtype, [*shape[:axis], length, *shape[axis + 1 :]]) for length in lengths]
             result = (torch.cat if kind == "tensor" else np.concatenate)(parts, dim)
-        return [p if n or rng.random() < 0.5 else nothing() for p, n in zip(parts, lengths, strict=True)], result
+        return [part if lengths[r] or rng.random() < 0.5 else nothing(r) for r, part in enumerate(parts)], result
 
     def blank(values):
-        return [nothing() if idle[rank] and rng.random() < 0.5 else value for rank, value in enumerate(values)]
+        return [nothing(rank) if idle[rank] and rng.random() < 0.5 else value for rank, value in enumerate(values)]
 
     return *random_nest(rng, draw_leaf, blank=blank), dim
 

@@ -110,7 +110,7 @@ def test_second_derivatives_equal_those_of_one_process():
 def test_one_input_that_requires_grad_is_enough():
     for other in (torch.ones(1, 2), None, [], torch.empty(0), torch.empty(0, dtype=torch.int64)):
         x = torch.ones(3, 2, requires_grad=True)
-        result = rw.all_gather({"x": x, "id": torch.arange(3)} if rw.is_main() else {"x": other, "id": None})
+        result = rw.all_gather({"x": x, "id": torch.arange(3)} if rw.is_main() else {"x": other, "id": []})
         assert not result["id"].requires_grad
         result["x"].sum().backward()
         assert_equal(x.grad, torch.full((3, 2), 2.0) if rw.is_main() else None)

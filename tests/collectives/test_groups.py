@@ -71,7 +71,7 @@ def test_errors_in_a_subgroup_name_ranks_of_the_job():
         with pytest.raises(rw.PeerError if rw.rank() == 1 else TypeError) as caught:
             rw.all_gather([1] if rw.rank() == 1 else "text", group=group)
         assert rw.rank() == 2 or caught.value.ranks == (2,)
-    with pytest.raises(TypeError, match="group must be a torch ProcessGroup, not list"):
+    with pytest.raises(TypeError, match="group must be a torch ProcessGroup or a DeviceMesh, not list"):
         rw.barrier(group=[0, 1, 2])
     assert rw.all_reduce(1) == 3
 

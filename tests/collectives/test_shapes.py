@@ -44,7 +44,7 @@ def random_case(seed, size):
         parts = [random_block(rng, dtype, shape) for shape in shapes]
         is_tensor = isinstance(dtype, torch.dtype)
         whole = padded_in_one_process([part.resolve_conj() if is_tensor else part for part in parts], dim, pad)
-        values = [part if part.shape[dim] or rng.random() < 0.5 else None for part in parts]
+        values = [part if part.shape[dim] or rng.random() < 0.5 else [] for part in parts]
         return [*values, pad], torch.from_numpy(whole) if is_tensor else whole
 
     (*values, pad), whole = random_nest(rng, draw_leaf)

@@ -81,8 +81,10 @@ def test_torchrun_inside_a_slurm_task_gives_no_duplicate_ranks(jobs):
     assert [seen(rank)["ranks"] for rank in ranks] == [[0, 1], [0, 1]]
 
 
-def test_sbatch_without_srun_runs_alone_and_says_so(jobs):
-    process = start(jobs, {"SLURM_JOB_ID": 41001, "SLURM_NTASKS": 8, "SLURM_PROCID": 0, "SLURM_LOCALID": 0})
+def test_sbatch_without_srun_runs_alone_only_if_that_is_allowed(jobs):
+    env = {"SLURM_JOB_ID": 41001, "SLURM_NTASKS": 8, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+    assert start(jobs, env).wait().returncode == 1
+    process = start(jobs, env | {"RANKWISE_ALLOW": "running-alone"})
     assert seen(process)["distributed"] is False
     assert process.stderr.count("start it with `srun python") == 1
 

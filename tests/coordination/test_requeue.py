@@ -89,18 +89,19 @@ def test_scontrol_survives_the_signal_that_its_requeue_causes(jobs):
     program = f"#!{sys.executable}\nimport signal\nsignal.raise_signal(signal.SIGTERM)\nprint({shown('RUNNING')!r})"
     jobs.script(program, "scontrol").chmod(0o755)
     source = script("""
+        import atexit
         os.environ.update(SLURM_JOB_ID="7", PATH=".")
         with rw.StopSignal(requeue=True) as stop:
             signal.raise_signal(signal.SIGUSR1)
             stop.requested()
-        print(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+            atexit.register(lambda: print(signal.pthread_sigmask(signal.SIG_BLOCK, ())))
     """)
     job = jobs.start(source).wait()
     assert (job.stdout, job.stderr) == ("set()\n", "rankwise: job 7 is requeued.\n")
 
 
 @pytest.mark.parametrize(("job", "why"), [("", "it does not run under Slurm"), ("7", "scontrol cannot be run")])
-def test_without_slurm_it_says_so_and_returns(jobs, job, why):
+def test_without_slurm_it_says_so_and_exits(jobs, job, why):
     source = script(f"""
         rw.init()
         os.environ.update(SLURM_JOB_ID={job!r}, PATH=".")
@@ -110,4 +111,4 @@ def test_without_slurm_it_says_so_and_returns(jobs, job, why):
     """)
     first, second = jobs.run_ranks(source, 2)
     assert [rank.stdout for rank in (first, second)] == [f"None {own} True signal\n" for own in (False, True)]
-    assert (first.returncode, f"the job is not requeued, as {why}" in first.stderr, second.stderr) == (0, True, "")
+    assert (first.returncode, f"the job is not requeued, as {why}" in first.stderr, second.stderr) == (138, True, "")

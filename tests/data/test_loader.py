@@ -167,7 +167,7 @@ def test_a_bad_argument_is_named(make, error, message):
 
 @pytest.mark.parametrize("change", [{"length": 5}, {"seed": 1}, {"shuffle": False}], ids=str)
 def test_the_state_of_another_order_is_refused(change):
-    loader, ((name, value),) = rw.TrainLoader(range(4), 2), change.items()
+    loader, ((name, value),) = rw.TrainLoader(range(4), 2, seed=0), change.items()
     with pytest.raises(ValueError, match=f"a loader with {name}={value}, but"):
         loader.load_state_dict(loader.state_dict() | change)
 

@@ -17,7 +17,9 @@ class Files(IterableDataset):
         self.kind, self.shuffles = kind, shuffles
 
     def __iter__(self):
-        yield from rw.shard(self.kind(random.sample(FILES, 12) if self.shuffles else FILES))
+        random.seed(get_worker_info().seed)
+        files = random.sample(FILES, 12) if self.shuffles else FILES
+        yield from (name for name, _ in rw.shard(self.kind([(name, 0) for name in files])))
 
 
 class DividedByHand(IterableDataset):
@@ -26,9 +28,23 @@ class DividedByHand(IterableDataset):
         yield from rw.shard(FILES)[worker.id :: worker.num_workers]
 
 
+class Helper:
+    def own(self, files):
+        return files[get_worker_info().id :: 2]
+
+
+class DividedByAHelper(IterableDataset):
+    def __init__(self):
+        self.helper = Helper()
+
+    def __iter__(self):
+        yield from rw.shard(self.helper.own(FILES))
+
+
 @pytest.mark.ranks(1, 2)
 def test_workers_read_each_file_once():
-    for data in DividedByHand(), *(Files(kind, shuffles) for kind in (list, iter) for shuffles in (False, True)):
+    streams = [Files(kind, shuffles) for kind in (list, iter) for shuffles in (False, True)]
+    for data in DividedByHand(), DividedByAHelper(), *streams:
         assert sorted(rw.all_gather([*DataLoader(data, None, num_workers=2)])) == sorted(FILES)
 
 

@@ -189,7 +189,7 @@ def test_a_job_on_one_host_listens_on_loopback_only(jobs, size):
 @pytest.mark.slow
 def test_the_same_weights_score_the_same_at_any_size(jobs, other_size):
     def score(size):
-        ranks = jobs.run_ranks(EXAMPLE, size, "--epochs", 1, "--checkpoint", "digits.pt", timeout=120)
+        ranks = jobs.run_ranks(EXAMPLE, size, "--epochs", 1, timeout=120)
         assert [rank.returncode for rank in ranks] == [0] * size, ranks
         assert ("epoch 1:" in ranks[0].stdout) == (size == 1)  # Only the first run trains.
         return re.search(r"accuracy .* \((\d+) of 359\) after 1 epochs", ranks[0].stdout)[1]

@@ -32,7 +32,17 @@ def test_an_argument_beats_its_variable_which_beats_the_default(monkeypatch):
     [
         *(
             ("TIMEOUT", text, 5400)
-            for text in ("90m", " 1H30M ", "1.5 hours", "1 h 30 min", "01:30:00", "5400s", "5.4e3")
+            for text in (
+                "90m",
+                " 1H30M ",
+                "1.5 hours",
+                "1 h 30 min",
+                "01:30:00",
+                "5400s",
+                "5.4e3",
+                "90:00",
+                "0-01:30:00",
+            )
         ),
         *(("STARTUP_TIMEOUT", text, FOREVER) for text in ("-1", "OFF", "inf")),
         *(("STALL_WARNING", text, 0) for text in ("off", "None", "-1", "0s")),
@@ -49,7 +59,7 @@ def test_a_value_as_people_type_it(monkeypatch, name, value, expected):
     ("name", "value"),
     [
         ("TIMEOUT", "1 fortnight"),
-        ("TIMEOUT", "30:00"),
+        ("TIMEOUT", "30:75"),
         ("TIMEOUT", "1h30"),
         ("TIMEOUT", "0"),
         ("STALL_WARNING", "nan"),
@@ -66,8 +76,8 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
 @pytest.mark.parametrize(
     ("given", "error", "message"),
     [
-        ({"timeout": "60"}, TypeError, "timeout must be seconds or a timedelta"),
-        ({"timeout": True}, TypeError, "timeout must be seconds or a timedelta"),
+        ({"timeout": "an hour"}, ValueError, "timeout must be seconds, or a duration such as"),
+        ({"timeout": True}, TypeError, "timeout must be seconds, a timedelta or a text"),
         ({"startup_timeout": -1}, ValueError, "startup_timeout must be above 0"),
         ({"device": "gpu"}, ValueError, "device must be a name such as 'cpu'"),
         ({"backend": 3}, TypeError, "backend must be a name"),

@@ -64,7 +64,8 @@ def test_both_commands_run_the_example(origin, request, jobs):
     programs = request.getfixturevalue(origin)
     example = shutil.copy(ROOT / "examples/train_digits.py", jobs.folder)
     commands = {1: [programs / "python", "-m", "rankwise"], 2: [programs / "rankwise"]}
-    runs = {n: jobs.command([*command, "run", "-n", n, example, "--epochs", 1]) for n, command in commands.items()}
+    arguments = example, "--epochs", 1, "--directory"
+    runs = {n: jobs.command([*command, "run", "-n", n, *arguments, f"run-{n}"]) for n, command in commands.items()}
     for size, process in runs.items():
         assert process.wait(120).returncode == 0, process
         assert f"after 1 epochs on {size} rank(s)" in process.stdout

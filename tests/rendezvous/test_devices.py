@@ -134,9 +134,9 @@ def test_sharing_keeps_the_users_settings_and_leaves_the_interface_alone_across_
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="torch sees a GPU here")
 @pytest.mark.parametrize(
-    ("given", "device", "notices"), [("0,1", None, 1), ("0,1", "cpu", 0), ("-1", None, 0), ("none", None, 0)]
+    ("given", "device", "code"), [("0,1", None, 1), ("0,1", "cpu", 0), ("-1", None, 0), ("none", None, 0)]
 )
-def test_a_job_that_falls_back_to_the_cpu_says_so_once(jobs, given, device, notices):
+def test_a_job_that_would_fall_back_to_the_cpu_is_refused(jobs, given, device, code):
     env = {"CUDA_VISIBLE_DEVICES": given, "RANKWISE_DEVICE": device}
     ranks = jobs.run_ranks("import rankwise; rankwise.init()", 2, env=env)
-    assert [(rank.returncode, rank.stderr.count("so they run on the CPU")) for rank in ranks] == [(0, notices), (0, 0)]
+    assert [(rank.returncode, rank.stderr.count("would train on the CPU")) for rank in ranks] == [(code, code)] * 2

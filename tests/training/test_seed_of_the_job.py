@@ -123,6 +123,19 @@ def test_a_model_that_is_only_sharded_needs_no_group(shape):
     assert model.weight is weight  # Sharded again, as an average of the weights needs.
 
 
+@needs_fsdp
+@pytest.mark.ranks(4)
+def test_nor_does_one_that_is_sharded_over_fewer_ranks_after_its_forward_pass():
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), init_device_mesh("cpu", (4,))
+    for module in model[0], model:
+        fully_shard(module, mesh=mesh, reshard_after_forward=2)
+    with torch.no_grad():
+        model(torch.ones(4))
+    assert list(rw.ShardSampler(range(4))) == [rw.rank()]
+
+
 @pytest.mark.ranks(4)
 def test_a_mesh_is_a_group():
     mesh = mesh_for("tensor parallel")

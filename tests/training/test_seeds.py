@@ -12,7 +12,7 @@ def draws():
 
 
 def seeded(value, **options):
-    rw.seed(value, **options)
+    rw.seed(value, **{"per_rank": True, **options})
     return draws()
 
 

@@ -14,7 +14,7 @@ rankwise.rank_3.buffers.KEY        its buffers, where they differ from rank 0's
 import itertools
 import pickle
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -56,6 +56,7 @@ class Position:
 
     step: int = 0
     epoch: int = 0
+    is_in_epoch: bool = False
     loader: tuple[str, str] | None = None
     """Either "state" or "per_rank", and the loader's name there. None if no loop has run."""
 
@@ -109,7 +110,7 @@ def capture(
     index: dict[str, Any] = {"world_size": size, "state": {}, "parts": {}, "bucket_orders": orders}
     own_index: dict[str, Any] = {"random": seeds.capture(), "per_rank": {}, "parts": {}}
     index["settings"], own_index["settings"] = first["state"], first["per_rank"]
-    index["loop"] = astuple(position)
+    index["loop"] = asdict(position)
     index["added_groups"] = {name: added for name in state if (added := _added_groups(state[name], names))}
     leaves: dict[str, Leaf] = {}
     found: list[tuple[Owner, list[str]]] = []

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankwise import seeds
 from rankwise.checkpoints.capture import Position
@@ -21,15 +22,15 @@ from rankwise.data.seeded import keeping_streams
 from rankwise.data.uneven import until_shortest
 from rankwise.errors import RankwiseError
 
-_MOST_PASSES_TO_A_FIRST_STEP = 1024  # No hook sees the steps that a CUDA graph replays.
+_MOST_PASSES_TO_A_STEP = 1024  # No hook sees the steps that a CUDA graph replays.
 
 
 class Schedule(NamedTuple):
     epochs: int | None
     steps: int | None
     seconds: float | None
-    multiples: Sequence[int]
-    """A save is due at the multiples of each."""
+    save_steps: int | None
+    keep_every: int | None
 
     def passes_left(self, loader: Any, step: int) -> int | None:
         """None if the loader does not tell."""
@@ -43,91 +44,107 @@ class _Vote(NamedTuple):
     signal: int
     is_time: bool
     has_stepped: bool
-    is_asked: bool
+
+
+class _Request(NamedTuple):
+    """A save that the body has asked for."""
+
+    score: Score | None
+    versions: list[int]
+    """Of the weights, as far as the pass is known to have changed them."""
 
 
 class Loop:
-    """`owners` are the objects of the state, and `save` writes a step."""
+    """`owners` returns the objects of the state, and `save` writes a step."""
 
     def __init__(
         self,
         loader: Any,
         position: Position,
         schedule: Schedule,
-        owners: Sequence[object],
+        owners: Callable[[], Sequence[object]],
         save: Callable[[int, Score | None], None],
     ) -> None:
-        self._loader, self._position, self._schedule, self._save = loader, position, schedule, save
-        self._optimizers = _innermost_optimizers(owners)
-        self._has_stepped = self._has_ever_stepped = False
-        self._is_asked = False
-        self.score: Score | None = None
-        """That of the save which the current pass has asked for."""
-        self.is_running = False
-        self._versions_at_break: list[int] | None = None
+        self._loader, self._position, self._schedule, self._owners, self._save = (
+            loader,
+            position,
+            schedule,
+            owners,
+            save,
+        )
+        self._known: tuple[Sequence[object], list[Optimizer]] = (), []
+        self._has_stepped = self._is_closed = self.is_running = False
+        self._saved_step, self._saved_time = self.step, time.monotonic()
         self._batches: weakref.ref[Generator[Any, None, None]] | None = None  # Weak, so that `break` closes it.
+        self.request: _Request | None = None
 
     @property
     def step(self) -> int:
         return int(self._loader.step) if isinstance(self._loader, TrainLoader) else self._position.step
 
-    def ask_for_save(self, score: Score | None) -> None:
-        self._is_asked, self.score = True, score or self.score
-
     def batches(self, wait: Callable[[], None], rehearsal: Rehearsal | None) -> Iterator[Any]:
         self._batches = weakref.ref(batches := self._run(wait, rehearsal))
-        return batches
+        yield from batches
+        if self._is_closed:
+            raise RuntimeError("This loop cannot go on, as another one has begun, or its `with` block has ended.")
 
     def close(self) -> None:
-        """The program may still hold the iterator of a loop that it has left."""
+        """The program may still hold the iterator of a loop that it has left, as in a progress bar."""
+        self._is_closed = True
         if self._batches and (batches := self._batches()):
             batches.close()
 
+    def ask_for_save(self, score: Score | None = None) -> None:
+        groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
+        versions = [parameter._version for group in groups for parameter in group["params"]]
+        self.request = _Request(score or (self.request.score if self.request else None), versions)
+
     def finish(self) -> None:
-        """Make the save that the pass before a `break` has asked for. Until now that might have been an exception."""
-        versions, self._versions_at_break = self._versions_at_break, None
-        if versions is None or not self._vote(None, time.monotonic()).is_asked:
-            return
-        if versions != self._versions():
-            raise RankwiseError(
-                f"Step {self.step} is not saved: the weights have changed between the loop's `break` and the save that "
-                "its last pass has asked for. Call checkpoints.wait() right after the loop."
-            )
-        self._save_now()
+        """Make a save that is asked for now. A `break` cannot, since it looks just like an exception."""
+        if asked := self.request:
+            self.ask_for_save()
+            if self.request != asked:
+                self.request = None
+                raise RankwiseError(
+                    f"Step {self.step} is not saved: the weights have changed since the loop's last pass, which has "
+                    "asked for that. After a `break`, call checkpoints.wait() first."
+                )
+            self._save_now()
 
     def _run(self, wait: Callable[[], None], rehearsal: Rehearsal | None) -> Generator[Any, None, None]:
         with contextlib.ExitStack() as stack:
             stop = innermost_block()
             if stop is None and threading.current_thread() is threading.main_thread():
                 stop = stack.enter_context(own_block())
-            for optimizer in self._optimizers:
-                stack.enter_context(optimizer.register_step_post_hook(self._note_step))
-            self.is_running = True
+            stack.enter_context(register_optimizer_step_post_hook(self._note_step))
+            self.is_running, is_due, passes_since_step = True, False, 0
             stack.callback(setattr, self, "is_running", False)
 
-            saved_step, saved_time, is_due = self.step, time.monotonic(), False
-            for passes, batch in enumerate(self._remaining(), 1):
+            for batch in self._remaining():
                 self._has_stepped = False
                 try:
                     yield batch
                 except GeneratorExit:
-                    self._versions_at_break = self._versions()
+                    if self.request and not self._is_closed:
+                        self.ask_for_save()
                     raise
-                vote = self._vote(stop, saved_time)
-                self._has_ever_stepped |= vote.has_stepped
-                sees_steps = self._optimizers and (self._has_ever_stepped or passes < _MOST_PASSES_TO_A_FIRST_STEP)
-                is_whole = vote.has_stepped or not sees_steps  # Otherwise gradients have added up, which no save holds.
+                vote = self._vote(stop)
+                passes_since_step = 0 if vote.has_stepped else passes_since_step + 1
+                # Between two optimizer steps gradients have added up, which no save holds.
+                is_whole = not 0 < passes_since_step < _MOST_PASSES_TO_A_STEP or not self._optimizers()
                 if rehearsal:
                     rehearsal.after_pass(self.step, batch, is_whole, self._save_now)
                 stops = is_whole and vote.signal and not self._is_finished()
-                is_due |= vote.is_time or any(self.step % each == 0 for each in self._schedule.multiples)
-                if vote.is_asked or stops or (is_due and is_whole):
+                is_due |= vote.is_time or self._is_at_multiple(self._schedule.save_steps)
+                if self.request or self._is_at_multiple(self._schedule.keep_every) or stops or (is_due and is_whole):
                     self._save_now()
-                    saved_step, saved_time, is_due = self.step, time.monotonic(), is_due and not is_whole
+                    is_due = not is_whole
                 if stops and stop:
                     wait()
                     end_program(stop, vote.signal)
-            if self.step != saved_step:
+            if rehearsal:
+                rehearsal.end_program()
+            if self.step != self._saved_step:
                 self._save_now()
             wait()  # While a signal still cannot end the process.
 
@@ -145,36 +162,51 @@ class Loop:
             is_resumed, was_empty = False, self.step == first_step
 
     def _epoch_of_other(self, is_resumed: bool) -> Iterator[Any]:
+        seeds.end_set_up()
+        if set_epoch := getattr(getattr(self._loader, "sampler", None), "set_epoch", None):
+            set_epoch(self._position.epoch)
         # Starting a DataLoader draws a seed. The run that was saved has drawn this epoch's already.
         with keeping_streams() if is_resumed else contextlib.nullcontext():
             batches = iter(self._loader)
+        if is_resumed and not self._position.is_in_epoch:  # This rank may have had batches left when its epoch ended.
+            batches = iter(self._loader)
+        self._position.is_in_epoch = True
         for batch in until_shortest(batches):
-            seeds.end_set_up()
             self._position.step += 1
             yield batch
-        self._position.epoch += 1
+        self._position.epoch, self._position.is_in_epoch = self._position.epoch + 1, False
 
     def _is_finished(self) -> bool:
         epochs, steps, *_ = self._schedule
         epoch = self._loader.epoch if isinstance(self._loader, TrainLoader) else self._position.epoch
         return (epochs is not None and epoch >= epochs) or (steps is not None and self.step >= steps)
 
-    def _vote(self, stop: StopSignal | None, saved_time: float) -> _Vote:
+    def _is_at_multiple(self, steps: int | None) -> bool:
+        return steps is not None and self.step % steps == 0
+
+    def _vote(self, stop: StopSignal | None) -> _Vote:
         seconds = self._schedule.seconds
-        is_time = seconds is not None and time.monotonic() - saved_time >= seconds
-        own = int(received(stop)) if stop else 0, is_time, self._has_stepped, self._is_asked
+        is_time = seconds is not None and time.monotonic() - self._saved_time >= seconds
+        own = int(received(stop)) if stop else 0, is_time, self._has_stepped
         return _Vote(*run("Checkpoints.loop", None, lambda call: call.combine(own, _greatest)))
 
     def _save_now(self) -> None:
-        score, self.score, self._is_asked, self._position.step = self.score, None, False, self.step
-        self._save(self.step, score)
+        request, self.request, self._position.step = self.request, None, self.step
+        self._save(self.step, request.score if request else None)
+        self._saved_step, self._saved_time = self.step, time.monotonic()
 
-    def _versions(self) -> list[int]:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return [parameter._version for group in groups for parameter in group["params"]]
+    def _optimizers(self) -> list[Optimizer]:
+        """The program may replace one in the state."""
+        owners = self._owners()
+        if [*map(id, owners)] != [*map(id, self._known[0])]:
+            self._known = owners, _innermost_optimizers(owners)
+        return self._known[1]
 
-    def _note_step(self, *arguments: object) -> None:
-        self._has_stepped = True
+    def _note_step(self, optimizer: Optimizer, *arguments: object) -> None:
+        if optimizer in self._optimizers():
+            self._has_stepped = True
+            if self.request:
+                self.ask_for_save()
 
 
 def _greatest(earlier: Any, later: Any) -> Any:

@@ -16,6 +16,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -34,6 +35,7 @@ from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
 from rankwise.collectives.groups import run
 from rankwise.data.loader import TrainLoader
+from rankwise.data.seeded import keeping_streams
 from rankwise.errors import PeerError, RankwiseError
 from rankwise.log import notify
 from rankwise.messages import rank_table, summarize
@@ -152,10 +154,8 @@ class Checkpoints:
     def best(self) -> int | None:
         """The step with the highest `score` or the lowest `loss`, or None if none has one. It waits for the write."""
         scored = folders.scores(self._whole_steps())
-        if self._loop and self._loop.score:
-            scored = {self._loop.step: self._loop.score} | {
-                step: each for step, each in scored.items() if step != self._loop.step
-            }
+        if self._loop and self._loop.request and self._loop.request.score:
+            scored[self._loop.step] = self._loop.request.score
         return next(iter(folders.best_first(scored)), None)
 
     def loop(
@@ -176,7 +176,7 @@ class Checkpoints:
         Args:
             loader: A `TrainLoader`, or any loader with `state_dict` and `load_state_dict`. It is added to the state.
             epochs: The loop ends after this many epochs, counted from the run's start.
-            steps: Or after this many batches, if that comes first. With neither, it goes on until a `break`.
+            steps: Or after this many batches, if that comes first. With neither, it goes on for ever.
             save_every: The time between two saves, in seconds or as a text such as "10m". None for no such saves.
             save_steps: It also saves at the multiples of this step.
 
@@ -184,7 +184,7 @@ class Checkpoints:
             An iterator over the batches. A checkpoint's step is the number of batches before it.
 
         Raises:
-            RuntimeError: Outside the `with` block, or inside another loop.
+            RuntimeError: Outside the `with` block.
             TypeError: If `loader` has no `state_dict`.
             RankwiseError: As `restore` and `save` do.
         """
@@ -192,15 +192,16 @@ class Checkpoints:
             _optional(epochs, "epochs", least=0),
             _optional(steps, "steps", least=0),
             None if save_every is None else to_seconds(save_every, "save_every"),
-            [*filter(None, [_optional(save_steps, "save_steps", least=1), self._keep.every])],
+            _optional(save_steps, "save_steps", least=1),
+            self._keep.every,
         )
-        if not self._open_blocks or (self._loop and self._loop.is_running):
-            raise RuntimeError(
-                "Call loop inside `with rw.Checkpoints(...) as checkpoints:`, and not inside another loop."
-            )
+        if not self._open_blocks:
+            raise RuntimeError("Call loop inside `with rw.Checkpoints(...) as checkpoints:`.")
+        if self._loop:
+            self._loop.close()
         self.wait()
         self._resume_with(loader, counts_epochs=epochs is not None)
-        self._loop = loop = Loop(loader, self._position, schedule, self._values(), self._save)
+        self._loop = loop = Loop(loader, self._position, schedule, self._values, self._save)
         passes = schedule.passes_left(loader, loop.step)
         return loop.batches(
             self.wait, rehearsal.Rehearsal(loop.step, passes, self._capture) if scratch_folder() else None
@@ -233,7 +234,8 @@ class Checkpoints:
         if not loop or not loop.is_running:
             self._save(step, rating)
         elif step == loop.step:
-            loop.ask_for_save(rating)
+            of_main = run(f"Checkpoints.save({step})", None, lambda call: call.combine(rating and (*rating,), _first))
+            loop.ask_for_save(of_main and Score(*of_main))
         else:
             raise ValueError(
                 f"The loop counts batches, and is at step {loop.step}, not {step}. Call save() with no step."
@@ -301,7 +303,8 @@ class Checkpoints:
         self._damaged = self._damaged.union(outcome.skipped) - {outcome.step}
         report_skipped(outcome, self._directory.path)
         if not self._is_state_checked:  # Better now than at the first save, hours later.
-            verdict = compare_ranks(phases, phases.on_all(self._capture), checks_off)
+            with keeping_streams():  # torchdata's loader draws a seed when it is asked for its state.
+                verdict = compare_ranks(phases, phases.on_all(self._capture), checks_off)
             if isinstance(verdict, Refusal):
                 raise verdict.with_lines()
             self._is_state_checked = True
@@ -319,27 +322,33 @@ class Checkpoints:
                 f"loop needs a loader that can resume, but {type(loader).__name__} has no state_dict. Use "
                 "rw.TrainLoader, or torchdata's StatefulDataLoader. A progress bar goes around the loop, not inside it."
             )
-        roots, is_resumed = {"state": self._state, "per_rank": self._per_rank}, self in _resumed or self._has_saved
-        place = next(((root, name) for root in roots for name, each in roots[root].items() if each is loader), None)
-        if place is None:
-            place = self._position.loader or ("state" if isinstance(loader, TrainLoader) else "per_rank", "loader")
-            self._add_loader(loader, roots[place[0]], place[1], is_resumed=is_resumed)
-        if not is_resumed:
+        roots, is_ours = {"state": self._state, "per_rank": self._per_rank}, isinstance(loader, TrainLoader)
+        listed = next(((root, name) for root in roots for name, each in roots[root].items() if each is loader), None)
+        place = listed or self._position.loader or ("state" if is_ours else "per_rank", "loader")
+        if self not in _resumed and not self._has_saved:
+            # Asking another loader for its state would start its workers, before they are shielded from the signals.
+            roots[place[0]].setdefault(place[1], {})
             self.restore()
-        if counts_epochs and self._position.step and not self._position.loader and not isinstance(loader, TrainLoader):
+        if not listed:
+            self._add_loader(loader, roots[place[0]], place[1])
+        elif not is_ours and not self._loop:
+            with keeping_streams():
+                loader.load_state_dict(loader.state_dict())  # They start again inside the loop.
+        if counts_epochs and self._position.step and not self._position.loader and not is_ours:
             raise RankwiseError(
                 "The restored step was not saved by loop, so its epoch is not known. Pass steps=, and no epochs=."
             )
         self._position.loader = place
 
-    def _add_loader(self, loader: Any, root: ChainMap[str, Any], name: str, *, is_resumed: bool) -> None:
+    def _add_loader(self, loader: Any, root: ChainMap[str, Any], name: str) -> None:
         if type(restored := root.maps[0].get(name)) is dict:
-            loader.load_state_dict(restored)
+            if restored:
+                loader.load_state_dict(restored)
         elif name in root:
             raise ValueError(
                 f'The state has another loader as "{name}". Give loop that one, or make a Checkpoints for each.'
             )
-        elif is_resumed and self._position.step and "incomplete-state" not in allowed():
+        elif self._position.step and "incomplete-state" not in allowed():
             raise RankwiseError(
                 "The restored step has no position for this loader, so the loop would start its data again. Pass the "
                 "same loader as before, on as many ranks unless it is a TrainLoader.\n"
@@ -484,10 +493,18 @@ def _log_failure(write: Future[None]) -> None:
         notify(f"the last checkpoint was not written ({summarize(error)}).")
 
 
+def _first(earlier: Any, later: Any) -> Any:
+    return earlier
+
+
 def _rating(score: SupportsFloat | None, loss: SupportsFloat | None) -> Score | None:
     if score is not None and loss is not None:
         raise ValueError("Pass either score or loss, and not both.")
-    given = (Score(kind, float(value)) for kind, value in (("score", score), ("loss", loss)) if value is not None)
+    given = (
+        Score(kind, float(value.detach() if isinstance(value, Tensor) else value))
+        for kind, value in (("score", score), ("loss", loss))
+        if value is not None
+    )
     return next((each for each in given if not math.isnan(each.value)), None)
 
 

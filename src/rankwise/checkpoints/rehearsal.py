@@ -59,8 +59,11 @@ class Rehearsal:
             if self._leg == STOPPED:
                 save()
             if self._leg == STOPPED or moment == "end":
-                barrier("the end of --check-resume")
-                raise SystemExit(0)
+                self.end_program()
+
+    def end_program(self) -> None:
+        barrier("the end of --check-resume")
+        raise SystemExit(0)
 
     def _moment(self, step: int, is_whole: bool) -> str | None:
         if self._end is None:

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path as FilePath
 from typing import Any, NamedTuple
@@ -139,6 +140,7 @@ class _Restoration:
         self._saved_size = self._index["world_size"]
         self._is_same_size, self._has_own_part = self._saved_size == world.world_size(), self._rank < self._saved_size
         self._own_index = read_index(reader, self._rank if self._has_own_part else 0)
+        self._held: Collection[str] = ()
         self._make_room_for_loader(undo)
         self._owners = state_dicts.owners_in(state, per_rank)
         self._names = state_dicts.parameter_names(self._owners)
@@ -187,9 +189,10 @@ class _Restoration:
         for metric, states in self._metrics:
             metric.load_state_dict(states)
         settings.apply(self._edits, self._state)
-        _, self._position.epoch, self._position.loader = self._index.get("loop", (0, 0, None))
-        self._position.step = step
-        if self._takes_random:
+        vars(self._position).update(asdict(Position()) | self._index.get("loop", {}), step=step)
+        # A state of nothing but models is a warm start, which must not undo this run's seed.
+        is_a_run = not all(isinstance(each.value, Module) for each in self._owners if each.path[0] not in self._held)
+        if self._takes_random and (is_a_run or seeds.is_of_this_run(self._own_index["random"].get("streams", {}))):
             of_rank_0 = (read_index(self._reader, 0) if self._rank else self._own_index)["random"]
             seeds.restore_from_step(self._own_index["random"], of_rank_0, self._saved_size)
 
@@ -203,10 +206,10 @@ class _Restoration:
 
     def _make_room_for_loader(self, undo: contextlib.ExitStack) -> None:
         """The program may pass its loader to `loop` only after this restore. Until then a dict holds its state."""
-        root, name = self._index.get("loop", [None])[-1] or ("", "")
+        root, name = self._index.get("loop", {}).get("loader") or ("", "")
         state = self._state[root == "per_rank"]
         if name and name not in state and (root == "state" or self._is_same_size):
-            state[name] = {}
+            state[name], self._held = {}, {name}
             undo.callback(state.pop, name)
 
     def _pair_by_name(self) -> Iterator[_Saved]:

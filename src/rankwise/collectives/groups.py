@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise import runtime, torch_internals, world
 from rankwise.collectives import splits
@@ -19,7 +20,7 @@ from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
 from rankwise.rendezvous.roll_call import read_nodes
 
-Group: TypeAlias = dist.ProcessGroup | dist.DeviceMesh
+Group: TypeAlias = dist.ProcessGroup | DeviceMesh
 """What `group=` takes. A mesh must have one dimension."""
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

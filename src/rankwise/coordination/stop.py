@@ -1,12 +1,13 @@
 """Stopping all ranks at the same step when any of them is told to, and coming back afterwards."""
 
+import contextlib
 import functools
 import multiprocessing.util
 import operator
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -208,10 +209,16 @@ def innermost_block() -> StopSignal | None:
     return next(owners, None)
 
 
-def own_block() -> StopSignal:
-    """For a loop that the program has not put in one."""
-    usual = (getattr(signal, name) for name in _USUAL if hasattr(signal, name))
-    return StopSignal(*usual, *filter(None, [_submitits_signal()]), requeue=True)
+@contextlib.contextmanager
+def own_block() -> Iterator[StopSignal]:
+    """For a loop that the program has not put in one. A signal in its last pass is kept for the next loop."""
+    usual, saves = (getattr(signal, name) for name in _USUAL if hasattr(signal, name)), runtime.current().saves
+    with StopSignal(*usual, *filter(None, [_submitits_signal()]), requeue=True) as stop:
+        stop._received |= saves.unheeded_signals
+        try:
+            yield stop
+        finally:
+            saves.unheeded_signals = set() if stop._is_ending else stop._received
 
 
 def caught_signals() -> Sequence[int]:

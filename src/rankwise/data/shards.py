@@ -83,13 +83,12 @@ class ShardSampler(Sampler[int]):
             fix = " For a stream, use shard(stream)." if isinstance(dataset, Iterable) else ""
             raise TypeError(f"ShardSampler needs a dataset with a length, not {type(dataset).__name__}.{fix}")
         self._dataset, self._group = dataset, group
-        self._name, self._is_checked = f"ShardSampler at {call_site()}", group is not None
+        self._name = f"ShardSampler at {call_site()}"
         note_split(self._name, dataset, group)
 
     def __iter__(self) -> Iterator[int]:
-        if not self._is_checked:  # Only now, since the model is often made after the data.
+        if self._group is None:  # Only now, since the model is often made after the data.
             meshes.require_group_under_tensor_parallelism(self._name)
-            self._is_checked = True
         seeds.note_batch(self._group)
         return iter(_own_indices(len(self._dataset), self._group))
 

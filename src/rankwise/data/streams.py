@@ -62,14 +62,21 @@ def list_behind(stream: Any) -> list[Any] | None:
 
 
 def chosen_by_value(items: list[Any], places: range) -> list[Any] | None:
-    """The items that have these places once they are sorted, in their own order. None unless they are names or numbers.
+    """The items that have these places once they are sorted, in their own order. None unless they are plain values.
 
     Each worker has its own random numbers, so each may have shuffled the list in another way.
     """
-    if not all(isinstance(each, str | int | PurePath) for each in items) or len({*map(type, items)}) > 1:
+    if not all(map(_is_plain, items)):
         return None
-    in_order = sorted(range(len(items)), key=items.__getitem__)
+    in_order = sorted(range(len(items)), key=lambda at: repr(items[at]))
     return [items[at] for at in sorted(in_order[place] for place in places)]
+
+
+def _is_plain(item: Any) -> bool:
+    """Whether its `repr` is the same in every process."""
+    if isinstance(item, tuple | list | dict):
+        return all(map(_is_plain, item.items() if isinstance(item, dict) else item))
+    return item is None or isinstance(item, str | bytes | int | float | PurePath)
 
 
 def worker_to_divide_for() -> Any:
@@ -80,20 +87,14 @@ def worker_to_divide_for() -> Any:
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "_worker_loop", frames)
     users = [frame for frame in inside if not frame.f_globals.get("__name__", "").startswith(("rankwise.", "torch."))]
-    kinds = [kind for kind in type(worker.dataset).__mro__ if not kind.__module__.startswith("torch.")]
-    functions = [
-        torch_internals.init_function_of_worker(frames),
-        *(each for kind in kinds for each in vars(kind).values()),
-    ]
-    functions += [frame.f_globals.get(name) for frame in users for name in frame.f_code.co_names]
-    codes = [
-        *(frame.f_code for frame in users),
-        *(getattr(each, "__code__", None) for each in map(_unwrapped, functions)),
-    ]
-    asks = get_worker_info in map(_unwrapped, functions) or any(
-        code and "get_worker_info" in code.co_names for code in codes
-    )
-    return None if asks else worker
+    names = {name for frame in users for name in frame.f_code.co_names}
+    near = [worker.dataset, *vars(worker.dataset).values(), torch_internals.init_function_of_worker(frames)]
+    near += [frame.f_globals.get(name) for frame in users for name in frame.f_code.co_names]
+    near += [vars(each).get(name) for each in near if isinstance(each, types.ModuleType) for name in names]
+    kinds = {kind for each in near for kind in (each if isinstance(each, type) else type(each)).__mro__}
+    near += [each for kind in kinds if not kind.__module__.startswith("torch.") for each in vars(kind).values()]
+    names.update(name for each in filter(None, map(_unwrapped, near)) for name in each.__code__.co_names)
+    return None if "get_worker_info" in names and names & {"id", "num_workers"} else worker
 
 
 def _unwrapped(function: Any) -> Any:
