@@ -169,6 +169,7 @@ class Loop:
         with keeping_streams() if is_resumed else contextlib.nullcontext():
             batches = iter(self._loader)
         if is_resumed and not self._position.is_in_epoch:  # This rank may have had batches left when its epoch ended.
+            next(batches, None)  # A sampler takes up its saved place only now.
             batches = iter(self._loader)
         self._position.is_in_epoch = True
         for batch in until_shortest(batches):

@@ -7,11 +7,10 @@ import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeAlias, TypeVar, Union
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise import runtime, torch_internals, world
 from rankwise.collectives import splits
@@ -20,7 +19,10 @@ from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
 from rankwise.rendezvous.roll_call import read_nodes
 
-Group: TypeAlias = dist.ProcessGroup | DeviceMesh
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Group: TypeAlias = Union[dist.ProcessGroup, "DeviceMesh"]
 """What `group=` takes. A mesh must have one dimension."""
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

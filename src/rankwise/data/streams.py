@@ -86,15 +86,20 @@ def worker_to_divide_for() -> Any:
         return None
     frames = [frame for frame, _ in traceback.walk_stack(None)]
     inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "_worker_loop", frames)
-    users = [frame for frame in inside if not frame.f_globals.get("__name__", "").startswith(("rankwise.", "torch."))]
+    users = [frame for frame in inside if _is_users(frame.f_globals)]
     names = {name for frame in users for name in frame.f_code.co_names}
     near = [worker.dataset, *vars(worker.dataset).values(), torch_internals.init_function_of_worker(frames)]
     near += [frame.f_globals.get(name) for frame in users for name in frame.f_code.co_names]
     near += [vars(each).get(name) for each in near if isinstance(each, types.ModuleType) for name in names]
     kinds = {kind for each in near for kind in (each if isinstance(each, type) else type(each)).__mro__}
-    near += [each for kind in kinds if not kind.__module__.startswith("torch.") for each in vars(kind).values()]
-    names.update(name for each in filter(None, map(_unwrapped, near)) for name in each.__code__.co_names)
+    near += [each for kind in kinds for each in vars(kind).values()]
+    functions = [each for each in map(_unwrapped, near) if each and _is_users(each.__globals__)]
+    names.update(name for each in functions for name in each.__code__.co_names)
     return None if "get_worker_info" in names and names & {"id", "num_workers"} else worker
+
+
+def _is_users(namespace: dict[str, Any]) -> bool:
+    return not namespace.get("__name__", "").startswith(("rankwise.", "torch."))
 
 
 def _unwrapped(function: Any) -> Any:
