@@ -1,8 +1,10 @@
 """A run in `checkpoints.loop` with all that can make a resume inexact. An epoch ends inside an accumulation."""
 
+import io
 import random
 import signal
 import warnings
+from contextlib import redirect_stderr
 
 import numpy as np
 import pytest
@@ -72,7 +74,7 @@ def check_every_stop(kind, folder):
     mesh = mesh_for(kind)
     unbroken = train(kind, mesh, f"{folder}/unbroken")
     for step in range(1, STEPS + 1):
-        with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)):  # noqa: PT012
+        with pytest.raises(SystemExit, match=str(128 + signal.SIGUSR1)), redirect_stderr(io.StringIO()):  # noqa: PT012
             train(kind, mesh, f"{folder}/{step}", step)
             train(kind, mesh, f"{folder}/next-{step}")  # If the next optimizer step was the last, the next loop stops.
         assert rw.Checkpoints(f"{folder}/{step}", {}).steps[-1] == step + step % 2

@@ -147,7 +147,7 @@ def test_a_copy_made_before_wrapping_is_refused():
     rw.seed(0, per_rank=True)
     average = copy.deepcopy(net := new_net().to(rw.device()))
     evaluate(rw.ddp(net))
-    with refused(r"in evaluating at test_replicas.py:\d+.*per_rank=False"):
+    with refused(r"in evaluating at test_replicas.py:\d+.*init\(seed=0\)"):
         evaluate(average)
 
 

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+ON_CPUS = {"RANKWISE_DEVICE": "cpu"}  # The cluster hands out GPUs that do not exist.
 TUTORIAL = ROOT / "docs/tutorial.md"
 
 
@@ -41,7 +42,7 @@ def test_snippet(page, how, source, jobs, request):
     elif how == "alone":
         processes = [jobs.start(source).wait(120)]
     elif how == "login":
-        processes = [request.getfixturevalue("cluster").run(f"python {jobs.script(source)}")]
+        processes = [request.getfixturevalue("cluster").run(f"python {jobs.script(source)}", env=ON_CPUS)]
     else:
         assert not how
         processes = jobs.run_ranks(
@@ -76,7 +77,7 @@ def test_the_tutorials_steps_run_and_lead_to_its_finished_script(jobs):
 
 def test_the_tutorials_batch_script(cluster, jobs):
     jobs.script(blocks(TUTORIAL, "python")[-1][1])
-    job = cluster.sbatch(dict(blocks(TUTORIAL, "sh"))["sbatch"])
+    job = cluster.sbatch(dict(blocks(TUTORIAL, "sh"))["sbatch"], env=ON_CPUS)
     assert (job.returncode, job.stdout.count("epoch 20: ")) == (0, 1), job
 
 

@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import numbers
-import operator
 import os
-import socket
-import time
 import weakref
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -16,34 +10,31 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
-from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from rankwise import runtime, world
-from rankwise.allowed import allowed, way_out
 from rankwise.checkpoints import dcp, folders, rehearsal, state_dicts
+from rankwise.checkpoints.arguments import optional, rating, whole_number
 from rankwise.checkpoints.capture import Capture, Position, capture
 from rankwise.checkpoints.copies import Copies
 from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere, Keep
-from rankwise.checkpoints.files import creating
 from rankwise.checkpoints.folders import Score
+from rankwise.checkpoints.loaders import adopt
+from rankwise.checkpoints.location import checked_directory, require_shared
 from rankwise.checkpoints.loop import Loop, Schedule
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.restore import Program, report_skipped, restore
 from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
 from rankwise.collectives.groups import run
-from rankwise.data.loader import TrainLoader
 from rankwise.data.seeded import keeping_streams
-from rankwise.errors import PeerError, RankwiseError
+from rankwise.errors import PeerError
 from rankwise.log import notify
-from rankwise.messages import rank_table, summarize
-from rankwise.paths import local_path, path_to_write, scratch_folder
-from rankwise.timeouts import Deadline, Duration, to_seconds
+from rankwise.messages import summarize
+from rankwise.paths import path_to_write, scratch_folder
+from rankwise.timeouts import Duration, to_seconds
 from rankwise.wrappers import unwrap
-
-_SECONDS_TO_APPEAR = 5.0  # A network file system may remember for a moment that a folder was not there.
 
 
 class _Use(NamedTuple):
@@ -95,7 +86,7 @@ class Checkpoints:
         keep_every: int | None = None,
         background: bool = True,
     ) -> None:
-        self._given_path = _checked_directory(directory)
+        self._given_path = checked_directory(directory)
         self._directory = Directory(path_to_write(self._given_path))
         per_rank = {} if per_rank is None else per_rank
         state_dicts.owners_in(state, per_rank)
@@ -106,9 +97,9 @@ class Checkpoints:
         self._settings: dict[str, settings.Record] = {"state": {}, "per_rank": {}}
         self._note_settings()
         self._keep = Keep(
-            _optional(keep, "keep", least=1),
-            _whole_number(keep_best, "keep_best", least=0),
-            _optional(keep_every, "keep_every", least=1),
+            optional(keep, "keep", least=1),
+            whole_number(keep_best, "keep_best", least=0),
+            optional(keep_every, "keep_every", least=1),
         )
         self._background, self._open_blocks = background, 0
         self._copies = Copies()
@@ -189,10 +180,10 @@ class Checkpoints:
             RankwiseError: As `restore` and `save` do.
         """
         schedule = Schedule(
-            _optional(epochs, "epochs", least=0),
-            _optional(steps, "steps", least=0),
+            optional(epochs, "epochs", least=0),
+            optional(steps, "steps", least=0),
             None if save_every is None else to_seconds(save_every, "save_every"),
-            _optional(save_steps, "save_steps", least=1),
+            optional(save_steps, "save_steps", least=1),
             self._keep.every,
         )
         if not self._open_blocks:
@@ -200,7 +191,8 @@ class Checkpoints:
         if self._loop:
             self._loop.close()
         self.wait()
-        self._resume_with(loader, counts_epochs=epochs is not None)
+        roots, is_resumed = {"state": self._state, "per_rank": self._per_rank}, self in _resumed or self._has_saved
+        adopt(loader, roots, self._position, None if is_resumed else self.restore, counts_epochs=epochs is not None)
         self._loop = loop = Loop(loader, self._position, schedule, self._values, self._save)
         passes = schedule.passes_left(loader, loop.step)
         return loop.batches(
@@ -212,8 +204,8 @@ class Checkpoints:
     ) -> None:
         """Wait for the earlier write, check and copy the state, and write the copy. Every rank must call this.
 
-        Inside `loop`, that happens once the pass has finished.
-        A state that is refused is kept in the folder `refused-step-N`, and no step is replaced or pruned.
+        Inside `loop`, that happens once the pass has finished. A state that is refused is kept in the folder
+        `refused-step-N`, and no step is replaced or pruned.
 
         Args:
             step: The checkpoint's number, from 0 up. A step that exists is replaced. Steps later than the one that was
@@ -229,12 +221,12 @@ class Checkpoints:
             TypeError: If a value cannot be saved, on the ranks that have it. The others raise a PeerError.
             OSError: If a write has failed, on the ranks where it has. The others raise a PeerError.
         """
-        loop, rating = self._loop, _rating(score, loss)
-        step = _whole_number(loop.step if loop and step is None else step, "step", least=0)
+        loop, rated = self._loop, rating(score, loss)
+        step = whole_number(loop.step if loop and step is None else step, "step", least=0)
         if not loop or not loop.is_running:
-            self._save(step, rating)
+            self._save(step, rated)
         elif step == loop.step:
-            of_main = run(f"Checkpoints.save({step})", None, lambda call: call.combine(rating and (*rating,), _first))
+            of_main = run(f"Checkpoints.save({step})", None, lambda call: call.combine(rated and (*rated,), _first))
             loop.ask_for_save(of_main and Score(*of_main))
         else:
             raise ValueError(
@@ -290,7 +282,7 @@ class Checkpoints:
             RankwiseError: If `step` or every checkpoint is damaged, if the checkpoint does not fit the state, or if
                 settings such as the learning rate have been edited.
         """
-        step = _optional(step, "step", least=0)
+        step = optional(step, "step", least=0)
         phases, checks_off = self._begin(f"Checkpoints.restore({'' if step is None else step})")
         program = Program(
             self._state, self._per_rank, self._position, checks_off, takes_random=not self._follows_another_restore()
@@ -316,46 +308,6 @@ class Checkpoints:
             self._unjudged = outcome.step or 0, complete.begin()
         return outcome.step or 0
 
-    def _resume_with(self, loader: Any, *, counts_epochs: bool) -> None:
-        if not (hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")):
-            raise TypeError(
-                f"loop needs a loader that can resume, but {type(loader).__name__} has no state_dict. Use "
-                "rw.TrainLoader, or torchdata's StatefulDataLoader. A progress bar goes around the loop, not inside it."
-            )
-        roots, is_ours = {"state": self._state, "per_rank": self._per_rank}, isinstance(loader, TrainLoader)
-        listed = next(((root, name) for root in roots for name, each in roots[root].items() if each is loader), None)
-        place = listed or self._position.loader or ("state" if is_ours else "per_rank", "loader")
-        if self not in _resumed and not self._has_saved:
-            # Asking another loader for its state would start its workers, before they are shielded from the signals.
-            roots[place[0]].setdefault(place[1], {})
-            self.restore()
-        if not listed:
-            self._add_loader(loader, roots[place[0]], place[1])
-        elif not is_ours and not self._loop:
-            with keeping_streams():
-                loader.load_state_dict(loader.state_dict())  # They start again inside the loop.
-        if counts_epochs and self._position.step and not self._position.loader and not is_ours:
-            raise RankwiseError(
-                "The restored step was not saved by loop, so its epoch is not known. Pass steps=, and no epochs=."
-            )
-        self._position.loader = place
-
-    def _add_loader(self, loader: Any, root: ChainMap[str, Any], name: str) -> None:
-        if type(restored := root.maps[0].get(name)) is dict:
-            if restored:
-                loader.load_state_dict(restored)
-        elif name in root:
-            raise ValueError(
-                f'The state has another loader as "{name}". Give loop that one, or make a Checkpoints for each.'
-            )
-        elif self._position.step and "incomplete-state" not in allowed():
-            raise RankwiseError(
-                "The restored step has no position for this loader, so the loop would start its data again. Pass the "
-                "same loader as before, on as many ranks unless it is a TrainLoader.\n"
-                + way_out("incomplete-state", "it should start afresh")
-            )
-        root[name] = loader
-
     def _whole_steps(self) -> list[folders.StepFolder]:
         runtime.current().saves.finish_writing()
         path = self._directory.path
@@ -371,7 +323,7 @@ class Checkpoints:
         self.wait()
         phases = Phases(name, world.rank())
         if not self._is_directory_checked:
-            _require_shared(self._directory, phases)
+            require_shared(self._directory, phases)
             self._is_directory_checked = True
         return phases, checks_off
 
@@ -429,64 +381,6 @@ class Checkpoints:
                 self._directory.bookmark = bookmark
 
 
-def _checked_directory(directory: str | os.PathLike[str]) -> Path:
-    path = local_path(directory).absolute()
-    name = folders.NAME.fullmatch(path.name)
-    is_a_step = os.path.exists(path / folders.MANIFEST)
-    if name and not name[1] and (is_a_step or (len(name[2]) >= 8 and not os.path.exists(path))):
-        call = f'rw.Checkpoints("{Path(directory).parent}", state).restore({int(name[2])})'
-        raise ValueError(f"{directory} is one step, and not a directory of steps. To resume from it, call {call}.")
-    if is_a_step:
-        raise ValueError(
-            f"{directory} is one step, and not a directory of steps. To resume from it, move it into a directory under "
-            "a name such as step-00000500, and pass that directory."
-        )
-    if os.path.isfile(path):
-        raise ValueError(f"{directory} is a file, and not a directory of steps. Read it with rw.load_checkpoint.")
-    return path
-
-
-def _require_shared(directory: Directory, phases: Phases) -> None:
-    """The main rank puts a file there that the others must find. A job that cannot do that may still read."""
-    probe = f".rankwise-probe-{os.urandom(8).hex()}"
-
-    def leave_probe() -> str | None:
-        directory.path.mkdir(parents=True, exist_ok=True)
-        directory.lease.watch()
-        with contextlib.suppress(OSError):
-            if world.world_size() > 1:
-                with creating(directory.path / probe):
-                    return probe
-        return None
-
-    try:
-        name = phases.on_main(leave_probe)
-        own = phases.on_all(lambda: (socket.gethostname(), _look_for(directory.path / name) if name else ""))
-        by_rank = phases.run(lambda call: call.combine([(call.rank, *own)] if own[1] else [], operator.add))
-    finally:
-        with contextlib.suppress(OSError):
-            (directory.path / probe).unlink()
-    if by_rank:
-        rows = rank_table([(rank, fault) for rank, _, fault in by_rank], {rank: host for rank, host, _ in by_rank})
-        raise RankwiseError(
-            f"Every rank writes its part of a checkpoint, so all must share the directory.\n{rows}\n"
-            "Pass the same path on all ranks, on a shared file system. Without one, use save_checkpoint."
-        )
-
-
-def _look_for(probe: Path) -> str:
-    """Returns the fault, or an empty text."""
-    deadline = Deadline(_SECONDS_TO_APPEAR)
-    while not os.path.exists(probe):
-        if deadline.left <= 0:
-            return f"cannot see in {probe.parent} what rank 0 has written"
-        time.sleep(deadline.pause)
-        for folder in (probe.parent.parent, probe.parent):
-            with contextlib.suppress(OSError):  # Listing a folder makes NFS look at it anew.
-                os.listdir(folder)
-    return ""
-
-
 def _log_failure(write: Future[None]) -> None:
     """The next call raises it, but that may be hours away. The ranks that only hear of it are silent."""
     if (error := write.exception()) and not (isinstance(error, PeerError) and error.recoverable):
@@ -495,26 +389,3 @@ def _log_failure(write: Future[None]) -> None:
 
 def _first(earlier: Any, later: Any) -> Any:
     return earlier
-
-
-def _rating(score: SupportsFloat | None, loss: SupportsFloat | None) -> Score | None:
-    if score is not None and loss is not None:
-        raise ValueError("Pass either score or loss, and not both.")
-    given = (
-        Score(kind, float(value.detach() if isinstance(value, Tensor) else value))
-        for kind, value in (("score", score), ("loss", loss))
-        if value is not None
-    )
-    return next((each for each in given if not math.isnan(each.value)), None)
-
-
-def _optional(value: Any, name: str, *, least: int) -> int | None:
-    return None if value is None else _whole_number(value, name, least=least)
-
-
-def _whole_number(value: Any, name: str, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return int(value)

@@ -74,7 +74,7 @@ def place(env: Mapping[str, str], evidence: leftovers.Evidence) -> Placement:
     else:
         return _alone(Variables(env))
     if placement.launcher == "torchrun" and placement.node_count == 1 and placement.rank == 0:
-        placement = leftovers.with_notice_of_separate_jobs(placement, task_claim(env))
+        placement = leftovers.with_notice_of_separate_jobs(placement, task_claim(env), Variables(env))
     _check_exported_size(placement, Variables(env))
     placement = _with_explicit_address(placement, Variables(env))
     return _as_one_node(placement) if on_one_host(placement) else placement

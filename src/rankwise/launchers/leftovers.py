@@ -60,8 +60,13 @@ def reconcile(env: Mapping[str, str], outer: Placement | None, evidence: Evidenc
     return bare if outer is None else _inside(bare, outer, Variables(env))
 
 
-def with_notice_of_separate_jobs(placement: Placement, outer: Placement | None) -> Placement:
+def with_notice_of_separate_jobs(placement: Placement, outer: Placement | None, env: Variables) -> Placement:
     """For rank 0 of a torchrun on one node, whose `--standalone` is often left from a script for one node."""
+    if outer is None and env.text("ENVIRONMENT") == "BATCH" and (nodes := env.number("SLURM_JOB_NUM_NODES") or 1) > 1:
+        notice = (
+            f"this Slurm job has {nodes} nodes, but its torchrun runs on one. Use `srun rankwise run` in its place."
+        )
+        return replace(placement, notice=notice)
     if outer is None or outer.world_size == 1:
         return placement
     notice = (

@@ -56,8 +56,10 @@ class LastReport:
     def leave_to_parent(self) -> None:
         """In a forked child."""
         if _signal_sockets.cache_info().currsize:
-            _, writer = _signal_sockets()
+            reader, writer = _signal_sockets()
             _replace_wakeup(writer.fileno(), -1)
+            reader.close()
+            writer.close()
             _signal_sockets.cache_clear()
         if self._printer:
             self._printer.leave_to_parent()
