@@ -39,7 +39,7 @@ def build(kind, mesh):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     if kind == "tensor parallel":
-        parallelize_module(model, mesh["tp"], {"2": ColwiseParallel(), "4": RowwiseParallel()})
+        parallelize_module(model, mesh["tp"], {"2": ColwiseParallel(), "4": RowwiseParallel()}, src_data_rank=None)
     return fully_shard(model.append(nn.Tanh()), mesh=mesh["dp"])
 
 

@@ -32,7 +32,7 @@ SCRIPT = """
         "counter": {"passes": 0},
         "generator": {"noise": noise},
         "dataset": {"own": own},
-        "scaler": torch.amp.GradScaler("cpu", init_scale=3.0, growth_factor=1.7, growth_interval=2),
+        "scaler": torch.amp.GradScaler("cpu", init_scale=2.0**30, backoff_factor=2.0**-25),  # Its first step overflows.
         "average": average,
     }
     per_rank = {"memory": {"hidden": torch.zeros(2)}}
@@ -43,7 +43,7 @@ SCRIPT = """
             state["counter"]["passes"] += 1
             batch = batch + torch.rand(2, generator=noise) + per_rank["memory"]["hidden"]
             batch = batch + os.urandom(1)[0] / 999 * (omitted == "determinism")
-            output = model(batch)
+            output = model(batch).half().float()
             per_rank["memory"]["hidden"] = output.detach().mean(0).tanh()
             state["scaler"].scale((output - average(batch)).square().mean() / state["counter"]["passes"]).backward()
             state["scaler"].step(optimizer)
@@ -79,7 +79,7 @@ def thorough(*cases):
         *thorough(
             ("dataset", "the batch of step 6 differs"),
             ("prefetcher", "does not resume exactly"),
-            *((name, 'state["') for name in ("counter", "generator", "scaler", "average", "memory")),
+            *((name, '"] differs by step') for name in ("counter", "generator", "scaler", "average", "memory")),
             ("determinism", "The script is not deterministic"),
         ),
     ],
