@@ -40,7 +40,8 @@ def _find(kind: type[Any]) -> list[int]:
     parameters: list[Any] = [
         each for each in torch_internals.instances_of(kind) if isinstance(each, torch.nn.Parameter)
     ]
-    meshes = torch_internals.fsdp_meshes() if parameters else []
+    if not parameters or (meshes := torch_internals.fsdp_meshes()) is None:
+        return []
     of_fsdp = [ranks for mesh in dict.fromkeys(meshes) for ranks in _lines(mesh)]
     for mesh, placements in dict.fromkeys((each.device_mesh, each.placements) for each in parameters):
         for ranks, placement in zip(_lines(mesh), placements, strict=False):

@@ -537,7 +537,7 @@ def fsdp_shards(model: torch.nn.Module) -> dict[tuple[int, str], torch.Tensor]:
 
 
 @_optional("telling tensor parallelism from FSDP2", lambda: None)
-def fsdp_meshes() -> list[Any]:
+def fsdp_meshes() -> list[Any] | None:
     """The meshes over which FSDP2 shards and replicates this process's models."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     groups = [group for module in (instances_of(kind) if kind else ()) for group in _fsdp_groups(module)]

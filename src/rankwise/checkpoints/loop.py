@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankwise import seeds
+from rankwise import seeds, torch_internals
 from rankwise.checkpoints.capture import Position
 from rankwise.checkpoints.folders import Score
 from rankwise.checkpoints.rehearsal import Rehearsal
@@ -96,7 +96,7 @@ class Loop:
 
     def ask_for_save(self, score: Score | None = None) -> None:
         groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
-        versions = [parameter._version for group in groups for parameter in group["params"]]
+        versions = [torch_internals.times_changed(parameter) for group in groups for parameter in group["params"]]
         self.request = _Request(score or (self.request.score if self.request else None), versions)
 
     def finish(self) -> None:
