@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import rankwise as rw
-from rankwise.monitor.heartbeat import beat_interval
+from rankwise.monitor.times import beat as beat_interval
 from rankwise.rendezvous.assignment import JoinRequest, arrange
 from rankwise.rendezvous.devices import DeviceRequest
 

@@ -104,8 +104,8 @@ def measure_finding(*, on_simulation):
             ranks = slow_jobs.start(jobs, model, late, where, size=size, seconds=_WORK, stall_warning=_STALL_WARNING)
             ranks[0].wait_for("step 150", 120)  # That is `stall_warning` about three times.
             step = slow_jobs.finish(jobs, ranks)
-            named = slow_jobs.REPORT.findall(ranks[0].stderr)
-            errors = [abs(int(cost) - 100 * 0.3 * _WORK / step) for rank, cost, _ in named if rank == str(late)]
+            named = zip(ranks[0].blamed(), slow_jobs.REPORT.findall(ranks[0].stderr), strict=True)
+            errors = [abs(int(cost) - 100 * 0.3 * _WORK / step) for culprits, (cost, _) in named if culprits == [late]]
             return "slows the job" in ranks[0].stderr, errors
 
     with _starter(on_simulation) as new_jobs, ThreadPoolExecutor(3) as pool:

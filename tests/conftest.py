@@ -10,7 +10,8 @@ from support.processes import Jobs, Zygote
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by mark.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    config.all_items = [*items]
     for item in items:
         for name in {"cluster", "gpu"}.intersection(getattr(item, "fixturenames", ())):
             item.add_marker(name)

@@ -1,6 +1,30 @@
 """What can go wrong between ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a call cannot finish, and the ranks at fault."""
+
+    text: str
+    ranks: Sequence[int] = ()
+    is_guess: bool = False
+    """Whether `ranks` is only the nearest link, which may have been waiting for another rank."""
+    muted: str = ""
+    """What a rank that has left last tried to print. It may show the program's data, so no status file gets it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ranks", tuple(self.ranks))
+
+    def __str__(self) -> str:
+        return f"{self.text}\n  Its last muted print, {self.muted}" if self.muted else self.text
+
+    def as_error(self, lead: str = "") -> "PeerError":
+        error = PeerError(f"{lead}{self}", self.ranks)
+        error.cause = self
+        return error
 
 
 class RankwiseError(RuntimeError):
@@ -13,6 +37,9 @@ class LaunchError(RankwiseError):
 
 class MismatchError(RankwiseError):
     """The ranks called different things. Every rank gets the same error, and the job stays usable."""
+
+    kind = ""
+    """What the values differ in, such as "dtypes" or "shapes". Empty if the difference is of another kind."""
 
 
 class PeerError(RankwiseError):
@@ -28,6 +55,7 @@ class PeerError(RankwiseError):
         super().__init__(message)
         self.ranks = tuple(ranks)
         self.recoverable = recoverable
+        self.cause = Cause(message, self.ranks)
 
 
 class NonFiniteError(RankwiseError):

@@ -4,22 +4,23 @@ import contextlib
 import logging
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _LOGGER = logging.getLogger("rankwise")
 _SECONDS_FOR_A_FULL_PIPE = 1.0
 
 
-def notify(text: str) -> None:
+def notify(text: str, ranks: Iterable[int] = ()) -> None:
     """Log a warning. It never raises, and does not wait for a console that nobody reads.
 
+    `ranks` are those at fault. The record has them under that name.
     The root logger's level does not apply: programs raise it to mute the ranks other than 0, and any rank may be
     the only one left to report. A level on the `rankwise` logger itself does.
     """
     if is_muted():
         return
-    record = _LOGGER.makeRecord(_LOGGER.name, logging.WARNING, __file__, 0, text, (), None)
+    record = _LOGGER.makeRecord(_LOGGER.name, logging.WARNING, __file__, 0, text, (), None, extra={"ranks": (*ranks,)})
     if not _LOGGER.filter(record):
         return
     streams = [(each, getattr(each, "stream", None)) for each in handlers_of(_LOGGER) if each.level <= record.levelno]

@@ -11,7 +11,7 @@ SCRATCH = "RANKWISE_CHECK_RESUME"
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """Expand `~`. Refuse what would quietly make a folder that is called `s3:` or `$SCRATCH`, unless that exists."""
+    """Expand `~`. Refuse what would quietly make a folder that is called `s3:`, `$SCRATCH` or `~bob`."""
     local = Path(os.path.expanduser(path))
     existing = next((each for each in (local, *local.parents) if os.path.lexists(each)), local)
     text, length = os.fspath(local), len(os.fspath(existing)) if existing.parts else 0
@@ -22,6 +22,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             f"{path} holds the variable {variable[0]}, which nothing has expanded. Pass os.path.expandvars(path), and "
             "make sure that the variable is set."
         )
+    if text.startswith("~") and not length:
+        raise ValueError(f"{path} begins with the home folder of a user who is not known on this host.")
     return local
 
 

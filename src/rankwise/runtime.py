@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
     from rankwise.comm.pool import Communicators
     from rankwise.coordination.turns import Turns
+    from rankwise.errors import Cause
     from rankwise.lifecycle.exit_line import ExitLine
-    from rankwise.monitor.records import Cause
     from rankwise.monitor.service import Monitor
     from rankwise.world import World
 

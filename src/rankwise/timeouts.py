@@ -6,7 +6,7 @@ import numbers
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import TypeVar
@@ -26,7 +26,6 @@ _UNITS = {
     **dict.fromkeys(["d", "day", "days"], 86400),
 }
 _AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,12})?) *([a-z]+) *"
-_HELPER = "rankwise-helper"
 _SECONDS_TO_LOG = 1.0
 
 
@@ -110,10 +109,14 @@ class ServiceThread(threading.Thread):
         super().join(timeout)
 
 
+class _Helper(ServiceThread):
+    """It makes one call for another thread, which may stop waiting for it."""
+
+
 def in_background(call: Callable[[], Result]) -> Future[Result]:
     """Run `call` on a thread that can be abandoned. A pool's threads cannot: Python waits for them at exit."""
     future: Future[Result] = Future()
-    ServiceThread(lambda: run_into(future, call), _HELPER).start()
+    _Helper(lambda: run_into(future, call), "rankwise-helper").start()
     return future
 
 
@@ -129,7 +132,7 @@ def wait_for_abandoned_calls(seconds: float) -> None:
     """After ending what they wait for. A thread that returns from torch while Python shuts down aborts the process."""
     deadline = Deadline(seconds)
     for thread in threading.enumerate():
-        if isinstance(thread, ServiceThread) and thread.name == _HELPER:
+        if isinstance(thread, _Helper):
             thread.wait_for_end(max(0, deadline.left))
 
 
@@ -149,7 +152,7 @@ def within(seconds: float, call: Callable[[], Result], meanwhile: Callable[[], N
     return future.result()
 
 
-def notify_in_time(text: str) -> None:
+def notify_in_time(text: str, ranks: Iterable[int] = ()) -> None:
     """For a thread that must go on, even if a log file is on a dead server."""
     with contextlib.suppress(TimeoutError):
-        within(_SECONDS_TO_LOG, lambda: notify(text))
+        within(_SECONDS_TO_LOG, lambda: notify(text, ranks))

@@ -140,7 +140,8 @@ def test_a_forked_child_leaves_the_lease_to_its_parent(jobs):
 RIVAL = script("""
     import pathlib
     from rankwise.checkpoints import lease
-    lease.SECONDS_TO_RENEW = 0.02
+    from unittest import mock
+    mock.patch.object(lease, "SECONDS_TO_RENEW", 0.02).start()
     own, rounds, is_atomic = int(sys.argv[1]), int(sys.argv[2]), eval(sys.argv[3])
     if not is_atomic:  # As on a mount of a bucket.
         open_file, make_folder = pathlib.Path.open, pathlib.Path.mkdir

@@ -13,6 +13,7 @@ import sys
 import threading
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -196,7 +197,7 @@ if __name__ == "__main__":
 
     warnings.simplefilter("error", UserWarning)
     torch.set_num_threads(1)
-    lease.SECONDS_TO_RENEW = 0.02
+    mock.patch.object(lease, "SECONDS_TO_RENEW", 0.02).start()
     try:
         for seed in range(*map(int, sys.argv[1:])):
             run_sequence(seed)

@@ -131,7 +131,6 @@ def test_a_write_that_fails_is_the_same_error_on_every_rank(path):
         assert_nothing_is_lost(path)
 
 
-@pytest.mark.thorough  # The test above fills a file up to its limit.
 def test_a_full_disk_leaves_the_earlier_file_whole(jobs):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")

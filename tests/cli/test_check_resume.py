@@ -90,14 +90,14 @@ def test_an_omission_is_found(jobs, omitted, named):
     assert ("not deterministic" in done.stdout) == (omitted == "determinism")
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", ["train_digits.py", *["language_model.py"] * RUNS_FSDP])
+@pytest.mark.parametrize(
+    "name", ["train_digits.py", *[pytest.param("language_model.py", marks=pytest.mark.thorough)] * RUNS_FSDP]
+)
 def test_the_examples_pass(jobs, name):
     done = check(jobs, EXAMPLES / name, ranks=2)
     assert done.returncode == 0, done
 
 
-@pytest.mark.thorough
 def test_a_script_with_no_loop_does_not_pass(jobs):
     done = check(jobs, jobs.script("pass"))
     assert (done.returncode, "needs a script that runs checkpoints.loop" in done.stderr) == (1, True), done

@@ -32,7 +32,6 @@ def told(process):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_its_ranks_form_a_job(jobs, run):
     process = run("-n", 2, jobs.script(PROBE))
     check_job(process, "torchrun", [socket.gethostname()] * 2)

@@ -117,7 +117,7 @@ def test_a_bad_folder_does_no_harm(jobs, fault):
             with open("/dev/full" if sys.argv[1] == "full" else "pipe", "w") as file:
                 file.write("x")
         if sys.argv[1] != "no folder":
-            folder._write = write
+            patch(folder, "_write", write)
         rw.init()
         sys.argv[1] == "no folder" or until("tried")
         print(rw.all_reduce(1))

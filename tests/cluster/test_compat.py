@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import pytest
 import torch
 
 EXAMPLE = Path(__file__).parents[2] / "examples/research_style.py"
@@ -64,14 +63,12 @@ def test_the_slurm_forms(cluster, jobs):
     }
 
 
-@pytest.mark.thorough
 def test_dist_on_itp_under_open_mpi(cluster, jobs):
     script = jobs.script(FORMS + '\n    join("itp", dist_on_itp=True, dist_url="env://")\n')
     options = "-H gpu-a01:2,gpu-a02:1 -x PATH -x MASTER_ADDR=gpu-a01 -x MASTER_PORT=12347"
     assert results(cluster.run(f"{cluster.openmpi} {options} python {script}")) == {"itp": expected("gpu-a01", 12347)}
 
 
-@pytest.mark.thorough
 def test_the_example_runs_under_srun(cluster, jobs):
     process = cluster.run(f"srun -N2 python {EXAMPLE}")
     assert process.returncode == 0, process

@@ -1,7 +1,6 @@
 import json
 import re
 
-import pytest
 from support.probe import noise
 
 
@@ -23,7 +22,6 @@ def test_sbatch_without_srun(cluster):
     assert re.search(r"Problem: this Slurm allocation has SLURM_NTASKS=4.*start it with `srun python", job.stdout)
 
 
-@pytest.mark.thorough
 def test_an_interface_that_leads_nowhere(cluster):
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     job = cluster.run("srun -N2 rankwise doctor --json", env=env)

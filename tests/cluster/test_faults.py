@@ -8,7 +8,6 @@ from monitor.matrix import script, thorough
 SRUN = "srun -N3 -n3 python"
 
 
-@pytest.mark.thorough
 def test_a_killed_task_ends_the_step_and_is_named(cluster, jobs):
     source = script("""
         rw.init()
@@ -18,13 +17,9 @@ def test_a_killed_task_ends_the_step_and_is_named(cluster, jobs):
             os.kill(os.getpid(), signal.SIGKILL)
         model(torch.ones(2)).sum().backward() if rw.is_main() else rw.barrier()
     """)
-    step = cluster.run(f"{SRUN} {jobs.script(source)}")
-    assert step.returncode != 0
-    blamed = re.findall(
-        r"\[rank(\d)\]: rankwise.errors.PeerError: .*rank 1 \(gpu-a02, pid \d+\) was killed", step.stderr
-    )
-    assert sorted(blamed) == ["0", "2"], step
-    assert "gloo" not in step.stderr
+    hook = "import sys; sys.excepthook = lambda _, error, __: print(f'{error.ranks}\\n', end='')\n"
+    step = cluster.run(f"{SRUN} {jobs.script(hook + source)}")
+    assert (step.returncode != 0, step.stdout, "gloo" in step.stderr) == (True, "(1,)\n" * 2, False), step
 
 
 def test_a_node_that_is_cut_off_is_reported_and_the_job_goes_on_when_it_is_back(cluster, jobs):
@@ -52,7 +47,6 @@ def test_a_node_that_is_cut_off_is_reported_and_the_job_goes_on_when_it_is_back(
     )
 
 
-@pytest.mark.thorough
 def test_scancel_with_a_signal_ends_in_an_agreed_stop(cluster, jobs):
     source = script("""
         import itertools

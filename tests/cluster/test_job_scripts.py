@@ -31,17 +31,16 @@ def places(text):
 
 SAMPLE = [
     ("srun", 1),
-    ("srun", 5),
-    ("srun", 9),
-    ("srun torchrun", 2),
-    ("srun rankwise run", 3),
-    ("mpirun", 4),
-    ("mpirun", 6),
+    thorough("srun", 5),
+    thorough("srun", 9),
+    thorough("srun torchrun", 2),
+    thorough("srun rankwise run", 3),
+    thorough("mpirun", 4),
+    thorough("mpirun", 6),
 ]
 
 
 @pytest.mark.parametrize(("launch", "seed"), SAMPLE)
-@pytest.mark.thorough
 def test_a_sample_of_leftovers(cluster, jobs, launch, seed):
     chosen = leftovers_of(random.Random(seed))
     once, in_each_task = exports_of(launch, chosen)
@@ -115,7 +114,6 @@ def test_workers_that_each_task_starts_itself_keep_working(cluster, jobs, how):
     assert noise(job) == []
 
 
-@pytest.mark.thorough
 def test_a_job_of_each_tasks_own_may_have_as_many_workers_as_there_are_tasks(cluster, jobs):
     loop = "for rank in 0 1; do RANK=$rank python place.py & done; wait"
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": jobs.free_port()}
@@ -123,7 +121,6 @@ def test_a_job_of_each_tasks_own_may_have_as_many_workers_as_there_are_tasks(clu
     assert places(job.stdout) == ["env 0/2", "env 0/2", "env 1/2", "env 1/2"], job
 
 
-@pytest.mark.thorough
 def test_a_group_with_ranks_in_another_order_is_adopted(cluster, jobs):
     source = f"import torch.distributed as dist\ndist.init_process_group('gloo')\n{PLACE}"
     task = f"RANK=$(((3 - SLURM_PROCID) % 3)) python {jobs.script(source)}"
@@ -132,7 +129,6 @@ def test_a_group_with_ranks_in_another_order_is_adopted(cluster, jobs):
     assert places(job.stdout) == ["adopted 1/3", "adopted 2/3", "slurm 0/3"], job
 
 
-@pytest.mark.thorough
 def test_the_workers_of_a_program_that_a_rank_starts_are_alone_too(cluster, jobs):
     evaluation = """
         import multiprocessing, place
@@ -147,7 +143,6 @@ def test_the_workers_of_a_program_that_a_rank_starts_are_alone_too(cluster, jobs
     assert (places(job.stdout), noise(job)) == (["none 0/1"] * 2, []), job
 
 
-@pytest.mark.thorough
 def test_mirrored_ranks_keep_what_slurm_knows(cluster):
     task = f"bash -c '{MIRROR}; python probe.py'"
     check_job(cluster.run(f"srun -n2 -m arbitrary -w {C},{A} {task}", env={"MASTER_ADDR": A}), "slurm", [C, A])

@@ -31,12 +31,10 @@ def test_srun(cluster, options, hosts):
     assert noise(job) == []
 
 
-@pytest.mark.thorough
 def test_srun_on_part_of_the_allocation(cluster):
     check_job(cluster.sbatch(f"srun -N2 -n2 -w {B},{C} python probe.py", "-N3", "-n6"), "slurm", [B, C])
 
 
-@pytest.mark.thorough
 def test_two_steps_at_once_keep_apart(cluster):
     # No rank starts before both steps exist.
     task = "sh -c 'touch up-$ADD; until [ -e up-0 -a -e up-100 ]; do sleep 0.1; done; exec python probe.py'"
@@ -55,7 +53,7 @@ def test_sbatch_without_srun_runs_alone_only_if_that_is_allowed(cluster):
     assert (refused.returncode, "RANKWISE_ALLOW=running-alone" in refused.stderr) == (1, True), refused
     job = cluster.sbatch("RANKWISE_ALLOW=running-alone python probe.py", "-N2", "-n4")
     check_job(job, "none", [A])
-    assert job.stderr.count("so it runs alone. To use the allocation, start it with `srun python ...`") == 1
+    assert job.stderr.count("so it runs alone. To use the allocation, put `srun` before the command") == 1
 
 
 def test_srun_and_torchrun(cluster, jobs):
@@ -73,21 +71,23 @@ def test_mpich_across_nodes(cluster):
 
 
 @pytest.mark.parametrize(
-    ("mpirun", "launcher"), [("mpirun.openmpi --bind-to none", "openmpi"), ("mpiexec.mpich", "mpich")]
+    ("mpirun", "launcher"),
+    [("mpirun.openmpi --bind-to none", "openmpi"), pytest.param("mpiexec.mpich", "mpich", marks=pytest.mark.thorough)],
 )
-@pytest.mark.thorough
 def test_mpi_inside_sbatch(cluster, mpirun, launcher):
     check_job(cluster.sbatch(f"{mpirun} python probe.py", "-N2", "-n2"), launcher, [A, B])
 
 
-@pytest.mark.thorough
 def test_two_nodes_whose_own_names_are_loopback(cluster):
     with cluster.etc_hosts(A), cluster.etc_hosts(B):
         check_job(cluster.run("srun -N2 python probe.py"), "slurm", [A, B])
 
 
-@pytest.mark.parametrize("launcher", ["srun -N2", f"{{0.openmpi}} -x PATH -H {A},{B}"], ids=["srun", "mpirun"])
-@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "launcher",
+    ["srun -N2", pytest.param(f"{{0.openmpi}} -x PATH -H {A},{B}", marks=pytest.mark.thorough)],
+    ids=["srun", "mpirun"],
+)
 def test_the_example(cluster, launcher):
     job = cluster.run(f"{launcher.format(cluster)} python {EXAMPLE} --epochs 4", env={"OMP_NUM_THREADS": 1})
     assert job.returncode == 0, job

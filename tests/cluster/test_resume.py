@@ -12,7 +12,6 @@ DIGITS = Path(__file__).parents[1] / "examples" / "digits_in_one_file.py"
 RUN = Path(__file__).parents[1] / "checkpoints" / "run.py"
 
 
-@pytest.mark.thorough
 def test_a_run_that_is_stopped_and_resumed_ends_with_the_same_bits(cluster, jobs):
     """On three ranks, because the sum of two gradients does not depend on their order."""
 
@@ -133,7 +132,6 @@ def test_a_program_that_slurm_would_not_signal_is_told_the_line_to_change(cluste
     assert (job.stdout.split(), job.stderr.count("put `srun` before the command")) == (["False", "True"], 1), job
 
 
-@pytest.mark.thorough
 def test_a_job_that_meets_its_time_limit_comes_back_by_itself(cluster, jobs):
     job = Batch(cluster, jobs, "--time=60", "--signal=USR1@120", "--array=0")
     cluster.run(f"scontrol update job {job.id} TimeLimit=2")
@@ -148,7 +146,6 @@ def test_a_job_that_meets_its_time_limit_comes_back_by_itself(cluster, jobs):
     assert_same_weights_as_an_unbroken_run(jobs)
 
 
-@pytest.mark.thorough
 def test_a_cancelled_job_stays_gone(cluster, jobs):
     job = Batch(cluster, jobs, "-p preemptible")
     cluster.run(f"scancel {job.id}")

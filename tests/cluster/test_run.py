@@ -16,7 +16,6 @@ def test_under_srun_with_one_task_per_node(cluster):
     assert noise(job) == []
 
 
-@pytest.mark.thorough
 def test_on_a_platform_that_starts_one_process_per_node(cluster):
     platform = {"SKYPILOT_NUM_NODES": 2, "SKYPILOT_NODE_IPS": "10.77.0.11\n10.77.0.12", "SKYPILOT_TASK_ID": "sky-1"}
     nodes = [

@@ -36,7 +36,8 @@ ROLL_CALL = """
         placement = Placement(rank=rank, world_size=size, launcher="test", host="gpu-a01", job_id="large")
         return meeting.meet(placement, devices.DeviceRequest("cpu", "gloo"), 100)
 
-    roll_call._round, store.serve = Counted, serve
+    from unittest import mock
+    mock.patch.object(roll_call, "_round", Counted).start(), mock.patch.object(store, "serve", serve).start()
     while task and not os.path.exists("serving"):  # 1,000 threads that connect would leave rank 0 no core to start.
         time.sleep(0.05)
     ranks = range(task, size, 4) if task else [0]
@@ -66,7 +67,6 @@ def test_the_roll_call_assigns_as_many_ranks_as_the_limit_on_open_files(cluster,
 
 
 @pytest.mark.ranks(16, timeout=180)
-@pytest.mark.thorough
 def test_a_job_of_16_ranks():
     rank = rw.rank()
     model = rw.ddp(torch.nn.Linear(1, 1, bias=False))

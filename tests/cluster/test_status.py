@@ -3,7 +3,6 @@
 import functools
 import re
 
-import pytest
 import torch
 from monitor.matrix import at, script
 from support.processes import eventually
@@ -75,7 +74,6 @@ def test_each_state_of_a_job(cluster, jobs):
     shown_with(ask, "failed after", f"rank 0 (gpu-a01, pid {pids[0]}) was killed or crashed")
 
 
-@pytest.mark.thorough
 def test_a_job_on_one_node_that_is_killed_leaves_its_last_state(cluster, jobs):
     job, pids, ask = start(cluster, jobs, 1)
     (jobs.folder / "stuck worker").touch()
@@ -84,7 +82,6 @@ def test_a_job_on_one_node_that_is_killed_leaves_its_last_state(cluster, jobs):
     shown_with(ask, "went silent", "Last seen:", "waiting for its DataLoader", "in read_shard")
 
 
-@pytest.mark.thorough
 def test_scancel_during_a_stall_leaves_a_report(cluster, jobs):
     source = script("""
         rw.init()

@@ -111,7 +111,6 @@ def test_loader_workers_outlive_a_signal_to_the_group_and_do_not_hold_up_the_exi
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_submitit_requeues_after_the_checkpoint(jobs):
     source = script("""
         import pathlib, submitit

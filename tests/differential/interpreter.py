@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,8 @@ kept = []  # On torch 2.6, destroying a group deadlocks while gloo's thread free
 if not IS_PLAIN:
     import rankwise as rw
     from rankwise import runtime
+
+    exec(Path(__file__).parents[1].joinpath("support/blame.py").read_text(), {})
 
 
 def collective(step, number):
@@ -105,8 +108,9 @@ def handled_error(step, number):
 
 def reset(step, number):
     """The heartbeats' connections, as a firewall might. gloo survives no reset, and plain torch has no others."""
-    for heartbeat in [] if IS_PLAIN else runtime.current().monitor._heartbeats:
-        with contextlib.suppress(AttributeError, OSError), heartbeat._link.socket.dup() as connection:
+    heartbeats = [] if IS_PLAIN else runtime.current().monitor._heartbeats
+    for link in filter(None, [heartbeat._link for heartbeat in heartbeats]):  # An earlier reset may not be over.
+        with contextlib.suppress(OSError), link.socket.dup() as connection:
             unspecified = socket.AF_UNSPEC.to_bytes(16, sys.byteorder)
             assert ctypes.CDLL(None).connect(connection.fileno(), unspecified, len(unspecified)) == 0
 

@@ -52,7 +52,7 @@ def test_only_the_culprit_is_named(job, seed, kind):
     must_be_named = {0, len(ranks) - 1} & set(spoiled["ranks"]) - {culprit}
 
     def named():
-        return blamed("".join(rank.stderr for rank in ranks))
+        return blamed(*ranks)
 
     eventually(named, 60 if must_be_named else 10)
     (folder / "go").touch()

@@ -83,7 +83,6 @@ def test_the_language_model_learns_and_resumes_on_another_number_of_ranks(jobs):
 
 
 @needs_fsdp
-@pytest.mark.thorough
 def test_the_language_models_batch_script_comes_back_after_a_preemption(cluster, jobs):
     (jobs.folder / "examples").symlink_to(EXAMPLES)
     job = cluster.run("sbatch --parsable -p preemptible examples/language_model.sbatch --steps 5000").stdout.strip()

@@ -48,7 +48,7 @@ def test_uneven_data():
     run("data.test_uneven")
 
 
-@on_gpus(pytest.param(3, marks=pytest.mark.thorough))
+@on_gpus(3)
 def test_shapes():
     run("collectives.test_shapes")
 
@@ -58,7 +58,7 @@ def test_sharded_models_and_nested_blocks():
     run("checks.test_sharded", "coordination.test_nesting")
 
 
-@on_gpus(pytest.param(3, marks=pytest.mark.thorough))
+@on_gpus(3)
 def test_a_language_model():
     run("interop.test_transformers")
 

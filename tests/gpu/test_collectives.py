@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -145,7 +146,7 @@ def test_a_gloo_group_goes_over_the_host():
 
 @on_gpus(3)
 def test_large_uneven_gathers_are_right_without_padding():
-    accelerator._MOST_PADDED_BYTES = 0
+    mock.patch.object(accelerator, "_MOST_PADDED_BYTES", 0).start()
     gradients()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -108,9 +109,8 @@ def test_a_save_takes_a_few_launches_and_waits_however_many_tensors_it_has():
 
     few, many = measure(2, 8), measure(100, 8)
     assert few == many == ((6, 1), (20, 5)), (few, many)
-    buffers._BYTES_IN_A_PACK //= (
-        1024  # So a MiB stands for a GiB: that of the weights. With the moments there are three.
-    )
+    # So a MiB stands for a GiB: that of the weights. With the moments there are three.
+    mock.patch.object(buffers, "_BYTES_IN_A_PACK", buffers._BYTES_IN_A_PACK // 1024).start()
     (check_launches, check_waits), (save_launches, save_waits) = measure(64, 64)
     assert (check_waits, save_waits) == (1, 5)
     assert check_launches <= 36
@@ -134,7 +134,7 @@ def test_a_save_has_the_queued_values_whether_or_not_memory_can_be_pinned():
 
 @on_gpus(2)
 def test_any_changed_bit_in_any_pack_is_found():
-    buffers._BYTES_IN_A_PACK = 20_000
+    mock.patch.object(buffers, "_BYTES_IN_A_PACK", 20_000).start()
     model = nn.ParameterList(torch.ones(length, dtype=torch.bfloat16) for length in (3, 9001, 1, 30_000, 77)).to(
         rw.device()
     )

@@ -14,8 +14,8 @@ def test_it_is_named(simulated, model, where):
     ranks = slow_jobs.start(simulated, model, 1, where)
     ranks[0].wait_for("slows the job down", 120)
     slow_jobs.finish(simulated, ranks)
-    ((rank, _, line),) = slow_jobs.REPORT.findall(ranks[0].stderr)
-    assert rank == "1"
+    ((_, line),) = slow_jobs.REPORT.findall(ranks[0].stderr)
+    assert ranks[0].blamed() == [[1]]
     assert (at(slow_jobs.SOURCE, "# slow loader") if where == "loader" else "Its GPU may be slower") in line
 
 
@@ -24,7 +24,7 @@ def test_a_host_that_is_late_while_its_gpu_has_work_costs_nothing(simulated):
     ranks[0].wait_for("step 150", 180)
     shown = status(simulated)
     slow_jobs.finish(simulated, ranks)
-    assert ("slows the job" in ranks[0].stderr, "was the slowest" in shown) == (False, False), (ranks, shown)
+    assert (ranks[0].blamed(), "was the slowest" in shown) == ([], False), (ranks, shown)
 
 
 def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
@@ -34,13 +34,13 @@ def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
         model = rw.ddp(torch.nn.Linear(2, 2))
         optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(1, 2, device=world.device)
         def step():
-            timer._share_to_time = 1
+            patch(timer, "_share_to_time", 1)
             model(x).sum().backward()
             optimizer.step()
         for _ in range(12):  # DDP itself waits in its first ten.
             step()
         monitor = rw.runtime.current().monitor
-        monitor._timings.take = dict
+        patch(monitor._timings, "take", dict)
         torch.cuda.set_sync_debug_mode("error")
         for _ in range(5):
             torch.cuda._sleep(10**8)

@@ -18,6 +18,7 @@ CALLS = {
 def program(call, fault, backend="nccl"):
     """Rank 1 has the fault before the fourth step."""
     return script(f"""
+        record_blame()
         rw.init(backend={backend!r})
         model, x = rw.ddp(torch.nn.Linear(2, 1)), torch.zeros(1, 2, device="cuda")
         for step in range(5):
@@ -34,7 +35,7 @@ def test_a_late_rank_is_named_and_the_job_goes_on(gpu, call):
     ranks[0].wait_for(f"{at(source, 'until(')} in <module>")
     (gpu.folder / "go").touch()
     assert [rank.wait().returncode for rank in ranks] == [0, 0, 0], ranks
-    assert blamed(ranks[0].stderr) == {1}, ranks
+    assert blamed(ranks[0]) == {1}, ranks
     assert f"at {at(source, CALLS[call])} for rank 1 (" in ranks[0].stderr, ranks
 
 
@@ -77,7 +78,7 @@ def test_our_call_raises_when_a_rank_ends(gpu, end):
     fault, code, words = ENDS[end]
     first, second = gpu.run_ranks(program("ours", fault), 2)
     assert (first.returncode, second.returncode) == (1, code), (first, second)
-    assert (blamed(last_words(first)), words in last_words(first)) == ({1}, True), first
+    assert (blamed(first, kinds=["error"]), words in last_words(first)) == ({1}, True), first
 
 
 @pytest.mark.parametrize("end", thorough_except(["is killed"], ENDS))
@@ -85,13 +86,13 @@ def test_a_rank_that_waits_on_nccl_says_who_has_ended(gpu, end):
     fault, code, words = ENDS[end]
     first, second = gpu.start_ranks(program("ddp", fault), 2)
     first.wait_for(words)
-    assert (second.wait().returncode, blamed(first.stderr)) == (code, {1}), (first, second)
+    assert (second.wait().returncode, blamed(first)) == (code, {1}), (first, second)
 
 
 def test_with_a_mixed_backend_a_rank_that_has_left_is_named(gpu):
     first, second = gpu.start_ranks(program("raw", "sys.exit()", "cpu:gloo,cuda:nccl"), 2)
     first.wait_for("has left the job")
-    assert (second.wait().returncode, blamed(first.stderr)) == (0, {1}), (first, second)
+    assert (second.wait().returncode, blamed(first)) == (0, {1}), (first, second)
 
 
 def test_a_rank_that_exits_with_a_collective_that_nobody_joins_keeps_its_exit_code(gpu):

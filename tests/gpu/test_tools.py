@@ -18,9 +18,9 @@ def test_the_doctor_shows_the_gpus_and_sums_over_nccl(gpu):
 @pytest.mark.parametrize("when", ["init", pytest.param("later", marks=pytest.mark.thorough)])
 def test_the_doctor_gives_up_on_a_link_that_does_not_work(simulated, when):
     source = f"""
-        import os, rankwise.cli.doctor as doctor
+        import os, unittest.mock, rankwise.cli.doctor as doctor
         def cut(*arguments): os.environ["SIMULATED_GPU_FAULT"] = "link"
-        doctor._interface = cut() if {when == "init"} else cut
+        unittest.mock.patch.object(doctor, "_interface", cut() if {when == "init"} else cut).start()
         {DOCTOR}
     """
     for rank in simulated.run_ranks(source, 2, env={"RANKWISE_TIMEOUT": 8}):

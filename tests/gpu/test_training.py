@@ -78,14 +78,12 @@ def test_the_drop_ins():
     assert meter.global_avg == (size - 1) / 2
 
 
-@pytest.mark.thorough
 def test_the_digits_example(gpu):
     pytest.importorskip("sklearn")
     output, _ = gpu.output_of(EXAMPLES / "train_digits.py", 2, "--epochs", 3)
     assert int(re.search(r"\((\d+) of 359\) after 3 epochs on 2 rank", output)[1]) > 0.85 * 359
 
 
-@pytest.mark.thorough
 def test_the_contrastive_example_gives_the_same_losses_at_any_size(gpu):
     outputs = [gpu.output_of(EXAMPLES / "contrastive.py", size)[0] for size in (1, 3)]
     alone, together = ([*map(float, re.findall(r"loss (\S+)", output))] for output in outputs)
@@ -93,7 +91,6 @@ def test_the_contrastive_example_gives_the_same_losses_at_any_size(gpu):
     assert together == pytest.approx(alone, abs=1e-3)
 
 
-@pytest.mark.thorough
 def test_the_research_style_example(gpu):
     output, _ = gpu.output_of(EXAMPLES / "research_style.py", 2)
     assert "Averaged loss of epoch 2 on 2 rank(s): 0.000" in output
@@ -126,12 +123,12 @@ def test_a_stop_at_any_step_of_the_loop_leaves_no_trace():
     check_every_stop("ddp", "runs")
 
 
-@on_gpus(THOROUGH_2)
+@on_gpus(2)
 def test_a_stop_at_any_step_leaves_no_trace_under_fsdp():
     check_every_stop("fsdp", "runs")
 
 
-@on_gpus(pytest.param(4, marks=pytest.mark.thorough))
+@on_gpus(4)
 def test_a_stop_at_any_step_leaves_no_trace_with_tensor_parallelism():
     check_every_stop("tensor parallel", "runs")
 

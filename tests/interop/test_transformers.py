@@ -58,7 +58,6 @@ def test_generating_on_uneven_shards_equals_one_process():
     assert output.logits.shape == output["logits"].shape == (3, 5, 16)
 
 
-@pytest.mark.thorough  # tests/data/test_uneven.py does it with a plain model.
 @pytest.mark.ranks(3, timeout=300)
 def test_training_on_stream_shards_of_different_lengths_ends_cleanly():
     for wrap in rw.ddp, sharded:

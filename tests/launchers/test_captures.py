@@ -43,7 +43,7 @@ def test_the_ranks_of_a_job_agree_with_each_other_and_with_their_hosts(name):
 
 def test_only_an_unused_allocation_gets_a_notice():
     notices = {name: detect(CAPTURES[name]["ranks"][0]["env"]).notice for name in DECIDABLE}
-    assert {name for name, notice in notices.items() if notice and "`srun python ...`" in notice} == {
+    assert {name for name, notice in notices.items() if notice and "put `srun` before" in notice} == {
         "salloc_interactive_step",
         "salloc_shell",
         "sbatch_no_srun",

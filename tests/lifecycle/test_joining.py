@@ -76,6 +76,7 @@ def test_the_next_script_of_a_task_waits_for_a_rank_0_that_is_still_in_the_last(
     # The old rank 0 ends just when rank 1 has left its join request in the old store.
     following = """
     import pathlib, sys, time
+    from unittest import mock
     from rankwise.rendezvous import connecting, roll_call
     refuse, connect = roll_call._refuse_if_rank_is_taken, connecting.connect
     def refuse_and_let_go(*given):
@@ -83,7 +84,7 @@ def test_the_next_script_of_a_task_waits_for_a_rank_0_that_is_still_in_the_last(
         pathlib.Path("go").touch()
         while not pathlib.Path("gone").exists():
             time.sleep(0.01)
-    roll_call._refuse_if_rank_is_taken = refuse_and_let_go
+    mock.patch.object(roll_call, "_refuse_if_rank_is_taken", refuse_and_let_go).start()
     connecting.connect = lambda *given: print("looking", file=sys.stderr) or connect(*given)
     """
     job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,12 +20,14 @@ def unset(monkeypatch):
 
 
 def test_an_argument_beats_its_variable_which_beats_the_default(monkeypatch):
-    assert read_options(None, None) == Options(None, None, False, True, None, 1800, 600, 120)
+    assert read_options(None, None) == Options(
+        None, None, False, Path.home() / ".cache/rankwise/status", 1800, 600, 120
+    )
     for name, value in VARIABLES.items():
         monkeypatch.setenv(f"RANKWISE_{name}", value)
-    assert read_options(None, None) == Options(torch.device("cuda:1"), "nccl", True, False, "/status", 1.5, 2, 0)
+    assert read_options(None, None) == Options(torch.device("cuda:1"), "nccl", True, None, 1.5, 2, 0)
     given = read_options("cpu", "gloo", timeout=timedelta(minutes=1), startup_timeout=7, stall_warning=8)
-    assert given == Options(torch.device("cpu"), "gloo", True, False, "/status", 60, 7, 8)
+    assert given == Options(torch.device("cpu"), "gloo", True, None, 60, 7, 8)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 from support.processes import Jobs
 
 RECORDS_GLOO = torch.__version__ >= "2.11"  # Otherwise a wait in backward is only suspected.
-_PREAMBLE = """\
+_PREAMBLE = f"""\
 import os, signal, sys, time
 import torch, torch.distributed as dist
 import rankwise as rw
@@ -22,21 +22,25 @@ def until(name):
 
 def touch(name):
     open(name, "w").close()
+def record_blame():
+    exec(open({str(Path(__file__).parents[1] / "support/blame.py")!r}).read(), {{}})
+def patch(owner, name, value):
+    getattr(owner, name)  # It must still exist.
+    setattr(owner, name, value)
+def scale_times(factor):
+    from rankwise.monitor import times
+    vars(times).update({{name: factor * value for name, value in vars(times).items() if type(value) is float}})
 """
 
 
 def script(*parts):
-    """A script with the usual imports, and `until(file)`, with which a test holds a rank back."""
+    """A script with the usual imports, and helpers such as `until(file)`, with which a test holds a rank back."""
     return _PREAMBLE + "".join(map(textwrap.dedent, parts))
 
 
-def blamed(text):
-    """The ranks that reports and errors hold responsible: those shown with their host, or as waited for."""
-    text = re.sub(r".*it may have been waiting for another rank.*", "", text)  # That says itself that it is no blame.
-    ranks = r"ranks? (\d+(?:(?:, |-)\d+)*)"
-    found = re.findall(rf"{ranks} \(|(?:for|: ) ?{ranks}(?::|$| closed| did not)", text, re.MULTILINE)
-    runs = (run.partition("-") for pair in found for run in "".join(pair).split(", "))
-    return {rank for first, _, last in runs for rank in range(int(first), int(last or first) + 1)}
+def blamed(*ranks, kinds=()):
+    """The ranks that these hold responsible. Their script must call `record_blame()` before `init`."""
+    return {culprit for rank in ranks for culprits in rank.blamed(*kinds) for culprit in culprits}
 
 
 def alarms(process):

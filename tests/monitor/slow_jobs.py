@@ -7,6 +7,7 @@ from monitor.matrix import script
 SOURCE = script("""
     import ctypes, json, random
     model_kind, late, where, seconds, limit = *sys.argv[1:4], *map(float, sys.argv[4:])
+    record_blame()
     world = rw.init(stall_warning=limit)
     rw.seed(0, per_rank=False)
     turns = random.Random(int(os.environ["MASTER_PORT"]))
@@ -69,7 +70,7 @@ SOURCE = script("""
             rw.print("step", len(ends), flush=True)
     rw.print("seconds", (ends[-1] - ends[9]) / (len(ends) - 10))
 """)
-REPORT = re.compile(r"rankwise: rank (\d+) \(.*\) slows the job down\. .* which costs (\d+)% of the time\. (.*)")
+REPORT = re.compile(r"slows the job down\. .* which costs (\d+)% of the time\. (.*)")
 
 
 def start(jobs, model="ddp", late=1, where="loader", *, size=3, seconds=0.1, stall_warning=5):

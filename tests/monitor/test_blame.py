@@ -22,6 +22,7 @@ needs_recorder = pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo has 
 
 SET_UP = """
     import threading
+    record_blame()
     rw.init(stall_warning=3)
     rank, one = rw.rank(), torch.ones(1)
     model = rw.ddp(torch.nn.Linear(2, 2))
@@ -76,7 +77,7 @@ started, job = side_by_side(start, at_once=5)
 def test_a_stall(job, name):
     _, culprit, call = STALLS[name]
     job[0].wait_for(call).wait_for(f"{at(script(SET_UP), 'until(')} in late_on")
-    assert blamed("".join(rank.stderr for rank in job)) == {culprit}, job
+    assert blamed(*job) == {culprit}, job
 
 
 FINALLY = """
@@ -114,6 +115,7 @@ def test_an_exception_is_shown_in_the_deadlock_that_it_causes(job):
 @with_job(
     2,
     """
+    record_blame()
     rw.init()
     rw.is_main() or os._exit(2)
     try:
@@ -123,14 +125,15 @@ def test_an_exception_is_shown_in_the_deadlock_that_it_causes(job):
     """,
 )
 def test_an_exception_that_quotes_torchs_is_shown_as_it_is(job):
-    stderr = ended(job)[0].stderr
-    assert "RuntimeError: step 17 has failed" in stderr
-    assert blamed(stderr) == {1}
+    first, _ = ended(job)
+    assert "RuntimeError: step 17 has failed" in first.stderr
+    assert blamed(first) == {1}
 
 
 @with_job(
     3,
     """
+    record_blame()
     rw.init()
     pair = dist.new_group([0, 1])
     if rw.is_main():
@@ -145,7 +148,7 @@ def test_an_exception_that_quotes_torchs_is_shown_as_it_is(job):
 )
 def test_a_failure_that_a_rank_has_survived_is_not_why_it_leaves(job):
     for rank in ended(job)[1:]:
-        assert blamed(last_words(rank)) == {0}, rank
+        assert blamed(rank, kinds=["error"]) == {0}, rank
 
 
 @with_job(
@@ -170,6 +173,7 @@ def test_a_rank_that_has_raised_but_not_exited_is_named_and_waited_for(job):
 @with_job(
     3,
     """
+    record_blame()
     rw.init()
     rw.barrier()
     if rw.rank() != 1:
@@ -179,7 +183,7 @@ def test_a_rank_that_has_raised_but_not_exited_is_named_and_waited_for(job):
     """,
 )
 def test_with_both_coordinators_gone_a_death_is_still_named(job):
-    assert blamed(last_words(ended(job)[1])) == {0, 2}
+    assert blamed(ended(job)[1], kinds=["error"]) == {0, 2}
 
 
 @pytest.mark.parametrize(
@@ -215,6 +219,7 @@ def test_without_the_flight_recorder_a_report_says_when_it_is_unsure(jobs, call,
     # DDP imports the compiler. In a cold process that can outlast stall_warning, and the slowest rank is then reported.
     source = script(f"""
         import torch._dynamo
+        record_blame()
         rw.init(stall_warning=3)
         model, one = rw.ddp(torch.nn.Linear(1, 1)), torch.ones(1)
         if rw.rank() == 1:
@@ -222,7 +227,7 @@ def test_without_the_flight_recorder_a_report_says_when_it_is_unsure(jobs, call,
         {call}
     """)
     ranks = jobs.start_ranks(source, 2, env={"TORCH_FR_BUFFER_SIZE": 0}, cold=True)
-    assert blamed(ranks[0].wait_for(words).stderr) == {1}
+    assert blamed(ranks[0].wait_for(words)) == {1}
 
 
 @needs_recorder
@@ -230,6 +235,7 @@ def test_two_threads_on_one_group_are_named_as_such(jobs):
     """As with async_save beside DDP: the two ranks make the two calls in opposite orders."""
     source = script("""
         import threading
+        record_blame()
         rw.init(stall_warning=1)
         saving = threading.Thread(target=dist.gather_object, args=[1, None if rw.rank() else [0, 0]], name="saver")
         training = threading.Thread(target=dist.all_reduce, args=[torch.ones(1)], name="trainer")
@@ -239,6 +245,6 @@ def test_two_threads_on_one_group_are_named_as_such(jobs):
                 time.sleep(0.01)
         saving.join()
     """)
-    report = jobs.start_ranks(source, 2, env=RECORDED)[0].wait_for("saver: torch.distributed.gather_object").stderr
-    assert "On ranks 0-1, two threads use one group at the same time" in report
-    assert (blamed(report), "cannot tell why" in report) == (set(), False)
+    first = jobs.start_ranks(source, 2, env=RECORDED)[0].wait_for("saver: torch.distributed.gather_object")
+    assert "On ranks 0-1, two threads use one group at the same time" in first.stderr
+    assert (blamed(first), "cannot tell why" in first.stderr) == (set(), False)

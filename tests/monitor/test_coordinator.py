@@ -6,7 +6,7 @@ import socket
 import pytest
 from monitor.traffic import JOB, Bench, traffic_per_beat, training
 
-from rankwise.monitor.heartbeat import beat_interval
+from rankwise.monitor import times
 from rankwise.monitor.records import Ending, Operation
 
 SIZE = 300
@@ -55,7 +55,7 @@ def test_a_beat_is_one_small_message_for_each_rank(size):
 
 
 def test_large_jobs_beat_less_often():
-    assert [beat_interval(size, 120) for size in (2, 400, 4000)] == [1, 1, 10]
+    assert [times.beat(size, 120) for size in (2, 400, 4000)] == [1, 1, 10]
 
 
 def test_a_snapshot_has_every_ranks_last_state(small):
@@ -120,9 +120,9 @@ def test_a_coordinator_that_was_frozen_does_not_repeat_the_other(small, reports_
     assert [now for now in (100, 160, 220) if reports_at(now, stalled(400 + now))] == [220]
 
 
-def kinds_over(bench, times):
+def kinds_over(bench, moments):
     kinds = []
-    for bench.now in times:
+    for bench.now in moments:
         bench.tick()
         ending = bench.coordinator.roster.snapshot().states[2].ending
         kinds.append(ending and ending.kind)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 from monitor.described import BACKWARD, BARRIER, ON_NCCL, READING, job, state
-from monitor.matrix import blamed, thorough_except
+from monitor.matrix import thorough_except
 
+from rankwise.errors import Cause
 from rankwise.monitor.diagnosis import Evidence, Obstacle, find_stalls
-from rankwise.monitor.records import Cause, Ending, Thread
+from rankwise.monitor.records import Ending, Thread
 from rankwise.monitor.report import describe_obstacle, describe_stalls
 
 SIZE = 4096
@@ -19,6 +20,11 @@ def report(operation, *others):
     snapshot = job(SIZE, operation, *others)
     stalls = find_stalls(snapshot, 120)
     return describe_stalls(stalls, snapshot).text if stalls else None
+
+
+def blamed(operation, *others):
+    snapshot = job(SIZE, operation, *others)
+    return set(describe_stalls(find_stalls(snapshot, 120), snapshot).ranks)
 
 
 def test_one_late_rank():
@@ -34,12 +40,12 @@ def test_a_node_that_is_cut_off():
 
 
 def test_a_short_silence_counts_only_if_nobody_else_is_late():
-    assert blamed(report(BARRIER, state(3), state(9, BARRIER, silent=2))) == {3}
-    assert blamed(report(BARRIER, state(9, BARRIER, silent=2))) == {9}
+    assert blamed(BARRIER, state(3), state(9, BARRIER, silent=2)) == {3}
+    assert blamed(BARRIER, state(9, BARRIER, silent=2)) == {9}
 
 
 def test_a_rank_that_only_waits_itself_is_not_blamed():
-    assert blamed(report(BARRIER, state(3, IN_A_PAIR), state(5))) == {5}
+    assert blamed(BARRIER, state(3, IN_A_PAIR), state(5)) == {5}
     text = report(replace(BARRIER, members=range(4)), state(3, IN_A_PAIR), state(5))
     assert "at train.py:88, through other ranks, for rank 5 (" in text
 
@@ -47,7 +53,7 @@ def test_a_rank_that_only_waits_itself_is_not_blamed():
 def test_ranks_that_wait_for_each_other_are_both_named():
     text = report(BARRIER, state(3, replace(IN_A_PAIR, seconds=120)))
     assert 'for rank 3 (gpu-0, pid 1003), which is in barrier("epoch") at' in text
-    assert blamed(text) == {3, 5}
+    assert blamed(BARRIER, state(3, replace(IN_A_PAIR, seconds=120))) == {3, 5}
 
 
 def test_the_stack_is_that_of_the_thread_that_makes_the_calls():
@@ -60,7 +66,7 @@ def test_the_stack_is_that_of_the_thread_that_makes_the_calls():
 def test_on_nccl_a_rank_in_the_same_line_but_a_step_behind_is_the_late_one():
     text = report(ON_NCCL, state(9, replace(ON_NCCL, number=50)))
     assert text.startswith("ranks 0-8, 10-4095 may have waited 120 s in a torch.distributed call at train.py:60 for ")
-    assert blamed(text) == {9}
+    assert blamed(ON_NCCL, state(9, replace(ON_NCCL, number=50))) == {9}
 
 
 def test_a_wait_on_purpose_is_one_line():
@@ -100,5 +106,5 @@ def test_the_first_cause_is_shown_and_not_its_echoes():
     raised = [state(rank, ending=Ending("raised", "MemoryError", READING)) for rank in range(100, SIZE)]
     cause = describe_obstacle(Obstacle(Evidence.PROOF, [echo, *raised, state(0, ending=Ending("vanished"))]))
     assert cause.text.splitlines()[0] == "ranks 100-4095 (gpu-12 and 499 more hosts) raised MemoryError at"
-    assert cause.ranks == list(range(100, SIZE))
+    assert cause.ranks == tuple(range(100, SIZE))
     assert describe_obstacle(Obstacle(Evidence.PROOF, [echo])) == echo.ending.cause

@@ -108,7 +108,7 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(job):
     2,
     """
     from rankwise import runtime, torch_internals
-    from rankwise.lifecycle import leaving
+    from rankwise.monitor import times
     break_gloo = torch_internals.break_gloo
 
     def break_and_hold_the_monitor(*arguments):
@@ -116,8 +116,8 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(job):
         until("looked")
         return is_broken
 
-    torch_internals.break_gloo = break_and_hold_the_monitor
-    leaving._LINGER = 100  # Rank 1 keeps its connections open.
+    patch(torch_internals, "break_gloo", break_and_hold_the_monitor)
+    patch(times, "LINGER", 100)  # Rank 1 keeps its connections open.
     if rw.init().rank == 0:
         try:
             dist.barrier()
@@ -164,7 +164,7 @@ def test_an_error_that_c_code_has_printed_in_the_main_module_is_not_the_ranks_en
 def test_torchrun_names_the_culprit(jobs):
     slow_exit = """
         import weakref, rankwise.lifecycle.exits
-        rankwise.lifecycle.exits._HEAD_START = 100  # On a busy machine, Python itself takes seconds to exit.
+        patch(rankwise.lifecycle.exits, "_HEAD_START", 100)  # On a busy machine, Python itself takes seconds to exit.
         weakref.finalize(sys, time.sleep, 3 * int(os.environ["RANK"]))
     """
     work = """

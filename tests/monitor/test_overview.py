@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 from monitor.described import BACKWARD, BARRIER, job, state
 
-from rankwise.monitor.records import Cause, Ending, LoaderWorker, Snapshot, Thread
+from rankwise.errors import Cause
+from rankwise.monitor.records import Ending, LoaderWorker, Snapshot, Thread
 from rankwise.monitor.status import folder
 from rankwise.monitor.status.folder import Entry
 from rankwise.monitor.status.overview import Job, summarize_job

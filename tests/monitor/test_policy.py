@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 from monitor.described import BACKWARD, BARRIER, BROADCAST, ON_NCCL, job, state
 
+from rankwise.errors import Cause
 from rankwise.monitor.policy import decide
-from rankwise.monitor.records import Cause, Ending
+from rankwise.monitor.records import Ending
 
 LEFT = state(2, ending=Ending("left"))
 RAISED = state(2, ending=Ending("raised", "MemoryError"))
@@ -63,12 +64,12 @@ def test_a_large_transfer_gets_time_to_finish():
 def test_nobody_is_named_while_a_lost_connection_is_being_checked():
     failed = replace(BARRIER, error="closed")
     assert decision_for_rank_0(job(3, failed, state(1, silent=1), LEFT, disconnected={1})) is None
-    assert decision_for_rank_0(job(3, failed, replace(VANISHED, rank=1), LEFT)).cause.ranks == [1]
+    assert decision_for_rank_0(job(3, failed, replace(VANISHED, rank=1), LEFT)).cause.ranks == (1,)
 
 
 def test_a_rank_that_did_its_part_is_not_named_in_place_of_one_that_did_not():
     failed = replace(BROADCAST, error="closed")
-    assert decision_for_rank_0(job(3, failed, replace(VANISHED, rank=1), RAISED)).cause.ranks == [2]
+    assert decision_for_rank_0(job(3, failed, replace(VANISHED, rank=1), RAISED)).cause.ranks == (2,)
 
 
 def test_a_timeout_explains_the_connections_that_it_closes():

@@ -1,9 +1,11 @@
 """A rank that slows the job down, on real processes. `make bench` has the long form, with the cost's accuracy."""
 
+import json
+
 import pytest
 import torch
 from monitor import slow_jobs
-from monitor.matrix import at, script, side_by_side, thorough
+from monitor.matrix import at, blamed, script, side_by_side, thorough
 from support.status import status
 
 pytestmark = pytest.mark.slow
@@ -32,10 +34,10 @@ started, job = side_by_side(start, at_once=2)
 def test_it_is_named_once_with_its_line(job, model, late, where):
     jobs, ranks = job
     ranks[0].wait_for("slows the job down", 180)
-    assert f"rank {late} (" in status(jobs).partition("was the slowest")[0].splitlines()[-1]
+    assert json.loads(status(jobs, "--json"))["balance"]["rank"] == late
     slow_jobs.finish(jobs, ranks)
-    ((rank, cost, line),) = slow_jobs.REPORT.findall("".join(rank.stderr for rank in ranks))
-    assert (int(rank), 10 <= int(cost) < 100) == (late, True)
+    ((cost, line),) = slow_jobs.REPORT.findall("".join(rank.stderr for rank in ranks))
+    assert (ranks[0].blamed(), 10 <= int(cost) < 100) == ([[late]], True)
     place = at(slow_jobs.SOURCE, "time.sleep(seconds)" if where == "backward" else f"# slow {where}")
     assert line == f"Its extra time goes to {place}.", ranks
 
@@ -48,7 +50,7 @@ def test_nobody_is_named(job, model, late, where):
     ranks[0].wait_for("step 150", 180)
     shown = status(jobs)
     slow_jobs.finish(jobs, ranks)
-    assert not any("slows the job" in rank.stderr for rank in ranks), ranks
+    assert not blamed(*ranks), ranks
     assert ("steps/s" in shown, "was the slowest" in shown) == (True, False), shown
     assert late == "nobody" or "the work is uneven" in shown
 

@@ -6,6 +6,7 @@ import resource
 import socket
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 from rankwise.monitor.connections import EventLoop, Link, accept_all
 from rankwise.monitor.coordinator import Coordinator
@@ -43,7 +44,7 @@ class Bench:
         self.address = listener.getsockname()
         self.loop.add(listener, lambda: accept_all(listener, roster.adopt))
         roster_reads = roster._on_line
-        roster._on_line = lambda link, line: (self._count(line), roster_reads(link, line))
+        mock.patch.object(roster, "_on_line", lambda link, line: (self._count(line), roster_reads(link, line))).start()
         self.ranks_port = socket.create_server(("127.0.0.1", 0))
         self._ranks_address = self.ranks_port.getsockname()
         self.heard, self._polls, self.links = {}, {}, {}

@@ -35,8 +35,9 @@ def test_a_script_needs_no_main_guard_and_keeps_its_own_classes(jobs):
     assert (process.stdout, process.stderr) == ("top level\nTrue 214\n", ""), process
 
 
-@pytest.mark.thorough  # A Jupyter kernel has no file either.
-@pytest.mark.parametrize("shell", ['"$0" -c "$1"', 'echo "$1" | "$0"'], ids=["-c", "stdin"])
+@pytest.mark.parametrize(
+    "shell", ['"$0" -c "$1"', pytest.param('echo "$1" | "$0"', marks=pytest.mark.thorough)], ids=["-c", "stdin"]
+)
 def test_a_program_needs_no_file(jobs, shell):
     program = "import rankwise as rw; print(rw.spawn(lambda: rw.all_reduce(20) + 1, nprocs=1))"
     process = jobs.command(["sh", "-c", shell, sys.executable, program]).wait()

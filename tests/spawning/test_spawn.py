@@ -61,7 +61,6 @@ def test_the_first_real_failure_is_raised_with_its_rank_and_traceback():
     assert repr(caught.value.__cause__) == "KeyError('no such batch')"
 
 
-@pytest.mark.thorough  # The plugin's test of a crash goes through the same supervisor.
 def test_a_killed_rank_is_named():
     def work():
         if rw.rank() == 1:

@@ -1,6 +1,7 @@
 """Real processes for tests: the `jobs` fixture starts them, and kills what is left."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import random
@@ -98,6 +99,12 @@ class Process:
     def stderr(self):
         # From Python 3.12, a script that calls os.fork is warned.
         return re.sub(r".*use of fork\(\) may lead.*\n.*\n", "", self._stderr.read_text(errors="replace"))
+
+    def blamed(self, *kinds):
+        """The ranks of each record of blame.py, in order. `kinds` may be "report" or "error"."""
+        file = self._stderr.with_suffix(".blame")
+        records = map(json.loads, file.read_text().split("\n")[:-1] if file.exists() else ())
+        return [ranks for kind, ranks in records if not kinds or kind in kinds]
 
     @property
     def returncode(self):

@@ -228,7 +228,6 @@ def test_without_fork_each_rank_is_a_new_pytest_with_the_same_options(run, pytes
 
 
 @pytest.mark.slow
-@pytest.mark.thorough  # `make test` itself runs marked tests under xdist.
 def test_it_works_under_xdist(pytester):
     pytester.makepyfile(f"{HEADER}@pytest.mark.ranks(1, 2)\ndef test_it(): assert rw.all_reduce(1) + rw.rank() < 3")
     result = pytester.runpytest_subprocess("-n1")

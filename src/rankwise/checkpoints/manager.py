@@ -32,6 +32,7 @@ from rankwise.data.seeded import keeping_streams
 from rankwise.errors import PeerError
 from rankwise.log import notify
 from rankwise.messages import summarize
+from rankwise.monitor.stacks import labelled
 from rankwise.paths import path_to_write, scratch_folder
 from rankwise.timeouts import Duration, to_seconds
 from rankwise.wrappers import unwrap
@@ -233,6 +234,7 @@ class Checkpoints:
                 f"The loop counts batches, and is at step {loop.step}, not {step}. Call save() with no step."
             )
 
+    @labelled("checkpoint")
     def _save(self, step: int, score: Score | None) -> None:
         phases, checks_off = self._begin(f"Checkpoints.save({step})")
         self._take_over_from_earlier_use(step)
@@ -252,6 +254,7 @@ class Checkpoints:
             self._copies.release()
             self.wait()
 
+    @labelled("checkpoint")
     def wait(self) -> None:
         """Wait until the last `save` is on disk. Every rank must call this.
 
@@ -265,6 +268,7 @@ class Checkpoints:
             write, self._write = self._write, None
             write.result()
 
+    @labelled("checkpoint")
     def restore(self, step: int | None = None) -> int:
         """Load a checkpoint in place, with the random states. Every rank must call this. It needs no write access.
 
@@ -308,12 +312,14 @@ class Checkpoints:
             self._unjudged = outcome.step or 0, complete.begin()
         return outcome.step or 0
 
+    @labelled("checkpoint")
     def _whole_steps(self) -> list[folders.StepFolder]:
         runtime.current().saves.finish_writing()
         path = self._directory.path
         found = folders.history(folders.scan(path))
         return [each for each in found if each.step not in self._damaged and folders.looks_whole(path, each)]
 
+    @labelled("checkpoint")
     def _begin(self, name: str) -> tuple[Phases, frozenset[str]]:
         """Returns the checks that any rank allows. A rank that does not come is reported in the usual time."""
         if self._loop:

@@ -31,6 +31,7 @@ from rankwise.comm.call import Call
 from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError, RankwiseWarning
 from rankwise.messages import summarize
+from rankwise.monitor.stacks import labelled
 from rankwise.monitor.threads import call_site
 from rankwise.paths import local_path, path_to_read, path_to_write
 from rankwise.timeouts import FOREVER
@@ -50,6 +51,7 @@ class _Exchanged(NamedTuple):
     refusal: Refusal | None
 
 
+@labelled("checkpoint")
 def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
     """Write the main rank's `state`, and every rank's random state, to one file. Every rank must call this.
 
@@ -113,6 +115,7 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         )
 
 
+@labelled("checkpoint")
 def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True, weights_only: bool = True) -> Any:
     """Read a checkpoint on the main rank, and send it to the others. Every rank must call this.
 

@@ -10,7 +10,7 @@ import hashlib
 import operator
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
 from typing import Any
 
@@ -23,8 +23,6 @@ from rankwise.messages import summarize
 
 _BY_REPR = (str, bytes, bytearray, int, float, complex, types.NoneType, range, PurePath, torch.dtype)
 _BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_NUMBERS = re.compile(r"((?:torch\.\w+|bool|u?int\d+|float\d+|complex\d+) \[[\d, ]*\]) \(digest \w+\)")
-
 _BYTES_IN_A_PIECE = 16 << 20
 _ROWS_AT_ONCE = 256  # They are read twice, and the second time from the cache.
 _WORDS_IN_A_ROW = 1023  # Odd, or a change to the top bit of every word would cancel out.
@@ -115,12 +113,6 @@ def fingerprints(value: object, blocks: dict[str, buffers.Block] | None = None) 
         if blocks is not None and isinstance(part, torch.Tensor | np.ndarray | np.generic):
             blocks[name] = part if isinstance(part, torch.Tensor) else np.asarray(part)
     return found
-
-
-def differ_only_in_values(texts: Iterable[str]) -> bool:
-    """Whether they are all of tensors or arrays of numbers, with one dtype and shape."""
-    layouts = {match and match[1] for match in map(_NUMBERS.fullmatch, texts)}
-    return len(layouts) == 1 and None not in layouts
 
 
 def _walk(value: Any, path: Path, owners: tuple[int, ...]) -> Iterator[tuple[Path, str, Any]]:

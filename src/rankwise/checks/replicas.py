@@ -119,7 +119,7 @@ def compare(
     for scope, values in differing if tolerance < math.inf else ():
         own = blocks[scope] if call.rank in values else {}
         own_texts = (
-            dict(zip(own, zip(map(_layout, own.values()), checksums([*own.values()]), strict=True), strict=True))
+            dict(zip(own, zip(map(same.layout_of, own.values()), checksums([*own.values()]), strict=True), strict=True))
             or None
         )
         reference = same.reference_among(values)
@@ -136,12 +136,8 @@ def compare(
 def _digests(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, str]:
     """One of the layout alone, and one with the values."""
     names = sorted(tensors)
-    layout = short_hash([(name, _layout(tensors[name])) for name in names])
+    layout = short_hash([(name, same.layout_of(tensors[name])) for name in names])
     return layout, layout.hex() + checksum([tensors[name] for name in names])
-
-
-def _layout(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
 
 
 def _differing_names(call: Call, reference: int, own: Mapping[str, tuple[str, str]] | None) -> list[str]:

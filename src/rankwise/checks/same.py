@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rankwise.checks.digests import can_compute_in, differ_only_in_values, fingerprints, pieces
+from rankwise.checks.digests import can_compute_in, fingerprints, pieces
 from rankwise.collectives import accelerator, payloads
 from rankwise.collectives.buffers import Block, as_bytes, dense
 from rankwise.collectives.groups import Group, run, uncompiled
@@ -54,7 +54,9 @@ def assert_same(value: object, *, group: Group | None = None) -> None:
     run("assert_same", group, compare)
 
 
-def require_same_texts(call: Call, own: Mapping[str, str], advice: str, blocks: Mapping[str, Block] = {}) -> None:
+def require_same_texts(
+    call: Call, own: Mapping[str, str], advice: str, blocks: Mapping[str, Block] | None = None
+) -> None:
     """Name the first path whose text differs between the ranks. If none does, it takes one small header.
 
     If that path is among `blocks`, the error gives the largest difference.
@@ -66,10 +68,21 @@ def require_same_texts(call: Call, own: Mapping[str, str], advice: str, blocks: 
     for path in (path for version in versions for path in version):
         passed = {variant: version.get(path, "missing") for variant, version in enumerate(versions)}
         if len(set(passed.values())) > 1:
-            if blocks and differ_only_in_values(passed.values()):
+            if blocks is not None and _have_one_layout(call, blocks.get(path)):
                 by_rank = {rank: passed[variant] for rank, variant in enumerate(replies.variants)}
                 passed = by_variant(call, measure(call, by_rank, blocks[path]))
             raise DisagreementError(f"{path} differs", passed, advice)
+
+
+def _have_one_layout(call: Call, own: Block | None) -> bool:
+    """Whether all ranks have numbers of one dtype and shape. Every rank must call this."""
+    has_numbers = isinstance(own, torch.Tensor) or (own is not None and own.dtype.kind in "biufc")
+    layouts = call.agree(layout_of(own).encode() if own is not None and has_numbers else b"").forms
+    return len(layouts) == 1 and bool(layouts[0])
+
+
+def layout_of(block: Block) -> str:
+    return f"{block.dtype} {list(block.shape)}"
 
 
 def measure(call: Call, digests: Mapping[int, str], own: Block | None) -> dict[int, str]:

@@ -68,11 +68,10 @@ def _placement_of_node() -> Placement:
     for name in inherited:
         os.environ.pop(name, None)
     placement = launcher_placement()
-    if placement.notice:
-        notice = placement.notice.replace("python ...", "rankwise run ...")
-        if placement.launcher != "none" or env.text("SLURM_JOB_NUM_NODES") != "1":  # It can fill one node by itself.
-            alone.refuse_if_wasteful(placement, notice, os.environ)
-            notify(notice)
+    can_fill_its_job = placement.launcher == "none" and env.text("SLURM_JOB_NUM_NODES") == "1"
+    if placement.notice and not can_fill_its_job:
+        alone.refuse_if_wasteful(placement, placement.notice, os.environ)
+        notify(placement.notice)
     return placement
 
 

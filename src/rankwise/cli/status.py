@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.errors import RankwiseError
-from rankwise.launchers.variables import Variables
 from rankwise.messages import duration, printable, table
-from rankwise.monitor.coordinator import poll_seconds
+from rankwise.monitor import times
 from rankwise.monitor.status import folder, text
 from rankwise.monitor.status.folder import Entry
 from rankwise.timeouts import Deadline
 
-_SECONDS_TO_ANSWER = 2.75  # On top of the poll's own.
 _MOST_SECONDS_OVERDUE = 30.0  # A job whose next write is later than this is not asked.
 _MOST_LISTED = 20
 
@@ -64,7 +62,7 @@ class Answer(NamedTuple):
 
 def show_status(name: str | None, *, as_json: bool) -> int:
     """Print the job with this id, or a list if it is not clear which job is meant. Returns the exit code."""
-    root = folder.status_folder(Variables(os.environ).text("RANKWISE_STATUS_DIR"))
+    root = folder.status_folder()
     records = _matching(_read_all(root), name, root)
     now = folder.server_time(root)
     records.sort(key=lambda record: record.state(now) != "running")
@@ -153,7 +151,7 @@ def _ask(record: Record, now: float) -> Answer:
 def _wait_for_answer(before: Record, now: float) -> Answer:
     """An answer to someone else's request is as good."""
     answered = {"", *(entry.request for entry in before.entries)}
-    record, deadline = before, Deadline(poll_seconds(before.best.overview.job.size) + _SECONDS_TO_ANSWER)
+    record, deadline = before, Deadline(times.status_answer(before.best.overview.job.size))
     while any(entry.interval for entry in record.entries) and deadline.left > 0:
         time.sleep(0.02)
         record = newer if (newer := _read(before.path)).entries else record

@@ -152,7 +152,7 @@ def rebuild(node: Branch | int, results: Sequence[Any], like: Any) -> Any:
 
 def require_same(path: Path, what: str, passed: Mapping[int, str], advice: str) -> None:
     if len(set(passed.values())) > 1:
-        raise DisagreementError(f"{name_path(path)} has different {what}", passed, advice)
+        raise DisagreementError(f"{name_path(path)} has different {what}", passed, advice, kind=what)
 
 
 def name_path(path: Path, root: str = "value") -> str:

@@ -16,10 +16,9 @@ from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
 from rankwise.comm.peers import LostPeerError, Peers
 from rankwise.comm.transport import Transport
-from rankwise.errors import PeerError, RankwiseError
+from rankwise.errors import Cause, PeerError, RankwiseError
 from rankwise.messages import summarize
 from rankwise.monitor.activity import Activity
-from rankwise.monitor.records import Cause
 from rankwise.monitor.threads import call_site
 from rankwise.timeouts import FOREVER, in_background
 
@@ -130,7 +129,7 @@ class Communicator:
         if not self.is_in_step:  # A second signal has cut short the handling of the first.
             self._fail(self._own_failure("was interrupted in an earlier call"))
         if cause := self.failure:
-            raise PeerError(f"{call.name} cannot run, as the job has failed: {cause.text}", cause.ranks)
+            raise cause.as_error(f"{call.name} cannot run, as the job has failed: ")
         if self._refused_calls:
             call.notes = ((headers.REFUSED_CALLS, self._refused_calls),)
         try:
@@ -187,7 +186,7 @@ class Communicator:
             cause = self.monitor.explain(replace(operation, site=site, seconds=seconds or 0, error=error))
         cause = self._fail(cause or self._guess_cause(peer))
         what = "cannot finish" if seconds is None else "timed out"
-        return PeerError(f"{call.name} at {site} {what}: {cause.text}", cause.ranks)
+        return cause.as_error(f"{call.name} at {site} {what}: ")
 
     def _guess_cause(self, peer: int | None) -> Cause:
         seconds = self.timed_out_after
@@ -196,7 +195,7 @@ class Communicator:
             return Cause(f"a member of the group {what}.")
         is_only_other_rank = self.members == range(2)  # A subgroup's members are a list.
         hint = "" if is_only_other_rank else "; it may have been waiting for another rank"
-        return Cause(f"rank {self.members[peer]} {what}{hint}.", [self.members[peer]])
+        return Cause(f"rank {self.members[peer]} {what}{hint}.", [self.members[peer]], not is_only_other_rank)
 
     def _own_failure(self, what: str) -> Cause:
         rank = self.members[self.peers.rank]

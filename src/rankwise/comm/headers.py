@@ -28,8 +28,8 @@ NCCL_CALLS = "nccl"
 class DisagreementError(Exception):
     """Raised alike by every rank, from the same headers. `passed` says what each variant has."""
 
-    def __init__(self, what: str | None, passed: Mapping[int, str], advice: str) -> None:
-        self.what, self.passed, self.advice = what, passed, advice
+    def __init__(self, what: str | None, passed: Mapping[int, str], advice: str, kind: str = "") -> None:
+        self.what, self.passed, self.advice, self.kind = what, passed, advice, kind
 
 
 class Replies(NamedTuple):
@@ -99,4 +99,6 @@ def mismatch_error(
     lines = [lead, rank_table(rows, hosts), disagreement.advice]
     if handling := [(rank, f"handling {place.error}") for rank, place in places.items() if place.error]:
         lines += ["An earlier exception may be the cause:", rank_table(handling, hosts)]
-    return MismatchError("\n".join(lines))
+    error = MismatchError("\n".join(lines))
+    error.kind = disagreement.kind
+    return error

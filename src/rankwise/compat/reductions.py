@@ -157,7 +157,7 @@ def _reduce_promoting(values: dict[str, Any], average: bool) -> dict[str, torch.
     try:
         return reduce(values)
     except rw.MismatchError as error:  # All ranks get it. Asking for the dtypes first would slow every call.
-        if "different dtypes" not in str(error):
+        if error.kind != "dtypes":
             raise
     dtypes = {key: value.dtype for key, value in values.items() if isinstance(value, torch.Tensor)}
     by_rank = rw.all_gather_object(dtypes)

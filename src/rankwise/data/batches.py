@@ -45,7 +45,7 @@ def concat_batches(batches: Iterable[Any], *, dim: int = 0, pad: Any = None) -> 
     except DisagreementError as error:
         firsts = {spec: specs.index(spec) for spec, variant in variants.items() if variant in error.passed}
         shown = table([(f"batch {first}", error.passed[variants[spec]]) for spec, first in firsts.items()])
-        fix = f"\n{error.advice}" if str(error.what).endswith("shapes") else ""  # The others speak of ranks.
+        fix = f"\n{error.advice}" if error.kind == "shapes" else ""  # The others speak of ranks.
         raise ValueError(f"The batches cannot be joined: {error.what}.\n{shown}{fix}") from error.__context__
     by_output = rows.by_output(plan, [variants[spec] for spec in specs], leaves, absent=None)
     results = [

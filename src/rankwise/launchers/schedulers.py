@@ -56,6 +56,6 @@ def unused_allocation(env: Variables) -> str | None:
     if scheduler_job(env) and len(hosts := scheduler_hosts(env)) > 1:
         return (
             f"this job has {len(hosts)} hosts, but no launcher started this process, so it runs alone. "
-            "To use them, start it with `mpiexec python ...`."
+            "To use them, put `mpiexec` before the command."
         )
     return None

@@ -89,6 +89,6 @@ def unused_allocation(env: Variables) -> str | None:
         if env.text(name) not in (None, "1"):
             return (
                 f"this Slurm allocation has {name}={env.text(name)}, but this process is not one of srun's "
-                "tasks, so it runs alone. To use the allocation, start it with `srun python ...`."
+                "tasks, so it runs alone. To use the allocation, put `srun` before the command."
             )
     return None

@@ -13,10 +13,12 @@ from rankwise.launchers.leftovers import notice_before_meeting
 from rankwise.lifecycle import adoption, joining
 from rankwise.lifecycle.options import Options, read_options
 from rankwise.log import notify
+from rankwise.monitor.stacks import labelled
 from rankwise.timeouts import Duration
 from rankwise.world import World
 
 
+@labelled("joining or leaving")
 def init(
     *,
     seed: int | None = None,

@@ -10,11 +10,10 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from rankwise.errors import LaunchError, PeerError
+from rankwise.errors import Cause, LaunchError
 from rankwise.lifecycle.options import Options
 from rankwise.log import notify
 from rankwise.messages import NCCL_ADVICE, summarize
-from rankwise.monitor.records import Cause
 from rankwise.rendezvous import devices
 from rankwise.runtime import Runtime
 from rankwise.timeouts import NOTICE_AFTER, Deadline, Result, within
@@ -61,7 +60,7 @@ def wait_for(joined: Runtime, what: str, call: Callable[[], Result], limit: floa
     def look() -> None:
         nonlocal owes_notice
         if joined.monitor and (cause := joined.monitor.obstacle):
-            raise PeerError(f"The wait for {subject} cannot finish: {cause.text}", cause.ranks)
+            raise cause.as_error(f"The wait for {subject} cannot finish: ")
         if clock.elapsed >= usual and owes_notice:
             owes_notice = False
             notify(f"after {usual:.0f} s, still waiting for {subject}. {_advice(world)}")

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 
 from rankwise import runtime, torch_internals
-from rankwise.errors import PeerError
-from rankwise.monitor.records import Cause
+from rankwise.errors import Cause, PeerError
 from rankwise.monitor.threads import uncaught_exception
 from rankwise.runtime import Runtime
 
@@ -99,7 +98,7 @@ def with_its_cause(error: BaseException) -> BaseException:
     cause = _cause_of(error)
     if cause is None:
         return error
-    clearer = PeerError(cause.text, cause.ranks).with_traceback(error.__traceback__)
+    clearer = cause.as_error().with_traceback(error.__traceback__)
     clearer.__context__ = error.__context__
     return clearer
 

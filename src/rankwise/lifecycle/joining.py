@@ -87,7 +87,7 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     # The monitor comes before the device and the default group, which is where nccl fails or hangs.
     threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
     is_interactive = world.size == 1 and hasattr(sys, "ps1")
-    settings = Settings(options.keeps_status, options.status_folder, is_interactive, world.device.index is not None)
+    settings = Settings(options.status_folder, is_interactive, world.device.index is not None)
     new.monitor = start_monitor(meeting, world.rank, world.size, threshold, new.activity, settings)
     communicators.report_to(new.monitor)
 

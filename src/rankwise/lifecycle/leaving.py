@@ -10,26 +10,25 @@ from types import TracebackType
 import torch.distributed as dist
 
 from rankwise import runtime, torch_internals
-from rankwise.errors import PeerError, RankwiseError
+from rankwise.errors import Cause, PeerError, RankwiseError
 from rankwise.lifecycle import accelerators, exits
 from rankwise.lifecycle.exit_line import Exit
 from rankwise.log import notify
 from rankwise.messages import printable, summarize
 from rankwise.monitor import stacks
-from rankwise.monitor.records import Cause, Ending, HasLeft
+from rankwise.monitor.records import Ending, HasLeft
+from rankwise.monitor.stacks import labelled
 from rankwise.runtime import Runtime
 from rankwise.timeouts import wait_for_abandoned_calls, within
 from rankwise.world import World
 
-# Closing a gloo connection drops what is still unsent, and rank 0 takes the store with it.
-# So a rank that is done stays this long for the others.
-_LINGER = 3.0
 _SECONDS_TO_TEAR_DOWN = 10.0
 _SECONDS_FOR_LAST_SENDS = 60.0
 _SECONDS_AFTER_A_FAILURE = 1.0
 _SECONDS_FOR_ABORTED_WORK = 3.0
 
 
+@labelled("joining or leaving")
 def leave(
     old: Runtime, kind: object, error: BaseException | None, trace: TracebackType | None, *, owns_groups: bool
 ) -> None:
@@ -51,7 +50,7 @@ def leave(
 
     if old.monitor:
         has_left: HasLeft = "everything" if owns_groups or old.is_exiting else "rankwise"
-        old.monitor.stop(_ending(old, error, cause, has_left, departure), linger=0 if in_trouble else _LINGER)
+        old.monitor.stop(_ending(old, error, cause, has_left, departure), lingers=not in_trouble)
     old.communicators.close()
 
     if has_devices:
@@ -79,11 +78,10 @@ def _seconds_for_queued_work(old: Runtime, ends_well: bool) -> float:
 
 def _tell_of_aborted_work(why: Cause, *, can_raise: bool) -> None:
     """An aborted call leaves garbage in its output, with no error."""
-    text = f"this rank's queued work on the GPU was aborted, so its last results are wrong: {why.text}"
-    if not can_raise:
-        notify(text)
-        return
-    raise PeerError(text, why.ranks) if why.ranks else RankwiseError(text)
+    lead = "this rank's queued work on the GPU was aborted, so its last results are wrong: "
+    if can_raise:
+        raise why.as_error(lead) if why.ranks else RankwiseError(f"{lead}{why}")
+    notify(f"{lead}{why}", why.ranks)
 
 
 def _failure_behind(error: BaseException | None) -> BaseException | None:
@@ -97,12 +95,11 @@ def _cause_elsewhere(old: Runtime, error: BaseException | None) -> Cause | None:
     if error is None:
         return old.activity.fresh_failure
     if isinstance(error, PeerError):
-        known = (cause for cause in old.activity.failures.copy().values() if str(error).endswith(cause.text))
-        return next(known, None) or Cause(str(error), error.ranks)
+        return error.cause
     if old.monitor and torch_internals.is_connection_error(error):
         cause = old.monitor.explain_torch_error(error)
         if cause and old.monitor.is_news(cause):
-            notify(cause.text)  # torch's own error, which names nobody, is the one that goes on.
+            notify(str(cause), cause.ranks)  # torch's own error, which names nobody, is the one that goes on.
         return cause
     return None
 

@@ -1,13 +1,14 @@
 """The options of `init`: an argument beats RANKWISE_<OPTION>, which beats the default."""
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from rankwise import allowed
 from rankwise.launchers.variables import SWITCH, Variables
-from rankwise.paths import local_path
+from rankwise.monitor.status.folder import status_folder
 from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Duration, to_seconds
 
 SHARE_GPU = "RANKWISE_SHARE_GPU"
@@ -19,8 +20,8 @@ class Options(NamedTuple):
     device: torch.device | None
     backend: str | None
     shares_gpu: bool
-    keeps_status: bool
-    status_folder: str | None
+    status_folder: Path | None
+    """None if the job keeps no status."""
     timeout: float
     startup_timeout: float
     stall_warning: float
@@ -36,8 +37,7 @@ def read_options(device: torch.device | str | None, backend: str | None, **durat
         env.parse("RANKWISE_DEVICE", _device) if device is None else _device(device),
         (backend or env.text("RANKWISE_BACKEND") or "").replace(" ", "").lower() or None,
         bool(env.parse(SHARE_GPU, _switch)),
-        env.parse("RANKWISE_STATUS", _switch) is not False,
-        env.parse("RANKWISE_STATUS_DIR", lambda text: os.path.abspath(local_path(text))),
+        None if env.parse("RANKWISE_STATUS", _switch) is False else status_folder().absolute(),
         **{name: _duration(name, durations.get(name), env) for name in _DEFAULTS},
     )
 

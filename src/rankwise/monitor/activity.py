@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from rankwise.monitor.records import Cause, Operation
+    from rankwise.errors import Cause
+    from rankwise.monitor.records import Operation
     from rankwise.monitor.timing.timer import StepTimer
 
 

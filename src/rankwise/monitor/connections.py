@@ -13,15 +13,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rankwise.monitor import times
 from rankwise.monitor.records import encode
 from rankwise.timeouts import RunningClock
 
 Address = tuple[str, int]
 
-REFUSED_SECONDS = 3.0
-"""How long a port must refuse connections before its process counts as ended. A firewall's resets look the same."""
-_SECONDS_BETWEEN_ATTEMPTS = 0.2
-_SECONDS_TO_CONNECT = 2.0
 _LONGEST_LINE = 1 << 22
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have made that signal fatal.
 
@@ -154,7 +151,7 @@ class Reconnector:
         if self._attempt:
             self._finish(errno.ETIMEDOUT)
             return
-        self._next_attempt = self._loop.now + _SECONDS_TO_CONNECT
+        self._next_attempt = self._loop.now + times.ATTEMPT
         host, _ = self._address
         try:
             self._attempt = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -178,7 +175,7 @@ class Reconnector:
     def _finish(self, code: int) -> None:
         attempt, now = self._attempt, self._loop.now
         assert attempt is not None
-        self._next_attempt = now + _SECONDS_BETWEEN_ATTEMPTS
+        self._next_attempt = now + times.BETWEEN_ATTEMPTS
         if code == 0 and attempt.getsockname()[:2] == self._address:  # TCP lets a socket connect to itself.
             code = errno.ECONNREFUSED
         if code != errno.ECONNREFUSED:

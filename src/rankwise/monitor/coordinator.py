@@ -8,18 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rankwise.monitor import policy
+from rankwise.monitor import policy, times
 from rankwise.monitor.connections import EventLoop
 from rankwise.monitor.records import Operation, RankState, Snapshot
 from rankwise.monitor.roster import Roster
 from rankwise.timeouts import notify_in_time
-
-_SECONDS_TO_CONFIRM_A_RECOVERY = 1.0  # A wait also ends when its call fails, which the rank says a moment later.
-
-
-def poll_seconds(size: int) -> float:
-    """How long the ranks have to answer."""
-    return 1.0 + size / 4000
 
 
 @dataclass
@@ -94,7 +87,7 @@ class Coordinator:
             self._review_waits()
         if self._wants_poll and not self._poll:
             self._start_poll()
-        if self._recovery and now >= self._recovery.seen_at + _SECONDS_TO_CONFIRM_A_RECOVERY:
+        if self._recovery and now >= self._recovery.seen_at + times.RECOVERY:
             self._report_recovery()
 
     def close(self, final_state: RankState) -> bool:
@@ -162,7 +155,7 @@ class Coordinator:
         self.roster.tell(asked, {"poll": self._polls, "alert": self._is_alert})
 
     def _continue_poll(self, poll: _Poll) -> None:
-        share_of_time = (self._loop.now - poll.started) / poll_seconds(self._size)
+        share_of_time = (self._loop.now - poll.started) / times.poll(self._size)
         if share_of_time >= 1 or not poll.unanswered & self.roster.links.keys():
             self._poll, self._needs_poll = None, False
             snapshot = self.roster.snapshot(poll.answers)
@@ -185,10 +178,10 @@ class Coordinator:
         if not self.should_report(snapshot):
             self._history = replace(self._history, quiet_until=self._loop.now + self._threshold / 2)
             return
-        text, self._history = policy.stall_report(snapshot, self._loop.now, self._threshold, self._history)
-        if text:
+        cause, self._history = policy.stall_report(snapshot, self._loop.now, self._threshold, self._history)
+        if cause:
             self._report_recovery()
-            notify_in_time(text)
+            notify_in_time(str(cause), cause.ranks)
 
     def _note_recovery(self, state: RankState) -> None:
         history = self._history

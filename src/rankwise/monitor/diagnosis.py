@@ -4,7 +4,8 @@ import enum
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rankwise.monitor.records import Cause, Operation, RankState, Snapshot, Thread
+from rankwise.errors import Cause
+from rankwise.monitor.records import Operation, RankState, Snapshot, Thread
 
 
 class Wait(NamedTuple):

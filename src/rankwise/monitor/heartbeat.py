@@ -6,12 +6,9 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rankwise.monitor import stack_dump
-from rankwise.monitor.connections import REFUSED_SECONDS, EventLoop, Link, Reconnector
+from rankwise.monitor import stack_dump, times
+from rankwise.monitor.connections import EventLoop, Link, Reconnector
 from rankwise.monitor.records import Ending, RankState, decode_state
-
-_BEATS_PER_SECOND = 400  # The most that a coordinator hears. In larger jobs, each rank beats less often.
-_SECONDS_TO_GIVE_UP = 60.0  # Of refusals. Another program may get the port, and should not hear from us.
 
 
 class Contact(NamedTuple):
@@ -23,10 +20,6 @@ class Contact(NamedTuple):
     address: str
     port: int
     token: str
-
-
-def beat_interval(size: int, threshold: float) -> float:
-    return max(min(1.0, threshold / 4), size / _BEATS_PER_SECOND)
 
 
 class Heartbeat:
@@ -65,7 +58,7 @@ class Heartbeat:
         """None unless the coordinator's rank has ended."""
         if self._final_state:
             return self._final_state
-        is_refused = self._reconnector is not None and self._reconnector.refused_for >= REFUSED_SECONDS
+        is_refused = self._reconnector is not None and self._reconnector.refused_for >= times.REFUSED
         if not (is_refused or self._has_given_up):
             return None
         return RankState(self.coordinator.rank, self.coordinator.host, self.coordinator.pid, ending=Ending("vanished"))
@@ -85,7 +78,7 @@ class Heartbeat:
     def tick(self) -> None:
         if self._link:
             self._link.flush()
-        elif self._reconnector and self._reconnector.refused_for >= _SECONDS_TO_GIVE_UP:
+        elif self._reconnector and self._reconnector.refused_for >= times.GIVE_UP:
             self._reconnector.cancel()
             self._reconnector, self._has_given_up = None, True
         elif self._reconnector:

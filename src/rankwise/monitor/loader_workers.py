@@ -13,13 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rankwise import torch_internals
-from rankwise.monitor import stacks, threads
+from rankwise.monitor import stacks, threads, times
 from rankwise.monitor.connections import NO_SIGPIPE
 from rankwise.monitor.records import LoaderWorker
 from rankwise.timeouts import ServiceThread
 
-_SECONDS_BETWEEN_STACKS = 1.0
-_SECONDS_TO_FORGET = 3.0
 _MOST_WORKERS = 4
 
 
@@ -42,7 +40,7 @@ class WorkerStacks:
             while True:
                 pid, stack = json.loads(self._receiver.recv(1 << 16))
                 self._heard[pid] = _Heard(now, stack)
-        self._heard = {pid: heard for pid, heard in self._heard.items() if now - heard.time < _SECONDS_TO_FORGET}
+        self._heard = {pid: heard for pid, heard in self._heard.items() if now - heard.time < 3 * times.WORKER_STACK}
 
     def describe(self, workers: Sequence[tuple[int, int]]) -> list[LoaderWorker]:
         """Of these ids and pids, the first, whose batch is awaited, and the others that are loading."""
@@ -65,7 +63,7 @@ def send_stacks(sender: socket.socket) -> None:
 
     def run() -> None:
         while True:
-            time.sleep(_SECONDS_BETWEEN_STACKS)
+            time.sleep(times.WORKER_STACK)
             if frames := torch_internals.frames_of_loading(threads.frames_of_main_thread()):
                 with contextlib.suppress(OSError):  # The rank may have left the job.
                     message = json.dumps([os.getpid(), stacks.condense(frames)]).encode()

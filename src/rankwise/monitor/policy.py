@@ -8,16 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rankwise.monitor import diagnosis, report
+from rankwise.errors import Cause
+from rankwise.monitor import diagnosis, report, times
 from rankwise.monitor.diagnosis import Evidence, Obstacle
-from rankwise.monitor.records import Cause, Operation, RankState, Snapshot
+from rankwise.monitor.records import Operation, RankState, Snapshot
 
-SETTLE_SECONDS = 0.5
-"""A call younger than this may yet finish on data that is already under way."""
-_SECONDS_TO_SUSPECT = 2.0
-_SECONDS_TO_DRAIN = 1.0
 _SLOWEST_ELEMENTS_PER_SECOND = 5e6
-_LONGEST_PAUSE = 1800.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ def concerns(operation: Operation, troubled: Collection[int]) -> bool:
     if operation.error:
         return True
     members = troubled if operation.members is None else operation.members
-    return operation.seconds >= SETTLE_SECONDS and any(rank in troubled for rank in members)
+    return operation.seconds >= times.SETTLE and any(rank in troubled for rank in members)
 
 
 def decide(snapshot: Snapshot, threshold: float) -> list[tuple[int, Operation, Decision]]:
@@ -74,7 +70,7 @@ def decide(snapshot: Snapshot, threshold: float) -> list[tuple[int, Operation, D
     return decisions
 
 
-def stall_report(snapshot: Snapshot, now: float, threshold: float, history: History) -> tuple[str | None, History]:
+def stall_report(snapshot: Snapshot, now: float, threshold: float, history: History) -> tuple[Cause | None, History]:
     """A report, if one is due: after `threshold` seconds, and each time that the wait has doubled.
 
     A rank in the debugger is reported once.
@@ -93,8 +89,8 @@ def stall_report(snapshot: Snapshot, now: float, threshold: float, history: Hist
         return None, replace(history, unexplained=waits)
     late = [snapshot.states.get(rank) for rank in stalls[0].late]
     is_debugged = bool(late) and all(state and state.is_in_debugger for state in late)
-    return report.describe_stalls(stalls, snapshot).text, History(
-        quiet_until=math.inf if is_debugged else now + min(longest.seconds, _LONGEST_PAUSE),
+    return report.describe_stalls(stalls, snapshot), History(
+        quiet_until=math.inf if is_debugged else now + min(longest.seconds, times.LONGEST_PAUSE),
         waits=waits,
         stalled_since=None if longest.is_patient else now - longest.seconds,
         unexplained=history.unexplained,
@@ -102,7 +98,7 @@ def stall_report(snapshot: Snapshot, now: float, threshold: float, history: Hist
 
 
 def _may_need_decision(operation: Operation) -> bool:
-    return bool(operation.error) or operation.seconds >= SETTLE_SECONDS
+    return bool(operation.error) or operation.seconds >= times.SETTLE
 
 
 def _act(operation: Operation, snapshot: Snapshot) -> Decision | None:
@@ -121,9 +117,9 @@ def _act(operation: Operation, snapshot: Snapshot) -> Decision | None:
     if operation.can_be_interrupted:
         # The member may have done its part. If it has not, gloo raises by itself, unless a child of the member keeps
         # its sockets open. So only such a connection is broken, once the rest of the transfer has had its time.
-        delay = _SECONDS_TO_DRAIN + operation.elements / _SLOWEST_ELEMENTS_PER_SECOND
+        delay = times.DRAIN + operation.elements / _SLOWEST_ELEMENTS_PER_SECOND
         return Decision("interrupt", cause, peers=[state.rank for state in obstacle.members], delay=delay)
-    if operation.seconds >= _SECONDS_TO_SUSPECT:
+    if operation.seconds >= times.SUSPECT:
         return Decision("announce", cause, is_sure=False)
     return None
 

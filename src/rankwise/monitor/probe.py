@@ -13,7 +13,7 @@ from dataclasses import replace
 import psutil
 
 from rankwise.messages import summarize
-from rankwise.monitor import stacks, threads
+from rankwise.monitor import stacks, threads, times
 from rankwise.monitor.activity import Activity
 from rankwise.monitor.loader_workers import WorkerStacks
 from rankwise.monitor.records import Ending, LoaderWorker, Operation, RankState
@@ -22,8 +22,6 @@ from rankwise.monitor.torch_calls import Moment, TorchCalls
 from rankwise.monitor.torch_groups import GroupFacts, TorchGroups
 
 _MOST_THREADS = 16
-_SECONDS_BETWEEN_MEMORY_READINGS = 10.0
-_SECONDS_TO_EXIT = 2.0  # A program that has raised is usually gone by then, and says so itself.
 
 
 class Probe:
@@ -113,7 +111,7 @@ class Probe:
 
     def _memory_in_use(self, now: float) -> int:
         if now >= self._memory_is_due:
-            self._memory_is_due = now + _SECONDS_BETWEEN_MEMORY_READINGS
+            self._memory_is_due = now + times.MEMORY_READING
             with contextlib.suppress(psutil.Error, OSError):
                 self._host_memory = psutil.Process().memory_info().rss
         return self._host_memory
@@ -121,6 +119,6 @@ class Probe:
     def _slow_exit(self) -> Ending | None:
         """If the program has raised, and its threads or `atexit` handlers keep the process alive."""
         error = threads.uncaught_exception()
-        if error is None or self._stopwatch.now - self._stopwatch.since("raised", id(error)) < _SECONDS_TO_EXIT:
+        if error is None or self._stopwatch.now - self._stopwatch.since("raised", id(error)) < times.SLOW_EXIT:
             return None
         return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), has_left="nothing")

@@ -5,8 +5,10 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from rankwise.errors import Cause
 from rankwise.monitor.activity import Activity
-from rankwise.monitor.records import Cause, Operation, WaitId
+from rankwise.monitor.records import Operation, WaitId
+from rankwise.monitor.stacks import labelled
 from rankwise.timeouts import Deadline
 
 
@@ -29,6 +31,7 @@ class Questions:
         self.can_be_answered = False
         """While the monitor's thread runs."""
 
+    @labelled("asking the monitor")
     def ask(self, describe: Callable[[], Operation]) -> Cause | None:
         question, deadline = _Question(describe), Deadline(self._seconds_to_answer)
         try:

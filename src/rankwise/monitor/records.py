@@ -5,15 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from rankwise.errors import Cause
+
 HasLeft = Literal["nothing", "rankwise", "everything"]
-
-
-@dataclass(frozen=True)
-class Cause:
-    """Why a call cannot finish, and the ranks at fault."""
-
-    text: str
-    ranks: Sequence[int] = ()
 
 
 class WaitId(NamedTuple):

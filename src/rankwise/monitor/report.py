@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rankwise.errors import Cause
 from rankwise.messages import NCCL_ADVICE, name_ranks, ranks_by
 from rankwise.monitor import diagnosis
 from rankwise.monitor.diagnosis import Obstacle, Stall
-from rankwise.monitor.records import Cause, Ending, LoaderWorker, Operation, RankState, Snapshot
+from rankwise.monitor.records import Ending, LoaderWorker, Operation, RankState, Snapshot
 
 _MOST_STALLS = 3
 _MOST_STATES = 3
 _MOST_LINES_BEFORE_A_STACK = 8
-_MUTED = "Its last muted print, "
 
 
 class _Condition(NamedTuple):
@@ -40,7 +40,9 @@ def describe_stalls(stalls: Sequence[Stall], snapshot: Snapshot) -> Cause:
     if others := [rank for stall in stalls[_MOST_STALLS:] for rank in stall.ranks]:
         lines.append(f"Other waits of {name_ranks(others)} are not shown.")
     lines += _shared_group(stalls[0], snapshot) or _deadlock(stalls[0])
-    return Cause("\n".join(lines), list(stalls[0].late))
+    late = sorted({rank for stall in stalls[:_MOST_STALLS] for rank in stall.late})
+    ending = _state(late[0], snapshot).ending if len(late) == 1 else None
+    return Cause("\n".join(lines), late, muted=ending.muted if ending else "")
 
 
 def describe_obstacle(obstacle: Obstacle) -> Cause:
@@ -64,17 +66,14 @@ def describe_endings(states: Sequence[RankState]) -> Cause:
         state for state, other in endings if (other.kind, other.error, other.cause) == (ending.kind, ending.error, None)
     ]
     words, stack, _ = _condition(first, "", many=len(alike) > 1)
-    return Cause("\n  ".join([f"{_who(alike)} {words}", *stack]), sorted(state.rank for state in alike))
-
-
-def without_muted_prints(text: str) -> str:
-    """For a file. They may show what the program works on."""
-    return "\n".join(line for line in text.split("\n") if _MUTED not in line)
+    return Cause(
+        "\n  ".join([f"{_who(alike)} {words}", *stack]), sorted(state.rank for state in alike), muted=ending.muted
+    )
 
 
 def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:
     verb = "cannot finish" if is_sure else "may not be able to finish"
-    text = f"{operation.name} at {operation.site} {verb}: {cause.text}"
+    text = f"{operation.name} at {operation.site} {verb}: {cause}"
     if is_sure and operation.is_nccl:
         text += "\nA call on nccl cannot be interrupted safely. Whatever needs its result waits until the timeout."
     return text
@@ -191,8 +190,7 @@ def _condition_of_ended(ending: Ending, last_seen: Sequence[str], *, many: bool)
         not_yet = f"{has} not exited yet, but " if ending.has_left == "nothing" else ""
         return _at(f"{not_yet}raised {ending.error}", ending.stack)
     if ending.kind == "left":
-        left = _at(f"{has} left the job", ending.stack)
-        return left._replace(stack=(*left.stack, f"{_MUTED}{ending.muted}")) if ending.muted else left
+        return _at(f"{has} left the job", ending.stack)
     return _at(f"{was} killed or crashed, with no Python exception", last_seen, link="; last seen at")
 
 

@@ -4,13 +4,13 @@ import functools
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.messages import name_ranks
-from rankwise.monitor import diagnosis, standstill
+from rankwise.monitor import diagnosis, standstill, times
 from rankwise.monitor.connections import EventLoop
 from rankwise.monitor.coordinator import Coordinator
-from rankwise.monitor.heartbeat import beat_interval
 from rankwise.monitor.last_report import LastReport
 from rankwise.monitor.records import Snapshot
 from rankwise.monitor.status import overview, text
@@ -20,13 +20,12 @@ from rankwise.monitor.status.writer import StatusWriter
 from rankwise.monitor.timing.tracker import Finding, Tracker
 from rankwise.timeouts import notify_in_time
 
-_SECONDS_BETWEEN_WRITES = 5.0
 _MOST_STANDSTILLS = 5
 
 
 class Settings(NamedTuple):
-    keeps_status: bool
-    status_folder: str | None
+    status_folder: Path | None
+    """None if the job keeps no status."""
     is_interactive: bool
     """A prompt stands still for as long as its user does."""
     is_on_gpus: bool
@@ -41,8 +40,8 @@ class Reporter:
         self._coordinator, self._job, self._threshold, self._settings = coordinator, job, threshold, settings
         self._tracker = Tracker(job.size, threshold)
         coordinator.roster.on_times = self._tracker.add
-        self._beat_interval = beat_interval(job.size, threshold)
-        self._write_interval = max(_SECONDS_BETWEEN_WRITES, self._beat_interval)
+        self._beat_interval = times.beat(job.size, threshold)
+        self._write_interval = max(times.STATUS_WRITE, self._beat_interval)
         self._started = time.monotonic()
         self._next_look = self._next_write = 0.0
         self._alarms_written = coordinator.alarms
@@ -52,7 +51,7 @@ class Reporter:
         self._wake = loop.wake
         self._last_report = LastReport(loop, coordinator.rank) if job.size > 1 and sys.platform == "linux" else None
         self._writer: StatusWriter | None = None
-        if settings.keeps_status:
+        if settings.status_folder:
             is_first = coordinator.rank == 0
             self._writer = StatusWriter(settings.status_folder, job.id, is_first=is_first, on_request=self._on_request)
 
@@ -103,7 +102,7 @@ class Reporter:
         if should_report:
             self._report_standstill(snapshot)
         if self._last_report:
-            is_stalled = should_report and standstill.is_stalled(snapshot, min(self._threshold, text.SECONDS_TO_STALL))
+            is_stalled = should_report and standstill.is_stalled(snapshot, min(self._threshold, times.STALLED))
             self._last_report.prepare(_describe_stall(snapshot) if is_stalled else "")
 
     def _report_slow_rank(self, snapshot: Snapshot, now: float) -> None:
@@ -111,7 +110,7 @@ class Reporter:
         if self._coordinator.rank == 0:
             self._ask_for_lines()
             if finding:
-                notify_in_time(self._describe(finding, snapshot))
+                notify_in_time(self._describe(finding, snapshot), sorted(self._tracker.ranks_of(finding.slow)))
 
     def _report_standstill(self, snapshot: Snapshot) -> None:
         if len(self._standstills) >= _MOST_STANDSTILLS or self._settings.is_interactive:

@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rankwise.monitor import stacks
-from rankwise.monitor.connections import REFUSED_SECONDS, Address, EventLoop, Link, Reconnector
+from rankwise.monitor import stacks, times
+from rankwise.monitor.connections import Address, EventLoop, Link, Reconnector
 from rankwise.monitor.records import Ending, LineCounts, RankState, Snapshot, StepTime, Thread, decode_state
-
-_SECONDS_TO_FIRST_REFUSALS = 1.0
 
 
 class Roster:
@@ -85,7 +83,7 @@ class Roster:
     def tick(self) -> None:
         """A lost connection proves nothing. A process has ended if its own port then refuses connections."""
         for rank, check in list(self._checks.items()):
-            if check.refused_for >= REFUSED_SECONDS:
+            if check.refused_for >= times.REFUSED:
                 self._checks.pop(rank).cancel()
                 self.record(_vanished(self.states[rank]))
             else:
@@ -103,7 +101,7 @@ class Roster:
 
     def _is_unconfirmed(self, rank: int) -> bool:
         check = self._checks[rank]
-        return bool(check.refused_for) or self._loop.now - check.started < _SECONDS_TO_FIRST_REFUSALS
+        return bool(check.refused_for) or self._loop.now - check.started < times.FIRST_REFUSAL
 
     def _on_line(self, link: Link, line: bytes) -> None:
         rank = self._ranks[link]
@@ -124,8 +122,8 @@ class Roster:
             return
         self.record(state, message.get("poll", 0))
         if self.on_times:
-            times, lines = message.get("times", ()), message.get("lines")
-            self.on_times(state.rank, state.host, [StepTime(*each) for each in times], lines and LineCounts(*lines))
+            steps, lines = message.get("times", ()), message.get("lines")
+            self.on_times(state.rank, state.host, [StepTime(*each) for each in steps], lines and LineCounts(*lines))
 
     def _admit(self, link: Link, rank: int, greeting: Mapping[str, Any]) -> None:
         if greeting["token"] != self._token:

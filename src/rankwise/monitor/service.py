@@ -7,24 +7,22 @@ import socket
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from rankwise.errors import Cause
 from rankwise.log import notify
 from rankwise.messages import summarize
-from rankwise.monitor import policy, report
+from rankwise.monitor import policy, report, times
 from rankwise.monitor.activity import Activity
-from rankwise.monitor.connections import REFUSED_SECONDS, EventLoop, accept_all
-from rankwise.monitor.coordinator import Coordinator, poll_seconds
-from rankwise.monitor.heartbeat import Contact, Heartbeat, beat_interval
+from rankwise.monitor.connections import EventLoop, accept_all
+from rankwise.monitor.coordinator import Coordinator
+from rankwise.monitor.heartbeat import Contact, Heartbeat
 from rankwise.monitor.policy import Decision
 from rankwise.monitor.probe import Probe
 from rankwise.monitor.questions import Questions
-from rankwise.monitor.records import Cause, Ending, Operation, RankState, Snapshot, WaitId
+from rankwise.monitor.records import Ending, Operation, RankState, Snapshot, WaitId
 from rankwise.monitor.reporter import Reporter, Settings
 from rankwise.monitor.status.overview import Job
 from rankwise.monitor.timing.outbox import TimingOutbox
 from rankwise.timeouts import ServiceThread
-
-_BUSY_TICK = 0.05
-_SECONDS_TO_STOP = 3.0
 
 
 class _Interruption(NamedTuple):
@@ -34,7 +32,7 @@ class _Interruption(NamedTuple):
 
 class _StopRequest(NamedTuple):
     ending: Ending
-    linger: float
+    lingers: bool
 
 
 class Monitor:
@@ -59,9 +57,9 @@ class Monitor:
         self._is_alert = self._job_has_failed = False
         self._state = self._last_sent = self._probe.identity
         self._sampled_at = self._sent_at = 0.0
-        self._questions = Questions(activity, REFUSED_SECONDS + poll_seconds(size) + 1, self._loop.wake)
+        self._questions = Questions(activity, times.explanation(size), self._loop.wake)
         self._interruptions: dict[WaitId, _Interruption] = {}
-        self._told: set[str] = set()
+        self._told: set[Cause] = set()
         self.obstacle: Cause | None = None
         """Why a wait in torch may never end, once the user has been told. Our own waits for torch then give up."""
         self.all_leave_together = False
@@ -113,15 +111,15 @@ class Monitor:
 
     def is_news(self, cause: Cause) -> bool:
         """Whether the user has yet to hear of it. The caller then tells them."""
-        was_told = cause.text in self._told
-        self._told.add(cause.text)
+        was_told = cause in self._told
+        self._told.add(cause)
         return not was_told
 
-    def stop(self, ending: Ending, linger: float) -> None:
-        """Tell the job how this rank ends, and wait up to `linger` seconds for the other ranks to end too."""
-        self._stop_request = _StopRequest(ending, linger)
+    def stop(self, ending: Ending, *, lingers: bool) -> None:
+        """Tell the job how this rank ends. If it `lingers`, it gives the other ranks a moment to end too."""
+        self._stop_request = _StopRequest(ending, lingers)
         self._loop.wake()
-        self._thread.wait_for_end(linger + _SECONDS_TO_STOP)
+        self._thread.wait_for_end(lingers * times.LINGER + times.STOP)
 
     def leave_to_parent(self) -> None:
         """In a forked child, whose copies of the sockets would hide its parent's death."""
@@ -157,7 +155,7 @@ class Monitor:
 
     @property
     def _sample_interval(self) -> float:
-        return min(beat_interval(self._size, self._threshold), policy.SETTLE_SECONDS)
+        return min(times.beat(self._size, self._threshold), times.SETTLE)
 
     @property
     def _is_busy(self) -> bool:
@@ -169,7 +167,7 @@ class Monitor:
         return any(heartbeat.is_reconnecting for heartbeat in self._heartbeats)
 
     def _serve(self, timeout: float) -> None:
-        self._loop.run_once(min(timeout, _BUSY_TICK) if self._is_busy else timeout)
+        self._loop.run_once(min(timeout, times.BUSY_TICK) if self._is_busy else timeout)
         for heartbeat in self._heartbeats:
             heartbeat.tick()
         if self._coordinator:
@@ -188,7 +186,7 @@ class Monitor:
         if not thorough and now < self._sampled_at + self._sample_interval:
             return
         state = self._sample(thorough=thorough)
-        is_due = now >= self._sent_at + beat_interval(self._size, self._threshold)
+        is_due = now >= self._sent_at + times.beat(self._size, self._threshold)
         if thorough or is_due or _news_in(state, self._is_alert) != _news_in(self._last_sent, self._is_alert):
             self._last_sent, self._sent_at = state, now
             timings = self._timings.take()
@@ -198,7 +196,7 @@ class Monitor:
             self._decide_alone()
 
     def _sample(self, *, thorough: bool) -> RankState:
-        patience = policy.SETTLE_SECONDS if self._is_alert else self._threshold / 2
+        patience = times.SETTLE if self._is_alert else self._threshold / 2
         state = self._probe.sample(self._loop.now, patience=patience, thorough=thorough)
         failed = self._questions.failed_calls
         others = [each for each in state.operations if all(each.group != call.group for call in failed)]
@@ -258,16 +256,16 @@ class Monitor:
 
     def _announce(self, operation: Operation, cause: Cause, *, is_sure: bool) -> None:
         if self.is_news(cause):
-            notify(report.describe_wait(operation, cause, is_sure=is_sure))
+            notify(report.describe_wait(operation, cause, is_sure=is_sure), cause.ranks)
         self.obstacle = cause
 
-    def _leave(self, ending: Ending, linger: float) -> None:
+    def _leave(self, ending: Ending, lingers: bool) -> None:
         final_state = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)
         for heartbeat in self._heartbeats:
             heartbeat.send(final_state, {}, thorough=True)
-        leave_at = self._loop.now + linger
+        leave_at = self._loop.now + lingers * times.LINGER
         while self._loop.now < leave_at and not self._job_is_over():
-            self._serve(_BUSY_TICK)
+            self._serve(times.BUSY_TICK)
         if self._coordinator:
             self._accept()
             self.all_leave_together |= self._coordinator.close(final_state)
@@ -287,5 +285,5 @@ class Monitor:
 
 def _news_in(state: RankState, is_alert: bool) -> object:
     """What a coordinator must hear at once, even in a job so large that heartbeats are rare."""
-    waits = [each.identity for each in state.operations if is_alert and each.seconds >= policy.SETTLE_SECONDS]
+    waits = [each.identity for each in state.operations if is_alert and each.seconds >= times.SETTLE]
     return waits, state.ending, list(state.failures)

@@ -4,17 +4,36 @@ import functools
 import os
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
+from typing import Any, Literal, TypeVar
 
 Frame = tuple[str, int, str]  # file, line, function
+Work = Literal["checkpoint", "joining or leaving", "asking the monitor"]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_MONITOR = os.path.dirname(__file__) + os.sep
 _STANDARD = (os.path.dirname(traceback.__file__) + os.sep, "<frozen ")
 _PDB = os.sep + "pdb.py"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
 _DUMPED = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
+
+_work_by_function: dict[tuple[str, str], Work] = {}
+
+
+def labelled(work: Work) -> Callable[[Function], Function]:
+    """A thread that is inside the function counts as doing this work. The function itself is not changed."""
+
+    def register(function: Function) -> Function:
+        _work_by_function[function.__code__.co_filename, function.__name__] = work
+        return function
+
+    return register
+
+
+def work_in(frames: Sequence[Frame]) -> list[Work]:
+    """The labels of a stack's functions, outermost first."""
+    return [work for file, _, function in frames if (work := _work_by_function.get((file, function)))]
 
 
 def chain_of(frame: FrameType | None) -> list[FrameType]:
@@ -49,10 +68,6 @@ def leaves_python(frames: Sequence[Frame]) -> bool:
     return any(_library(file) != "python" for file, _, _ in frames)
 
 
-def is_in_rankwise(frames: Sequence[Frame], package: str) -> bool:
-    return any(file.startswith(f"{_RANKWISE}{package}{os.sep}") for file, _, _ in frames)
-
-
 def before_debugger(frames: Sequence[Frame]) -> list[Frame]:
     """The program's part of a stack that has stopped in a debugger, and all of any other."""
     if not any(function == "interaction" and file.endswith(_PDB) for file, _, function in frames):
@@ -83,7 +98,7 @@ def condense(frames: Sequence[Frame]) -> list[str]:
     own = [index for index, file in enumerate(files) if _library(file) is None and file != "<string>"]
     ours = [index for index, file in enumerate(files) if _library(file) == "rankwise"]
     inner = list(frames[max(own + ours, default=-1) + 1 :])
-    if ours and files[ours[-1]].startswith(_MONITOR):  # It is only asking why its call failed.
+    if "asking the monitor" in work_in(frames):
         inner = []
     shown = [frames[index] for index in own[-5:]] + inner[-2 if own else -5 :]
     return [f"{_short(file)}:{line} in {function}" for file, line, function in shown]

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from rankwise.monitor import diagnosis
+from rankwise.monitor import diagnosis, times
 from rankwise.monitor.records import RankState, Snapshot, Thread
 from rankwise.monitor.status import overview, text
-
-_SECONDS_FOR_OUR_OWN_WORK = 600.0  # Joining and checkpoints are known to take long.
 
 
 class Notice(NamedTuple):
@@ -23,7 +21,7 @@ def notice_of_standstill(snapshot: Snapshot, threshold: float, *, is_first: bool
     living = [state for state in snapshot.states.values() if not state.has_ended]
     threads = [thread for state in living if (thread := diagnosis.thread_for(state, ""))]
     is_our_work = any(thread.inside in ("checkpoint", "rankwise") for thread in threads)
-    if not threads or (is_our_work and seconds < threshold + _SECONDS_FOR_OUR_OWN_WORK):
+    if not threads or (is_our_work and seconds < threshold + times.OWN_WORK):
         return None
     if any(state.is_in_debugger for state in living):
         return None

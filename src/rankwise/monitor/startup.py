@@ -13,6 +13,7 @@ from rankwise.launchers.schedulers import job_names
 from rankwise.launchers.variables import Variables
 from rankwise.log import notify
 from rankwise.messages import summarize
+from rankwise.monitor import times
 from rankwise.monitor.activity import Activity
 from rankwise.monitor.heartbeat import Contact
 from rankwise.monitor.reporter import Settings
@@ -20,8 +21,6 @@ from rankwise.monitor.service import Monitor
 from rankwise.monitor.status.overview import Job
 from rankwise.rendezvous.meeting import Meeting
 from rankwise.rendezvous.network import listen
-
-_SECONDS_TO_CONNECT = 30.0
 
 
 def start_monitor(
@@ -59,7 +58,7 @@ def start_monitor(
 
 def _connect(monitor: Monitor, rank: int, coordinator: Contact, own_address: str | None) -> None:
     try:
-        connection = socket.create_connection((coordinator.address, coordinator.port), _SECONDS_TO_CONNECT)
+        connection = socket.create_connection((coordinator.address, coordinator.port), times.FIRST_CONNECTION)
         monitor.report_to(coordinator, connection, own_address)
     except OSError as error:
         notify(

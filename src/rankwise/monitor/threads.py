@@ -13,6 +13,7 @@ from rankwise import torch_internals
 from rankwise.messages import summarize
 from rankwise.monitor import stacks
 from rankwise.monitor.records import Thread
+from rankwise.timeouts import ServiceThread
 
 _IDLE_IN = tuple(os.sep + name for name in ("threading.py", "selectors.py", os.path.join("futures", "thread.py")))
 _JOINS = {"threading.py": ("join", "_shutdown"), "_base.py": ("result", "exception", "wait", "as_completed")}
@@ -41,7 +42,7 @@ def describe_threads(
 ) -> list[Thread]:
     """The main thread; then those that run the user's code; then those in a library."""
     main = threading.main_thread().ident
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    known = {thread.ident: thread for thread in threading.enumerate()}
     handling = _exceptions() if with_exceptions else {}
     shown = [thread for thread, sample in samples.items() if thread == main or stacks.leaves_python(sample.frames)]
     shown.sort(key=lambda thread: (thread != main, not stacks.has_users_code(samples[thread].frames)))
@@ -50,7 +51,7 @@ def describe_threads(
         Thread(
             id=thread,
             stack=stacks.condense(programs[thread]),
-            name=names.get(thread, "a thread of torch"),
+            name=known[thread].name if thread in known else "a thread of torch",
             is_joining=_is_joining(samples[thread].frames),
             handling=handling.get(thread, ""),
             site=stacks.site(programs[thread]),
@@ -58,7 +59,7 @@ def describe_threads(
             still=still[thread],
         )
         for thread in shown
-        if not names.get(thread, "").startswith("rankwise-")
+        if not isinstance(known.get(thread), ServiceThread)
     ]
 
 
@@ -131,9 +132,9 @@ def _inside(sample: ThreadSample) -> str:
     frames = sample.frames
     if len(stacks.before_debugger(frames)) < len(frames):
         return "debugger"
-    if stacks.is_in_rankwise(frames, "checkpoints"):
+    if "checkpoint" in (work := stacks.work_in(frames)):
         return "checkpoint"
-    if stacks.is_in_rankwise(frames, "lifecycle"):
+    if "joining or leaving" in work:
         return "rankwise"
     return "DataLoader" if sample.workers else torch_internals.waiting_call(frames) or ""
 

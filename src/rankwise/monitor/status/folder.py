@@ -14,7 +14,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwise.launchers.variables import Variables
 from rankwise.monitor.status.overview import Overview, decode_overview
+from rankwise.paths import local_path
 
 FIRST, SECOND, REQUEST = "first.json", "second.json", "request"
 _VERSION = 1
@@ -39,8 +41,10 @@ class Entry:
     """By the file server's clock."""
 
 
-def status_folder(chosen: str | None) -> Path:
-    return Path(chosen or "~/.cache/rankwise/status").expanduser()
+def status_folder() -> Path:
+    return Variables(os.environ).parse("RANKWISE_STATUS_DIR", local_path) or Path(
+        os.path.expanduser("~/.cache/rankwise/status")
+    )
 
 
 def job_folder(root: Path, job_id: str) -> Path:
@@ -52,10 +56,7 @@ def job_folders(root: Path) -> list[Path]:
 
 
 def write_entry(path: Path, entry: Entry) -> None:
-    for folder in (path.parent.parent, path.parent):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # NFS remembers that a file is missing, but opens one that exists afresh.
-    _write(path.with_name(REQUEST), "", os.O_APPEND)
+    _make(path.parent)
     draft = path.with_suffix(".draft")
     _write(draft, json.dumps({"version": _VERSION, **dataclasses.asdict(entry)}), os.O_TRUNC)
     draft.replace(path)
@@ -90,7 +91,9 @@ def write_request(folder: Path, word: str) -> None:
 
 
 def read_request(folder: Path) -> str:
-    with open(folder / REQUEST, "rb", opener=_without_waiting) as file:
+    """It makes the file if there is none: NFS remembers that a file is missing, but opens one that exists afresh."""
+    _make(folder)
+    with open(folder / REQUEST, "rb", opener=lambda path, flags: _without_waiting(path, flags | os.O_CREAT)) as file:
         return (file.read(16) or b"").hex()
 
 
@@ -109,10 +112,16 @@ def remove_old_jobs(root: Path) -> None:
                 folder.rmdir()
 
 
+def _make(folder: Path) -> None:
+    if not folder.is_dir():
+        for each in (folder.parent, folder):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
 def _write(path: Path, text: str, how: int) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, 0o600), "w") as file:
         file.write(text)
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # It could be a pipe.
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0), 0o600)  # It could be a pipe.

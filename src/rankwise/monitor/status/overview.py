@@ -11,7 +11,7 @@ from rankwise.monitor.timing.balance import Balance
 
 _MOST_PLACES = 64
 
-Kind = Literal["waiting", "working", "silent", "finished", "failed"]
+Kind = Literal["waiting", "working", "silent", "finished", "failed", "elsewhere"]
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,13 @@ def places_in(snapshot: Snapshot) -> list[Place]:
     kept = [most_common, *others[: _MOST_PLACES - 1]]
     places = [_place(spot, by_spot.pop(spot), snapshot) for spot in sorted(kept, key=by_size)]
     if rest := [rank for ranks in by_spot.values() for rank in ranks]:
-        places.append(Place(runs_of(rest), "working", "elsewhere"))
+        places.append(Place(runs_of(rest), "elsewhere", "elsewhere"))
     return places
 
 
 def culprit_first(kind: Kind, rank_count: int) -> tuple[int, int]:
     """A sort key."""
-    return ["failed", "silent", "working", "finished", "waiting"].index(kind), rank_count
+    return ["failed", "silent", "working", "finished", "waiting", "elsewhere"].index(kind), rank_count
 
 
 def decode_overview(fields: Mapping[str, Any]) -> Overview:
@@ -188,7 +188,7 @@ def _activity(thread: Thread, operation: Operation | None) -> tuple[Kind, str]:
 
 def _spot_of_ending(ending: Ending) -> _Spot:
     if ending.cause:
-        reason = name_ranks(ending.cause.ranks) if ending.cause.ranks else "a failed call"
+        reason = name_ranks(ending.cause.ranks) if ending.cause.ranks and not ending.cause.is_guess else "a failed call"
         return _Spot("finished", f"ended because of {reason}")
     if ending.kind == "raised":
         return _Spot("failed", f"raised {_first_line(ending.error)}")
@@ -204,8 +204,7 @@ def _cause_of_failure(snapshot: Snapshot) -> str:
     causes = [state.ending.cause for state in ended if state.ending and state.ending.cause]
     if not failed and not causes:
         return ""
-    cause = report.describe_endings(failed) if failed else causes[0]
-    return report.without_muted_prints(cause.text)
+    return (report.describe_endings(failed) if failed else causes[0]).text
 
 
 def _peak(by_rank: Mapping[int, int]) -> Peak | None:

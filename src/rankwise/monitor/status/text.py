@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rankwise.messages import duration, name_runs, printable
+from rankwise.monitor import times
 from rankwise.monitor.report import describe_worker
 from rankwise.monitor.status.overview import Job, Overview, Place, culprit_first
 from rankwise.monitor.timing.balance import Balance
@@ -10,7 +11,6 @@ from rankwise.monitor.timing.balance import Balance
 _MOST_PLACES = 5
 _MOST_DETAILS = 10  # lines, for all places
 _MOST_LINES_OF_CAUSE = 4
-SECONDS_TO_STALL = 3.0
 
 
 def describe(overview: Overview, age: float, *, is_silent: bool) -> str:
@@ -36,7 +36,7 @@ def name_job(job: Job) -> str:
 def describe_places(places: Sequence[Place], is_stalled: bool) -> list[str]:
     """The place with the most ranks, and then those that differ from it, with their details."""
     usual, *odd = places
-    odd.sort(key=lambda place: (place.text == "elsewhere", culprit_first(place.kind, _rank_count(place))))
+    odd.sort(key=lambda place: culprit_first(place.kind, _rank_count(place)))
     shown, hidden = odd[: _MOST_PLACES - 1], odd[_MOST_PLACES - 1 :]
     is_usual_a_culprit = usual.kind in ("failed", "silent") or (is_stalled and usual.kind == "working")
 
@@ -75,7 +75,7 @@ def _describe_state(overview: Overview, age: float, is_silent: bool) -> str:
 
 def _is_stalled(overview: Overview) -> bool:
     three_steps = 3 / overview.steps_per_second if overview.steps_per_second else 0
-    return overview.seconds_without_progress >= max(SECONDS_TO_STALL, three_steps)
+    return overview.seconds_without_progress >= max(times.STALLED, three_steps)
 
 
 def _who(place: Place, *, is_odd: bool) -> str:
