@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import rankwise as rw
-from rankwise.monitor.records import Snapshot, Thread
+from rankwise.monitor.protocol import Snapshot, Thread
 from rankwise.monitor.status.overview import Job, summarize_job
 from rankwise.monitor.timing.hooks import TorchHooks
 from rankwise.monitor.timing.timer import StepTimer
@@ -59,7 +59,7 @@ def measure_hooks(is_timed):
         with_hooks = block()
         hooks.remove()
         differences.append(with_hooks - block())
-    assert bool(timer.times) == is_timed
+    assert bool(timer.take_times()) == is_timed
     return statistics.median(differences)
 
 

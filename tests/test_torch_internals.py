@@ -15,8 +15,8 @@ import torch.distributed as dist
 from support.processes import eventually
 
 import rankwise as rw
+from rankwise import stacks
 from rankwise import torch_internals as internals
-from rankwise.monitor import stacks
 from rankwise.rendezvous import store
 
 records_by_default = pytest.mark.skipif(torch.__version__ < "2.11", reason="the flight recorder is off by default")
@@ -77,7 +77,7 @@ def test_the_flight_recorder_numbers_collectives_alike_on_all_ranks():
     ]
     for number, (needs_every_member, call) in enumerate(calls, 1):
         call()
-        last = internals.recorded_gloo_calls()[-1]
+        last = internals.recorded_gloo_calls()[0][-1]
         assert (last.group_name, last.number, last.thread) == (group.group_name, number, threading.get_ident())
         assert last.needs_every_member == needs_every_member
         assert internals.sequence_number(group) == number + 3  # So that count is never too low.
@@ -88,12 +88,12 @@ def test_the_flight_recorder_numbers_collectives_alike_on_all_ranks():
 def test_the_flight_recorder_shows_an_unfinished_call():
     if rw.is_main():
         work = dist.all_reduce(torch.ones(3, 4), async_op=True)
-        last = internals.recorded_gloo_calls()[-1]
+        last = internals.recorded_gloo_calls()[0][-1]
         started, done = internals.gloo_progress()[last.backend_id]
         assert (last.name, last.is_done, last.elements, started == done) == ("all_reduce", False, 24, False)
         rw.barrier()
         work.wait()
-        assert eventually(lambda: internals.recorded_gloo_calls()[-1].is_done)
+        assert eventually(lambda: internals.recorded_gloo_calls()[0][-1].is_done)
         assert internals.gloo_progress()[last.backend_id] == (started, started)
     else:
         rw.barrier()
@@ -231,7 +231,7 @@ def test_a_wait_for_a_loader_is_known_by_its_frames(jobs):
     source = """
         import multiprocessing, os, sys, threading, time, torch
         from rankwise import torch_internals as internals
-        from rankwise.monitor import stacks
+        from rankwise import stacks
         may_go_on = multiprocessing.Event()
         def collate(batch):
             if batch == [1]:
@@ -242,8 +242,7 @@ def test_a_wait_for_a_loader_is_known_by_its_frames(jobs):
             while not found:
                 time.sleep(0.01)
                 chain = stacks.chain_of(sys._current_frames()[threading.main_thread().ident])
-                if internals.waits_for_loader(stacks.frames_in(chain)):
-                    found += internals.awaited_workers(chain)
+                found += internals.awaited_workers(chain)
             may_go_on.set()
         loader = torch.utils.data.DataLoader([0, 1], num_workers=2, collate_fn=collate, multiprocessing_context="fork")
         batches, found = iter(loader), []

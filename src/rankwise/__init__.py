@@ -1,13 +1,11 @@
 """One line starts a PyTorch job under any launcher. Names load on first use, so importing does nothing."""
 
-import functools
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-# The public names. Editors and type checkers read these lines, and so does `_homes`.
+# Editors and type checkers read these imports. A test keeps them equal to the table below.
 if TYPE_CHECKING:
     from rankwise import launchers as launchers
     from rankwise.allowed import allow as allow
@@ -50,11 +48,11 @@ if TYPE_CHECKING:
     from rankwise.process.output import print as print
     from rankwise.process.output import progress as progress
     from rankwise.process.threads import configure_threads as configure_threads
+    from rankwise.runtime import World as World
     from rankwise.seeds import seed as seed
     from rankwise.spawning import spawn as spawn
     from rankwise.training.evaluation import evaluating as evaluating
     from rankwise.training.models import ddp as ddp
-    from rankwise.world import World as World
     from rankwise.world import device as device
     from rankwise.world import is_local_main as is_local_main
     from rankwise.world import is_main as is_main
@@ -66,30 +64,50 @@ if TYPE_CHECKING:
     from rankwise.world import world_size as world_size
     from rankwise.wrappers import unwrap as unwrap
 else:
-    _CODE = sys._getframe().f_code  # Not the source file, which an installation may lack.
-
-    @functools.cache
-    def _homes():
-        """The module that each public name comes from, by the import statements above."""
-        import dis
-
-        homes, module = {}, ""
-        for instruction in dis.get_instructions(_CODE):
-            if instruction.opname == "IMPORT_NAME":
-                module = instruction.argval
-            elif instruction.opname == "IMPORT_FROM" and module.startswith("rankwise"):
-                homes[instruction.argval] = module
-        return homes
+    _NAMES = {
+        "rankwise.allowed": "allow",
+        "rankwise.checkpoints.manager": "Checkpoints",
+        "rankwise.checkpoints.single_file": "load_checkpoint save_checkpoint",
+        "rankwise.checks.finite": "assert_finite",
+        "rankwise.checks.replicas": "check_replicas",
+        "rankwise.checks.same": "assert_same",
+        "rankwise.collectives.agreement": "all_ranks any_rank barrier",
+        "rankwise.collectives.gather": "all_gather",
+        "rankwise.collectives.groups": "node_group",
+        "rankwise.collectives.metrics": "average_metrics",
+        "rankwise.collectives.objects": "all_gather_object broadcast gather_object",
+        "rankwise.collectives.reduce": "all_reduce",
+        "rankwise.coordination.debugger": "breakpoint",
+        "rankwise.coordination.main_rank": "main_first run_on_main",
+        "rankwise.coordination.stop": "StopSignal",
+        "rankwise.data.batches": "concat_batches",
+        "rankwise.data.loader": "TrainLoader",
+        "rankwise.data.shards": "ShardSampler shard",
+        "rankwise.data.uneven": "until_longest until_shortest",
+        "rankwise.errors": "LaunchError MismatchError NonFiniteError PeerError RankwiseError RankwiseWarning",
+        "rankwise.launchers": "Placement",
+        "rankwise.lifecycle": "init shutdown",
+        "rankwise.process.logs": "configure_logging",
+        "rankwise.process.output": "print progress",
+        "rankwise.process.threads": "configure_threads",
+        "rankwise.runtime": "World",
+        "rankwise.seeds": "seed",
+        "rankwise.spawning": "spawn",
+        "rankwise.training.evaluation": "evaluating",
+        "rankwise.training.models": "ddp",
+        "rankwise.world": "device is_local_main is_main local_rank local_size node_count node_rank rank world_size",
+        "rankwise.wrappers": "unwrap",
+    }
+    _HOMES = {"launchers": "rankwise"} | {name: module for module, names in _NAMES.items() for name in names.split()}
+    __all__ = sorted(_HOMES.keys() - {"breakpoint"})  # `import *` must leave the builtin alone.
 
     def __getattr__(name):
         if name in ("launchers", "compat"):
             return importlib.import_module(f"rankwise.{name}")
-        if name == "__all__":
-            return sorted(_homes().keys() - {"breakpoint"})  # `import *` must leave the builtin alone.
-        if name not in _homes():
+        if name not in _HOMES:
             raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_homes()[name]), name)
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return value
 
     def __dir__():
-        return list(_homes())
+        return list(_HOMES)

@@ -18,7 +18,7 @@ def notify(text: str, ranks: Iterable[int] = ()) -> None:
     The root logger's level does not apply: programs raise it to mute the ranks other than 0, and any rank may be
     the only one left to report. A level on the `rankwise` logger itself does.
     """
-    if is_muted():
+    if _LOGGER.level > logging.WARNING:
         return
     record = _LOGGER.makeRecord(_LOGGER.name, logging.WARNING, __file__, 0, text, (), None, extra={"ranks": (*ranks,)})
     if not _LOGGER.filter(record):
@@ -37,16 +37,6 @@ def notify(text: str, ranks: Iterable[int] = ()) -> None:
         if not is_console(stream):
             with contextlib.suppress(Exception):
                 handler.handle(record)
-
-
-def is_muted() -> bool:
-    return _LOGGER.level > logging.WARNING
-
-
-def file_names() -> list[str]:
-    """The log files that a report goes to."""
-    files = (handler for handler in handlers_of(_LOGGER) if isinstance(handler, logging.FileHandler))
-    return [handler.baseFilename for handler in files if handler.level <= logging.WARNING]
 
 
 def is_console(stream: object) -> bool:

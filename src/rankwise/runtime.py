@@ -5,38 +5,70 @@ The public functions look it up, and pass down what the layers below need. Loadi
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import os
 import sys
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from rankwise.monitor.activity import Activity
+from rankwise.activity import Activity
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence, Set
+    from collections.abc import Set
     from concurrent.futures import Future
 
-    from torch.distributed import ProcessGroup, Store
-    from torch.nn.parallel import DistributedDataParallel
+    import torch
+    from torch.distributed import ProcessGroup
 
     from rankwise.comm.pool import Communicators
-    from rankwise.coordination.turns import Turns
-    from rankwise.errors import Cause
-    from rankwise.lifecycle.exit_line import ExitLine
-    from rankwise.monitor.service import Monitor
-    from rankwise.world import World
+    from rankwise.rendezvous.meeting import Meeting
 
 
-class Turn(NamedTuple):
+@dataclass(frozen=True)
+class World:
+    """A process's place in its job, as `init` returns it.
+
+    In `with rankwise.init():`, the end of the block calls `shutdown`, unless an earlier `init` had joined the job.
+
+    Attributes:
+        rank: This process's number in the job, from 0.
+        size: The number of ranks in the job.
+        local_rank: This process's number among the ranks on its node.
+        local_size: The number of ranks on this node.
+        node_rank: This node's number in the job.
+        node_count: The number of nodes in the job.
+        device: The device that `init` selected for this rank.
+        backend: The backend of the default process group, such as "nccl" or "gloo".
+        launcher: What started the job, such as "slurm" or "torchrun". It is "none" for plain python.
+    """
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    node_rank: int
+    node_count: int
+    device: torch.device
+    backend: str
+    launcher: str
+
+    def __enter__(self) -> World:
+        _current.open_blocks.append(_current.has_just_joined)
+        _current.has_just_joined = False
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not _current.open_blocks or _current.open_blocks.pop():  # None is open if the job was joined anew inside.
+            _current.close(error)
+
+
+@dataclass(frozen=True)
+class Turn:
     """A block that the ranks run one after another."""
 
     name: str
     thread: int
-    turns: Turns | None = None
-    """How far the ranks are, if the others run the block too."""
 
 
 @dataclass
@@ -45,7 +77,7 @@ class Saves:
 
     count: int = 0
     write: Future[None] | None = None
-    """The last one in the background. One runs at a time."""
+    """The last write in the background. One runs at a time."""
     has_step: bool | None = None
     """Whether a `Checkpoints` has saved or restored a step. None if the job uses none."""
     unheeded_signals: Set[int] = frozenset()
@@ -56,43 +88,25 @@ class Saves:
 
 
 class Runtime:
-    """Every process has one. Before `init` it has no world and no monitor, and serves the groups that others made."""
+    """Every process has one. Before `init` it has no world, and serves the groups that others made."""
 
     def __init__(self, world: World | None = None, inherited_group: ProcessGroup | None = None) -> None:
         self.world = world
         self.inherited_group = inherited_group
         """In a forked child, its parent's default group, which it must not use."""
         self.activity = Activity()
-        self.monitor: Monitor | None = None
+        self.meeting: Meeting | None = None
         self.joined_group: weakref.ref[ProcessGroup] | None = None
         """The default group that `init` made or adopted. The user may destroy it."""
-        self.store: Store | None = None
-        self.notices: Sequence[str] = ()
-        """What the roll call has said of the job script's variables."""
         self.node_group: ProcessGroup | None = None
         self.turn: Turn | None = None
         self.saves = Saves()
-        self.is_evaluating = False
         self.cleanup: contextlib.ExitStack | None = None
         """What undoes `init`. Only the process that has joined has it."""
-        self.exit_line: ExitLine | None = None
-        self.muted_print = ""
-        """The last, and where it was."""
-        self.release_from_debugger: Callable[[], None] | None = None
-        """Lets the ranks go on that wait for this one's last `breakpoint`."""
-        self.stale_input = 0
-        """The lines on standard input that were typed for another rank's debugger."""
-        self.is_exiting = False
         self.has_just_joined = False
         """Whether the last call of `init` was the one that joined."""
         self.open_blocks: list[bool] = []
         """For each `with` block on the world, whether it is the one that joined."""
-        self.wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, tuple[str, ...]] = weakref.WeakKeyDictionary()
-        """Those from `ddp`, each with a key that is the same on the ranks of its group."""
-        self.wrapper_counts: collections.Counter[str] = collections.Counter()
-        """By group."""
-        self.splits: dict[str, tuple[int, int, int, str, bool]] = {}
-        """By line, what this rank has split since the last collective."""
         self._communicators: dict[None, Communicators] = {}  # Made on first use. `setdefault` needs no lock.
 
     @property
@@ -102,11 +116,6 @@ class Runtime:
 
             self._communicators.setdefault(None, Communicators(self.activity))
         return self._communicators[None]
-
-    @property
-    def failure(self) -> Cause | None:
-        """Why the job has failed: the cause for which this rank first gave up a group."""
-        return self.activity.first_failure
 
     def close(self, error: BaseException | None) -> None:
         """Leave the job. `error` is the exception that is under way."""
@@ -121,8 +130,8 @@ class Runtime:
 
     def for_forked_child(self) -> Runtime:
         """The child knows its parent's place. It has copies of the sockets, but none of the threads."""
-        if self.monitor:
-            self.monitor.leave_to_parent()
+        if self.activity.monitor:
+            self.activity.monitor.leave_to_parent()
         for communicators in self._communicators.values():
             communicators.leave_to_parent()
         return Runtime(self.world, default_group())

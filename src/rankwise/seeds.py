@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from rankwise import meshes, runtime, world
+from rankwise.arguments import integer
 from rankwise.errors import RankwiseError
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def seed(value: int, *, per_rank: bool | None = None, group: Group | None = None
         RankwiseError: On several ranks, if neither option is passed and no shared seed has come before. The ranks
             would split the data and build the model differently.
     """
-    value = checked(value)
+    value = integer(value, "A seed")
     if per_rank is False and group is not None:
         raise ValueError("per_rank=False gives all ranks the same random numbers, so it takes no group.")
     is_bare = per_rank is None and group is None
@@ -74,12 +75,6 @@ def seed(value: int, *, per_rank: bool | None = None, group: Group | None = None
     else:
         _streams.kind = "by data" if is_bare else "shared" if per_rank is False else "per rank"
         _streams.count, _streams.next_seed = world.world_size(), value if is_bare else None
-
-
-def checked(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"A seed must be an integer, not {value!r}.")
-    return int(value)
 
 
 def job_seed() -> int | None:

@@ -16,6 +16,7 @@ import os
 import re
 import struct
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -40,19 +41,22 @@ Stack = Sequence[tuple[str, int, str]]
 def _optional(
     feature: str, fallback: Callable[..., Any]
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """From the first time that torch does not have the shape that the function expects, `fallback` answers."""
+    """Whenever torch does not have the shape that the function expects, `fallback` answers. That is said once."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        works = True
+        owes_notice = True
 
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            nonlocal works
-            if works:
-                try:
-                    return function(*args, **kwargs)
-                except (AttributeError, ImportError, LookupError, TypeError) as error:
-                    works = False
+            nonlocal owes_notice
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError, LookupError, TypeError) as error:
+                *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+                if innermost.f_globals.get("__name__", "").partition(".")[0] not in ("rankwise", "torch", "importlib"):
+                    raise  # It is the program's own, as from a signal handler.
+                if owes_notice:
+                    owes_notice = False
                     notify(f"{feature} is off, as torch {torch.__version__} has changed ({summarize(error)}).")
             answer: Result = fallback(*args, **kwargs)
             return answer
@@ -67,8 +71,6 @@ def _optional(
 GLOO_CONNECTS_LAZILY = torch.__version__ >= "2.8"
 LIBUV_TAKES_A_SOCKET = torch.__version__ >= "2.8"
 RECORDS_GLOO_CALLS = torch.__version__ >= "2.8"  # Before 2.11, only if TORCH_FR_BUFFER_SIZE is set.
-GLOO_GREETS = "2.8" <= torch.__version__ < "2.13"
-GLOO_GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to .*\n")
 HAS_HASH_STORE = hasattr(dist, "HashStore")
 
 
@@ -336,13 +338,14 @@ def gloo_progress() -> dict[int, tuple[int, int]]:
     return _marks_in(_recorder(with_entries=False))
 
 
-@_optional("naming the gloo collective that a rank waits in", list)
-def recorded_gloo_calls() -> list[RecordedCall]:
-    """The last 2,000 or so, oldest first. It holds the GIL for some 40 ms."""
+@_optional("naming the gloo collective that a rank waits in", lambda: ([], False))
+def recorded_gloo_calls() -> tuple[list[RecordedCall], bool]:
+    """The last 2,000 or so, oldest first, and whether those are all. It holds the GIL for some 40 ms."""
     if not RECORDS_GLOO_CALLS:
-        return []
-    entries = _recorder(with_entries=True).get("entries", ())
-    return [
+        return [], False
+    recorded = _recorder(with_entries=True)
+    entries, is_on = recorded.get("entries", ()), bool(recorded["pg_config"])
+    calls = [
         RecordedCall(
             backend_id=entry["pg_id"],
             group_name=entry["process_group"][0],
@@ -355,6 +358,7 @@ def recorded_gloo_calls() -> list[RecordedCall]:
         for entry in entries
         if not entry["is_p2p"]  # Recorded from torch 2.15, under the number of the last collective.
     ]
+    return calls, is_on and (not entries or entries[0]["record_id"] == 0)
 
 
 @_optional("seeing whether the GPU has finished a collective", lambda backend, group_name: None)
@@ -587,6 +591,27 @@ def wrap_ddps_broadcast(wrap: Wrap) -> Callable[[], None]:
     return _wrap_methods([(kind, "_sync_buffers")], lambda method: _disable_dynamo(wrap(method)))
 
 
+def after_each_ddp(call: Callable[[torch.nn.Module], None]) -> Callable[[], None]:
+    """`call` gets the model inside each new DDP wrapper. Unlike a hook on all modules, the compiler never meets it."""
+
+    def wrap(set_up: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(set_up)
+        def set_up_and_call(self: Any, *args: Any, **kwargs: Any) -> None:
+            set_up(self, *args, **kwargs)
+            call(self.module)
+
+        return set_up_and_call
+
+    return _wrap_methods([(torch.nn.parallel.DistributedDataParallel, "__init__")], wrap)
+
+
+@_optional("telling a pipeline from a slow rank", lambda: True)
+def has_pipeline_stage() -> bool:
+    """Libraries import torch.distributed.pipelining whether they use it or not."""
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    return stages is not None and bool(instances_of(stages._PipelineStageBase))
+
+
 def fsdp_is_loaded() -> bool:
     return hasattr(sys.modules.get("torch.distributed.fsdp"), "fully_shard")
 
@@ -676,10 +701,6 @@ _LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
 _QUEUES = os.path.join("multiprocessing", "queues.py")
 
 
-def waits_for_loader(frames: Stack) -> bool:
-    return any(function == "_get_data" and file.endswith(_LOADER) for file, _, function in frames)
-
-
 @_optional("naming the loader worker that a rank waits for", lambda frames: [])
 def awaited_workers(frames: Sequence[FrameType]) -> list[tuple[int, int]]:
     """If a stack waits for a DataLoader: the ids and pids of its workers, first the one whose batch is next."""
@@ -694,7 +715,11 @@ def awaited_workers(frames: Sequence[FrameType]) -> list[tuple[int, int]]:
 
 def init_function_of_worker(frames: Iterable[FrameType]) -> Any:
     """In a loader worker, with the frames of its stack: the loader's `worker_init_fn`."""
-    return next((each.f_locals.get("init_fn") for each in frames if each.f_code.co_name == "_worker_loop"), None)
+    return next((each.f_locals.get("init_fn") for each in frames if is_worker_loop(each)), None)
+
+
+def is_worker_loop(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_worker_loop"
 
 
 def frames_of_loading(frames: Stack) -> Stack:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rankwise import runtime
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement
-from rankwise.launchers.parent import launcher_placement, parents_world
+from rankwise.launchers.inherited import launcher_placement, parents_world
+from rankwise.runtime import World
 
 if TYPE_CHECKING:
     import torch
@@ -16,46 +17,6 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
     Group: TypeAlias = ProcessGroup | DeviceMesh
-
-
-@dataclass(frozen=True)
-class World:
-    """A process's place in its job, as `init` returns it.
-
-    In `with rankwise.init():`, the end of the block calls `shutdown`, unless an earlier `init` had joined the job.
-
-    Attributes:
-        rank: This process's number in the job, from 0.
-        size: The number of ranks in the job.
-        local_rank: This process's number among the ranks on its node.
-        local_size: The number of ranks on this node.
-        node_rank: This node's number in the job.
-        node_count: The number of nodes in the job.
-        device: The device that `init` selected for this rank.
-        backend: The backend of the default process group, such as "nccl" or "gloo".
-        launcher: What started the job, such as "slurm" or "torchrun". It is "none" for plain python.
-    """
-
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    node_rank: int
-    node_count: int
-    device: torch.device
-    backend: str
-    launcher: str
-
-    def __enter__(self) -> World:
-        current = runtime.current()
-        current.open_blocks.append(current.has_just_joined)
-        current.has_just_joined = False
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        current = runtime.current()
-        if not current.open_blocks or current.open_blocks.pop():  # None is open if the job was joined anew inside.
-            current.close(error)
 
 
 def rank(group: Group | None = None) -> int:

@@ -96,7 +96,7 @@ def test_an_allocation_without_srun_gets_this_node_and_the_fix(jobs, run):
     env = {"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 2, "WORLD_SIZE": 4}
     process = run("-n", 2, jobs.script(SAY + "say(os.environ['WORLD_SIZE'])"), env=env).wait()
     assert told(process) == [["2"], ["2"]]
-    assert "start it with `srun rankwise run ...`" in process.stderr
+    assert "put `srun` before the command" in process.stderr
 
 
 def test_one_task_per_rank_is_refused(jobs):

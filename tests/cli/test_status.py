@@ -10,6 +10,7 @@ import pytest
 from monitor.matrix import at, script, thorough
 from support.status import run_status, shown_with, status
 
+RUN = "import sys; from rankwise.cli import main; sys.exit(main())"
 TRAIN = script("""
     rw.init()
     password = "hunter" + "2"
@@ -26,7 +27,7 @@ def test_without_a_job_it_says_so_and_loads_no_torch(jobs):
 
 
 @pytest.mark.parametrize("size", [thorough(1), 2])
-def test_a_job_runs_and_has_finished(jobs, size):
+def test_a_job_runs_and_has_ended(jobs, size):
     ranks = jobs.start_ranks(TRAIN, size, "--token=hunter2", env={"SECRET": "hunter2"})
     shown = shown_with(functools.partial(run_status, jobs), "at train.py:", "These facts are 0 s old")
     assert f"train.py, {size} rank{'s' * (size > 1)} on 1 node, running for " in shown
@@ -34,7 +35,7 @@ def test_a_job_runs_and_has_finished(jobs, size):
     assert (facts["state"], facts["places"][0]["pid"] in [rank.pid for rank in ranks]) == ("running", True)
     (jobs.folder / "enough").touch()
     assert [(rank.wait().returncode, rank.stderr) for rank in ranks] == [(0, "")] * size
-    assert "finished after" in status(jobs, facts["job"]["id"])
+    assert "Its exit code is not known" in status(jobs, facts["job"]["id"])
     assert not any(b"hunter" in file.read_bytes() for file in jobs.status_folder.glob("*/*"))
 
 
@@ -54,7 +55,7 @@ def test_a_failed_job_shows_its_cause(jobs, end, words):
     ranks = jobs.run_ranks(source, 3)
     heading, cause, *rest = status(jobs).splitlines()
     assert ("failed after" in heading, f"pid {ranks[1].pid}) {words}" in cause) == (True, True), rest
-    assert f"  {at(source, end)} in main" in rest
+    assert f"  {at(source, 'main()')} in <module>" in rest
 
 
 @pytest.mark.slow
@@ -68,7 +69,7 @@ def test_of_several_jobs_the_one_that_runs_is_meant_and_else_they_are_listed(job
     assert [(each["script"], each["state"]) for each in listed] == [
         ("second.py", "running"),
         ("first.py", "running"),
-        ("train.py", "finished"),
+        ("train.py", "ended"),
     ]
     assert "first.py" in status(jobs, listed[1]["id"])
     assert status(jobs, "77").startswith("job 77.head: train.py")
@@ -94,13 +95,76 @@ def test_a_damaged_file_is_named(jobs):
     for damaged, words in [
         (text[:50], "is damaged"),
         ("[" * 10**6, "is damaged"),
-        (text.replace('"places": [', '"places": [7, '), "is damaged"),
-        (text.replace('"size": 1', '"size": 1, "nodes": 1}, "x": {"size": 1'), "is damaged"),
-        (text.replace('"version": 1', '"version": 2'), "another release"),
+        (text.replace('"places":[', '"places":[7,'), "is damaged"),
+        (text.replace('"size":1', '"size":"1"'), "is damaged"),
+        (text.replace('"version":2', '"version":3'), "another release"),
     ]:
         file.write_text(damaged)
         command = run_status(jobs)
         assert (command.returncode, str(file) in command.stderr, words in command.stderr) == (1, True, True), command
+
+
+STOP = "with rw.StopSignal() as stop: signal.raise_signal(signal.SIGTERM); stop.requested()"
+ENDS = {  # The program's last line, and the state without `rankwise run` and with it.
+    "returns": ("", "ended", ("finished", 0)),
+    "crashes after shutdown": ("rw.shutdown(); 1 / 0", "ended", ("failed", 1)),
+    "exits with an error": ("sys.exit(3)", "ended", ("failed", 3)),
+    "is stopped": (STOP, "stopped", ("stopped", 0)),
+    "is killed": ("time.sleep(0.5); os.kill(os.getpid(), 9)", "silent", ("failed", 137)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize("under_run", [False, True])
+def test_it_claims_only_what_is_known_of_the_end(jobs, end, under_run):
+    line, own_state, (state, code) = ENDS[end]
+    path = jobs.script(script(f"rw.init()\n{line}"))
+    (jobs.start(RUN, "run", path, name="cli.py") if under_run else jobs.start(path)).wait()
+    facts = json.loads(status(jobs, "--json"))
+    assert (facts["state"], facts["exit_code"]) == ((state, code) if under_run else (own_state, None))
+    assert ("killed by SIGKILL" in facts["cause"]) == (under_run and end == "is killed")
+    assert (facts["cause"] == "signal") == (end == "is stopped")
+
+
+@pytest.mark.slow
+def test_rankwise_run_shows_where_the_ranks_were_if_it_is_ended_during_a_stall(jobs):
+    source = script("rw.init()\nuntil('never') if rw.rank() else rw.barrier()")
+    job = jobs.start(RUN, "run", "-n", 2, jobs.script(source), name="cli.py")
+    shown_with(functools.partial(run_status, jobs), "No progress for")
+    job.signal(signal.SIGTERM)
+    places = job.wait().stderr.partition("The job was ended during a stall.")[2]
+    assert (job.returncode, f"waiting in barrier at {at(source, 'barrier')}" in places, "in until" in places) == (
+        143,
+        True,
+        True,
+    )
+
+
+@pytest.mark.slow
+def test_a_job_opens_a_file_there_once_a_second(jobs):
+    source = script("""
+        scale_times(0.1)
+        opened = []
+        def note(event, given):  # All of them go through os.open, which tells no mode.
+            if event == "open" and given[1] is None and os.environ["RANKWISE_STATUS_DIR"] in str(given[0]):
+                opened.append(given[0])
+        sys.addaudithook(note)
+        rw.init()
+        time.sleep(1)
+        before, start = len(opened), time.monotonic()
+        time.sleep(3)
+        print(len(opened) - before, time.monotonic() - start)
+    """)
+    count, seconds = map(float, jobs.start(source).wait().stdout.split())
+    assert 0 < count <= seconds / 0.1 + 2
+
+
+def test_a_folder_in_an_unknown_home_is_refused(jobs):
+    env = {"RANKWISE_STATUS_DIR": "~nobody_here/a"}
+    command, job = run_status(jobs, env=env), jobs.start(script("rw.init()"), env=env).wait()
+    assert (command.returncode, "Traceback" in command.stderr) == (1, False)
+    assert all("RANKWISE_STATUS_DIR='~nobody_here/a' cannot be used" in each.stderr for each in (command, job))
 
 
 def test_it_can_be_switched_off(jobs):

@@ -83,7 +83,7 @@ def test_heartbeats_reconnect_after_a_fault_in_the_network(cluster, jobs, node, 
     source = script("""
         rw.init()
         rw.barrier()
-        links = lambda: [heartbeat._link for heartbeat in rw.runtime.current().monitor._heartbeats]
+        links = lambda: [heartbeat._link for heartbeat in rw.runtime.current().activity.monitor._heartbeats]
         before = links()
         work = rw.rank() != 1 and dist.barrier(async_op=True)
         time.sleep(1)

@@ -13,11 +13,18 @@ FOUR = ("-N2", "--ntasks-per-node=2")
 MIRROR = "export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS"
 PLACE = "import rankwise as rw; world = rw.init(); print(f'<{world.launcher} {world.rank}/{world.size}>\\n', end='')"
 
+HASTY = """
+    from unittest import mock
+    mock.patch("rankwise.launchers.leftovers._SECONDS_OF_DOUBT", 8).start()
+    import probe
+"""
+
 
 @pytest.fixture(autouse=True)
 def probe(jobs):
     jobs.script(PROBE, "probe.py")
     jobs.script(PLACE, "place.py")
+    jobs.script(HASTY, "hasty.py")
     jobs.env["RANKWISE_STARTUP_TIMEOUT"] = 120
 
 
@@ -54,7 +61,7 @@ def test_a_sample_of_leftovers(cluster, jobs, launch, seed):
     jobs.script(f"{in_each_task}\n{program} probe.py\nexit", "task.sh")
     job = cluster.sbatch(f"{once}\n{start} bash task.sh", *FOUR)
     if job.returncode:
-        assert re.search(f"(LaunchError|rankwise): ({'|'.join(chosen)})=.*(Delete|Unset)", job.stderr), job
+        assert re.search(f"(?m)(^|: )({'|'.join(chosen)})=.*(Delete|Unset)", job.stderr), job
         assert (job.stdout, "startup_timeout)" in job.stderr) == ("", False), job
     else:
         check_job(job, launcher, [A, A, B, B])
@@ -74,13 +81,27 @@ def test_ranks_in_an_order_of_the_users_own_count(cluster):
     assert (sorted(job.stdout.splitlines()), noise(job)) == (["0 <slurm 0/2>", "1 <slurm 1/2>"], []), job
 
 
-def test_a_stale_size_fails_on_every_task(cluster):
-    job = cluster.sbatch(
-        "export WORLD_SIZE=8; srun bash -c 'RANK=$SLURM_PROCID python probe.py | tee /dev/null'", "-N2", "-n2"
-    )
-    assert (
-        job.stderr.count("WORLD_SIZE=8 is set, but slurm started 2 process(es) (SLURM_STEP_NUM_TASKS=2). Delete") == 2
-    )
+@pytest.mark.parametrize(
+    ("exports", "tasks", "program"),
+    [
+        (f"WORLD_SIZE=8 MASTER_ADDR={A}", 2, "hasty.py"),
+        thorough(f"WORLD_SIZE=8 MASTER_ADDR={A}", 2, "probe.py"),
+        thorough(f"WORLD_SIZE=8 MASTER_ADDR={A} STALE=3", 2, "hasty.py"),
+        thorough("WORLD_SIZE=8", 2, "probe.py"),
+        thorough("WORLD_SIZE=2", 3, "probe.py"),
+    ],
+)
+def test_a_stale_size_fails_on_every_task(cluster, exports, tasks, program):
+    task = f"RANK=${{STALE:-$SLURM_PROCID}} python {program} | tee /dev/null"
+    job = cluster.sbatch(f"export {exports}; srun bash -c '{task}'", "-N2", f"-n{tasks}")
+    conflict = f"is set, but slurm started {tasks} process(es) (SLURM_STEP_NUM_TASKS={tasks}). Delete"
+    errors = "\n".join(noise(job))
+    assert (errors.count(conflict), job.stdout, "startup_timeout" in errors) == (tasks, "", False), job
+
+
+def test_the_user_can_say_that_the_launcher_counts(cluster):
+    job = cluster.run("srun -N2 python probe.py", env={"RANK": 3, "WORLD_SIZE": 8, "RANKWISE_LAUNCHER": "slurm"})
+    check_job(job, "slurm", [A, B])
 
 
 def test_two_steps_on_the_same_nodes_can_form_one_job(cluster, jobs):
@@ -94,17 +115,19 @@ def test_two_steps_on_the_same_nodes_can_form_one_job(cluster, jobs):
     assert places(job.stdout) == [f"env {rank}/4" for rank in range(4)], job
 
 
-def test_a_batch_script_that_forgets_srun_fails(cluster):
-    job = cluster.sbatch(f"{MIRROR}; python probe.py", "-N2", "-n2")
-    assert "the batch script has started only this one process. Start it with `srun python" in job.stderr, job
+@pytest.mark.parametrize("address", ["", thorough(f"MASTER_ADDR={A}")])
+def test_a_batch_script_that_forgets_srun_fails(cluster, address):
+    job = cluster.sbatch(f"{MIRROR} {address}; python hasty.py", "-N2", "-n2")
+    assert (job.returncode, "Put `srun` before the command" in noise(job)[-1]) == (1, True), job
 
 
 @pytest.mark.parametrize("how", ["python", thorough("shell")])
 def test_workers_that_each_task_starts_itself_keep_working(cluster, jobs, how):
     spawning = """
-        import os, subprocess, sys
+        import os, subprocess, sys, time
         ranks = [str(2 * int(os.environ["SLURM_PROCID"]) + local) for local in (0, 1)]
-        workers = [subprocess.Popen([sys.executable, "probe.py"], env=os.environ | {"RANK": rank}) for rank in ranks]
+        ranks[0] == "0" or time.sleep(10)  # That is longer than the doubt lasts.
+        workers = [subprocess.Popen([sys.executable, "hasty.py"], env=os.environ | {"RANK": rank}) for rank in ranks]
         sys.exit(max(worker.wait() for worker in workers))
     """
     loop = "for local in 0 1; do RANK=$((2 * SLURM_PROCID + local)) python probe.py & done; wait"
@@ -114,10 +137,13 @@ def test_workers_that_each_task_starts_itself_keep_working(cluster, jobs, how):
     assert noise(job) == []
 
 
-def test_a_job_of_each_tasks_own_may_have_as_many_workers_as_there_are_tasks(cluster, jobs):
-    loop = "for rank in 0 1; do RANK=$rank python place.py & done; wait"
-    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": jobs.free_port()}
-    job = cluster.run(f"srun -N2 bash -c '{loop}'", env=env)
+@pytest.mark.parametrize("address", [thorough("localhost"), "$(hostname)"])
+def test_a_job_of_each_tasks_own_with_as_many_workers_as_there_are_tasks_needs_a_word(cluster, jobs, address):
+    loop = f"export MASTER_ADDR={address}; for rank in 0 1; do RANK=$rank python place.py & done; wait"
+    env = {"WORLD_SIZE": 2, "MASTER_PORT": jobs.free_port()}
+    job = cluster.run(f"srun -N2 bash -c '{loop}'", env=env | {"RANKWISE_STARTUP_TIMEOUT": 15})
+    assert (places(job.stdout), "set RANKWISE_LAUNCHER=env" in job.stderr) == ([], True), job
+    job = cluster.run(f"srun -N2 bash -c '{loop}'", env=env | {"RANKWISE_LAUNCHER": "env"})
     assert places(job.stdout) == ["env 0/2", "env 0/2", "env 1/2", "env 1/2"], job
 
 
@@ -131,7 +157,8 @@ def test_a_group_with_ranks_in_another_order_is_adopted(cluster, jobs):
 
 def test_the_workers_of_a_program_that_a_rank_starts_are_alone_too(cluster, jobs):
     evaluation = """
-        import multiprocessing, place
+        import multiprocessing, rankwise as rw
+        print(f'<{rw.rank()}/{rw.world_size()}>\\n', end='')
         if __name__ == "__main__":
             worker = multiprocessing.get_context("spawn").Process(target=int)
             worker.start()
@@ -140,7 +167,7 @@ def test_the_workers_of_a_program_that_a_rank_starts_are_alone_too(cluster, jobs
     jobs.script(evaluation, "evaluate.py")
     source = "import os, rankwise as rw\nif rw.init().rank:\n    os.system('python evaluate.py')\nrw.barrier()"
     job = cluster.run(f"srun -N2 python {jobs.script(source)}")
-    assert (places(job.stdout), noise(job)) == (["none 0/1"] * 2, []), job
+    assert (places(job.stdout), noise(job)) == (["0/1"] * 2, []), job
 
 
 def test_mirrored_ranks_keep_what_slurm_knows(cluster):

@@ -150,4 +150,5 @@ def test_a_cancelled_job_stays_gone(cluster, jobs):
     job = Batch(cluster, jobs, "-p preemptible")
     cluster.run(f"scancel {job.id}")
     assert job.state_after_its_run() == "CANCELLED"
+    assert re.search(r"stopped after .* \(cancelled\)", cluster.run(f"rankwise status {job.id}").stdout)
     assert f"stopped: cancelled\nrankwise: job {job.id} was cancelled" in job.log.read_text(), job.log.read_text()

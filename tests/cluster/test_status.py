@@ -5,7 +5,6 @@ import re
 
 import torch
 from monitor.matrix import at, script
-from support.processes import eventually
 from support.status import shown_with
 
 IN_HOME = {"RANKWISE_STATUS_DIR": None}
@@ -54,7 +53,7 @@ def test_each_state_of_a_job(cluster, jobs):
             f"{at(SOURCE, 'in the worker')} in read_shard",
         ],
         "all stuck": ["No progress for", "ranks 0-2 (gpu-a01, ", f"    {at(SOURCE, 'all stuck')} in <module>"],
-        "gil": [f"{late}not answering (stopped, cut off, or holding the GIL); last seen at {at(SOURCE, 'PyDLL')}"],
+        "gil": [f"{late}not answering (stopped, cut off, or holding the GIL); last seen at ", f"--pid {pids[1]}"],
     }
     for name, texts in faults.items():
         shown_with(ask, *healthy)
@@ -80,26 +79,6 @@ def test_a_job_on_one_node_that_is_killed_leaves_its_last_state(cluster, jobs):
     shown_with(ask, "No progress for", "in read_shard")
     cluster.run(f"kill -STOP {' '.join(pids.values())}; scancel --signal=KILL {job}")
     shown_with(ask, "went silent", "Last seen:", "waiting for its DataLoader", "in read_shard")
-
-
-def test_scancel_during_a_stall_leaves_a_report(cluster, jobs):
-    source = script("""
-        rw.init()
-        if rw.rank():
-            until("never")
-        waiting = dist.barrier(async_op=True)
-        report = rw.runtime.current().monitor._reporter._last_report
-        print("job", os.environ["SLURM_JOB_ID"], flush=True)
-        while not report._printer:
-            time.sleep(0.05)
-        print("stalled", flush=True)
-        waiting.wait()
-    """)
-    cluster.run(f"sbatch -N2 -n2 -o out --wrap 'srun python {jobs.script(source)}'")
-    out = jobs.folder / "out"
-    assert eventually(lambda: out.exists() and "stalled" in out.read_text(), 120)
-    cluster.run(f"scancel {out.read_text().split()[1]}")
-    assert eventually(lambda: "was ended during a stall" in out.read_text()), out.read_text()
 
 
 def test_the_debugger_under_srun_gets_only_its_own_commands(cluster, jobs):

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from rankwise.activity import Activity
 from rankwise.collectives import buffers
 from rankwise.comm.communicator import Communicator
 from rankwise.comm.transport import Transport
-from rankwise.monitor.activity import Activity
 
 _SECONDS = 120
 

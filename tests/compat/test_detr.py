@@ -16,7 +16,7 @@ from rankwise.compat import detr
 
 @pytest.mark.ranks(1, 3)
 def test_objects_dicts_and_numbers():
-    rank, size = detr.get_dist_info()
+    rank, size = detr.get_rank(), detr.get_world_size()
     assert detr.all_gather(data={"ids": [rank] * rank}) == [{"ids": [r] * r} for r in range(size)]
     assert detr.all_reduce_mean(x=rank) == (size - 1) / 2
     losses = {"a": torch.tensor(float(rank), requires_grad=True), "b": torch.tensor(10.0)}

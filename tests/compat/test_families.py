@@ -197,7 +197,5 @@ def test_meters(capsys):
         "lr: 0.000020 (0.000020)|loss: 1.000000 (1.000000)",
         "lr: 0.0000|loss: 1.0000",
     )
-    log.update(global_avg=2)  # A released program's meter of that name is still found.
-    assert log.global_avg.value == 2
     assert list(detr.MetricLogger().log_every(range(9), 1, max_iter=2)) == [0, 1, 2]
     assert re.findall(r"\[\d/\d\]", capsys.readouterr().out) == ["[0/2]", "[1/2]", "[2/2]"]

@@ -108,7 +108,7 @@ def handled_error(step, number):
 
 def reset(step, number):
     """The heartbeats' connections, as a firewall might. gloo survives no reset, and plain torch has no others."""
-    heartbeats = [] if IS_PLAIN else runtime.current().monitor._heartbeats
+    heartbeats = [] if IS_PLAIN else runtime.current().activity.monitor._heartbeats
     for link in filter(None, [heartbeat._link for heartbeat in heartbeats]):  # An earlier reset may not be over.
         with contextlib.suppress(OSError), link.socket.dup() as connection:
             unspecified = socket.AF_UNSPEC.to_bytes(16, sys.byteorder)

@@ -39,8 +39,8 @@ def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
             optimizer.step()
         for _ in range(12):  # DDP itself waits in its first ten.
             step()
-        monitor = rw.runtime.current().monitor
-        patch(monitor._timings, "take", dict)
+        take_times = timer.take_times
+        patch(timer, "take_times", list)
         torch.cuda.set_sync_debug_mode("error")
         for _ in range(5):
             torch.cuda._sleep(10**8)
@@ -52,6 +52,6 @@ def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
         graph.replay()
         torch.cuda.synchronize()
         step()
-        print(sum(each.seconds > 0.02 and each.waits == 1 for each in timer.times) >= 5)
+        print(sum(each.seconds > 0.02 and each.waits == 1 for each in take_times()) >= 5)
     """)
     assert gpu.output_of(source, 2) == ["True\n"] * 2

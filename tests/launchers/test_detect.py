@@ -132,14 +132,14 @@ def test_placement(env, expected):
 @pytest.mark.parametrize(
     ("env", "fix"),
     [
-        (SBATCH, "`srun python"),
-        (f"{SBATCH} WORLD_SIZE=8 MASTER_ADDR=cn01", "`srun python"),
-        (f"{SBATCH} SLURM_STEP_ID=-5", "`srun python"),
-        (f"{SBATCH} SLURM_STEP_ID=-6 SLURM_STEP_NUM_TASKS=1", "`srun python"),
-        (f"{SBATCH} SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=8", "`srun python"),
-        (f"{STEP} {SBATCH} SLURM_JOB_NODELIST=cn[08-09]", "`srun python"),  # Submitted from a step.
-        ("SLURM_NTASKS=6", "`srun python"),
-        ("LSB_JOBID=9 LSB_HOSTS='n1 n2'", "`mpiexec python"),
+        (SBATCH, "put `srun` before"),
+        (f"{SBATCH} WORLD_SIZE=8 MASTER_ADDR=cn01", "put `srun` before"),
+        (f"{SBATCH} SLURM_STEP_ID=-5", "put `srun` before"),
+        (f"{SBATCH} SLURM_STEP_ID=-6 SLURM_STEP_NUM_TASKS=1", "put `srun` before"),
+        (f"{SBATCH} SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=8", "put `srun` before"),
+        (f"{STEP} {SBATCH} SLURM_JOB_NODELIST=cn[08-09]", "put `srun` before"),  # Submitted from a step.
+        ("SLURM_NTASKS=6", "put `srun` before"),
+        ("LSB_JOBID=9 LSB_HOSTS='n1 n2'", "put `mpiexec` before"),
         (f"{STEP} RANK=0 WORLD_SIZE=1", "Unset them"),
         (f"{STEP} TORCHELASTIC_RUN_ID=a RANK=0 WORLD_SIZE=1 GROUP_WORLD_SIZE=1", "`rankwise run`"),
     ],

@@ -1,5 +1,6 @@
 """The usual leftovers of a job script, in every combination: the right placement, or an error that names one."""
 
+import math
 import os
 import random
 import re
@@ -9,7 +10,8 @@ from launchers.leftovers import HOSTS, LAUNCHES, leftovers_of, tasks_of
 
 from rankwise import LaunchError
 from rankwise.cli import run
-from rankwise.launchers import ancestry, parent, slurm, slurm_queries
+from rankwise.launchers import current, detect, inherited, slurm, torchrun
+from rankwise.launchers.current import current_doubt
 from rankwise.rendezvous import leftovers, network, routes
 from rankwise.rendezvous.address import choose_address
 from rankwise.rendezvous.assignment import JoinRequest, arrange
@@ -20,8 +22,12 @@ from rankwise.rendezvous.store import StoreConnection
 def outcome_of(task, launch, monkeypatch):
     """What one process decides before it meets the others: its placement, or its error."""
     monkeypatch.setattr(os, "environ", dict(task.env))
+    monkeypatch.setattr(current, "about_slurms_task", lambda env, file: [*map("=".join, task.env.items())])
     try:
-        placement = run._placement_of_node() if launch == "srun rankwise run" else parent.launcher_placement()
+        placement = run._placement_of_node() if launch == "srun rankwise run" else inherited.launcher_placement()
+        if doubt := current_doubt(placement):  # Rank 0 gives up, and tells the ranks that find it.
+            assert doubt.seconds < 60 or launch == "mpirun"  # That ends all ranks once one has failed.
+            raise LaunchError(doubt.text)
         choose_address(placement, has_pmi=False)
     except LaunchError as error:
         return error
@@ -44,8 +50,6 @@ def error_after_the_first_notice(tasks, placements, monkeypatch):
 @pytest.mark.parametrize("launch", LAUNCHES)
 @pytest.mark.parametrize("seeds", [150, pytest.param(500, marks=pytest.mark.thorough)])
 def test_every_combination_starts_or_names_the_variable(launch, seeds, monkeypatch):
-    monkeypatch.setattr(ancestry, "origin", lambda variable: "task")
-    monkeypatch.setattr(slurm_queries, "has_other_steps", lambda job: False)
     started = 0
     for seed in range(seeds):
         chosen = leftovers_of(random.Random(seed))
@@ -74,7 +78,7 @@ def check_the_roll_call(tasks, placements, chosen):
         JoinRequest(
             *(each.rank, each.world_size, task.host, 1, DeviceRequest("cpu", "gloo")),
             local_rank=each.local_rank,
-            variables={name: task.env[name] for name in leftovers.VARIABLES if name in task.env},
+            variables={name: task.env[name] for name in torchrun.PLACE if name in task.env},
         )
         for task, each in zip(tasks, placements, strict=True)
     ]
@@ -84,3 +88,32 @@ def check_the_roll_call(tasks, placements, chosen):
     named = {notice.partition("=")[0] for notice in leftovers.notices(requests, assignments, placements[0].launcher)}
     wrong = {name for name in ("RANK", "LOCAL_RANK", "NODE_RANK") if chosen.get(name, "mirrored") != "mirrored"}
     assert named == wrong | {name for name in ["LOCAL_WORLD_SIZE"] if chosen.get(name) == "stale"}, chosen
+
+
+STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "n[1-2]"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("SLURM_PROCID=1 RANK=0 WORLD_SIZE=2", ("slurm", 1, 2, None)),
+        ("SLURM_PROCID=1 RANK=0 WORLD_SIZE=2 RANKWISE_LAUNCHER=env", ("env", 0, 2, None)),
+        ("SLURM_PROCID=1 RANK=1 WORLD_SIZE=8", ("env", 1, 8, 40)),
+        ("SLURM_PROCID=1 RANK=1 WORLD_SIZE=8 RANKWISE_LAUNCHER=Slurm", ("slurm", 1, 2, None)),
+        ("SLURM_PROCID=1 RANK=1 WORLD_SIZE=8 RANKWISE_LAUNCHER=env", ("env", 1, 8, None)),
+        ("SLURM_PROCID=1 RANK=5 WORLD_SIZE=8", ("env", 5, 8, math.inf)),
+        ("SLURM_PROCID=1 RANK=1 WORLD_SIZE=8 SLURM_JOB_NODELIST=n[1-8]", ("env", 1, 8, math.inf)),
+        ("SLURM_PROCID=1 WORLD_SIZE=8 RANKWISE_LAUNCHER=slurm", ("slurm", 1, 2, None)),
+        ("SLURM_PROCID=1 RANKWISE_LAUNCHER=env", ("slurm", 1, 2, None)),
+    ],
+)
+def test_whose_ranks_count_and_how_long_they_are_doubted(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", STEP | dict(each.split("=") for each in variables.split()))
+    found = inherited.launcher_placement()
+    doubt = current_doubt(found)
+    assert (found.launcher, found.rank, found.world_size, doubt and doubt.seconds) == expected
+
+
+def test_an_unknown_choice_lists_the_names():
+    with pytest.raises(LaunchError, match=r"RANKWISE_LAUNCHER='srun' cannot be used: it must be one of env, .*slurm"):
+        detect({"RANKWISE_LAUNCHER": "srun"})

@@ -243,4 +243,4 @@ def test_several_ranks_need_torch_distributed(jobs):
 
 def test_init_prints_nothing_and_loses_nothing(jobs):
     source = "import rankwise as rw; print('before'); rw.init(); print('after')"
-    assert [rank._stdout.read_text() for rank in jobs.run_ranks(source, 2)] == ["before\nafter\n"] * 2
+    assert [rank.stdout for rank in jobs.run_ranks(source, 2)] == ["before\nafter\n"] * 2

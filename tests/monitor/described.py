@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from rankwise.monitor.records import Operation, RankState, Snapshot, Thread
+from rankwise.activity import Operation
+from rankwise.monitor.protocol import RankState, Snapshot, Thread
 
 READING = ("train.py:71 in train_epoch", "data.py:203 in read_shard")
 BARRIER = Operation('barrier("epoch")', "train.py:88", 1, group="job", number=8, seconds=120, needs_every_member=True)
 BACKWARD = replace(BARRIER, name="backward", site="train.py:60", owner="torch", group="0", number=51)
 BROADCAST = replace(BACKWARD, name="torch.distributed.broadcast", needs_every_member=False)
 # nccl's calls return at once, so all that is known is that the rank stands still after its last one.
-ON_NCCL = replace(BROADCAST, name="a torch.distributed call", is_certain=False, can_be_interrupted=False)
+ON_NCCL = replace(BROADCAST, name="a torch.distributed call", certainty="may be done", can_be_interrupted=False)
 
 
 def state(rank, *operations, **fields):

@@ -7,6 +7,8 @@ from monitor.matrix import script
 SOURCE = script("""
     import ctypes, json, random
     model_kind, late, where, seconds, limit = *sys.argv[1:4], *map(float, sys.argv[4:])
+    from rankwise.monitor import times
+    patch(times, "BEAT", limit / 120)  # As many heartbeats, and so lines, as with the default stall_warning.
     record_blame()
     world = rw.init(stall_warning=limit)
     rw.seed(0, per_rank=False)

@@ -5,21 +5,23 @@ import random
 import pytest
 from monitor.matrix import thorough
 
-from rankwise.monitor.records import LineCounts, StepTime
+from rankwise.monitor.protocol import StepTime
 from rankwise.monitor.timing.balance import compare, extra_line
 from rankwise.monitor.timing.tracker import Tracker
 
 THRESHOLD = 120
 
 
-def follow(extra, size=4, seconds=1200, step_seconds=1.0, noise=0.01, seed=0, per_host=2):
+def follow(
+    extra, size=4, seconds=1200, step_seconds=1.0, noise=0.01, seed=0, per_host=2, lines=lambda rank, chance: ""
+):
     """The tracker, and its findings by time. `extra(rank, step, random)` is a rank's work beyond 1."""
     tracker, findings, now, chance = Tracker(size, THRESHOLD), {}, 0, random.Random(seed)
     for step in range(int(seconds / step_seconds)):
         work = [step_seconds * (1 + extra(rank, step) + chance.gauss(0, noise)) for rank in range(size)]
         took = max(work) + 0.02 * step_seconds
         for rank, own in enumerate(work):
-            tracker.add(rank, f"gpu-{rank // per_host}", [StepTime(step, 1, took, took - own)], None)
+            tracker.add(rank, f"gpu-{rank // per_host}", [StepTime(step, 1, took, took - own)], lines(rank, chance))
         now += took
         if finding := tracker.review(now):
             findings[now] = finding.slow
@@ -95,12 +97,22 @@ def test_ranks_that_have_not_made_the_same_waits_are_not_compared():
 
 def test_steps_that_one_rank_never_sends_do_not_pile_up():
     tracker = Tracker(2, THRESHOLD)
-    tracker.add(0, "a", [StepTime(step, 1, 1, 0) for step in range(10_000)], None)
+    tracker.add(0, "a", [StepTime(step, 1, 1, 0) for step in range(10_000)], "")
     assert len(tracker._incomplete) <= 512
 
 
 def test_the_line_is_the_one_with_the_most_extra_time_if_that_is_beyond_chance():
-    usual = LineCounts(1000, {"train.py:9": 700, "data.py:5": 50})
-    assert extra_line(LineCounts(1000, {"train.py:9": 720, "data.py:5": 260}), usual, 0.23) == "data.py:5"
-    assert extra_line(LineCounts(1000, {"train.py:9": 740, "data.py:5": 80}), usual, 0.23) == ""
-    assert extra_line(LineCounts(10, {"train.py:9": 8, "data.py:5": 2}), usual, 0.23) == ""
+    usual = {"train.py:9": 950, "data.py:5": 50}
+    assert extra_line({"train.py:9": 740, "data.py:5": 260}, usual, 0.23) == "data.py:5"
+    assert extra_line({"train.py:9": 920, "data.py:5": 80}, usual, 0.23) == ""
+    assert extra_line({"train.py:9": 8, "data.py:5": 2}, usual, 0.23) == ""
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_one_heartbeat_a_second_is_enough_to_find_the_line(size):
+    def lines(rank, chance):
+        shares = {"data.py:5": 0.3 * (rank == 1) + 0.02, "model.py:7": 0.3, "train.py:9": 0.7 + 0.3 * (rank != 1)}
+        return chance.choices([*shares], shares.values())[0]
+
+    jobs = (follow(lambda rank, step: 0.3 * (rank == 1), size, 200, seed=seed, lines=lines) for seed in range(20))
+    assert [slow.line for _, findings in jobs for slow in findings.values()] == ["data.py:5"] * 20

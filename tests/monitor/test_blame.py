@@ -25,7 +25,7 @@ SET_UP = """
     record_blame()
     rw.init(stall_warning=3)
     rank, one = rw.rank(), torch.ones(1)
-    model = rw.ddp(torch.nn.Linear(2, 2))
+    model = "alone" in sys.argv[1] or rw.ddp(torch.nn.Linear(2, 2))  # Its set-up makes collectives.
     pairs = [dist.new_group([0, 1]), dist.new_group([1, 2])]
 
     def late_on(culprit):
@@ -44,6 +44,7 @@ SET_UP = """
 # The program, the culprit, and the call that the report must name.
 STALLS = {
     "raw, after sends": ("send_to_rank_0(); late_on(0); dist.all_reduce(one)", 0, "torch.distributed.all_reduce"),
+    "raw, after sends alone": ("send_to_rank_0(); late_on(0); dist.all_reduce(one)", 0, "torch.distributed.all_reduce"),
     "ddp, after sends": ("send_to_rank_0(); late_on(0); model(torch.ones(2)).sum().backward()", 0, "backward"),
     "raw, in a thread": ("in_a_thread(lambda: (late_on(1), dist.barrier()))", 1, "torch.distributed.barrier"),
     "ours, in a thread": ("in_a_thread(lambda: (late_on(1), rw.barrier()))", 1, "barrier"),
@@ -66,7 +67,7 @@ VARIATIONS = {"raw, after sends", "ours, in a thread"}
 
 
 def start(jobs, name):
-    return jobs.start_ranks(script(SET_UP, STALLS[name][0]), 3, env=RECORDED)
+    return jobs.start_ranks(script(SET_UP, STALLS[name][0]), 3, name, env=RECORDED)
 
 
 started, job = side_by_side(start, at_once=5)

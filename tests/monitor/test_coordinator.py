@@ -5,9 +5,12 @@ import socket
 
 import pytest
 from monitor.traffic import JOB, Bench, traffic_per_beat, training
+from support.processes import eventually
 
+from rankwise.activity import Operation, WaitId
+from rankwise.errors import Cause
 from rankwise.monitor import times
-from rankwise.monitor.records import Ending, Operation
+from rankwise.monitor.protocol import Decision, Ending, Order
 
 SIZE = 300
 
@@ -88,8 +91,8 @@ def test_a_wait_that_needs_no_decision_is_polled_less_and_less_often(small):
     for seconds in range(1, 100):
         small.now = seconds
         small.beat([*stalled(seconds, late=1)[:2], training(2, 1001, ending=Ending("left"))])
-    assert 3 <= sum("poll" in message for message in waiter) <= 7
-    assert not any("decision" in message for message in waiter)
+    assert 3 <= sum(bool(message.poll) for message in waiter) <= 7
+    assert not any(message.decision for message in waiter)
 
 
 def test_reports_back_off_and_say_when_the_job_moves(reports_at):
@@ -105,7 +108,7 @@ def test_a_wait_that_ends_in_an_error_is_no_recovery(reports_at):
 
 
 def test_a_long_wait_on_purpose_does_not_delay_the_next_report(reports_at):
-    assert "have waited 3000 s" in reports_at(100, stalled(3000, is_patient=True))
+    assert "have waited 3000 s" in reports_at(100, stalled(3000, on_purpose=True))
     assert reports_at(101, stalled(0, serial=1)) == ""
     assert "have waited 120 s" in reports_at(220, stalled(120, serial=1))
 
@@ -118,6 +121,14 @@ def test_a_wait_for_nobody_must_be_seen_twice(reports_at):
 def test_a_coordinator_that_was_frozen_does_not_repeat_the_other(small, reports_at):
     small.loop.clock.suspended = 400
     assert [now for now in (100, 160, 220) if reports_at(now, stalled(400 + now))] == [220]
+
+
+def test_an_order_that_does_not_fit_the_socket_arrives_whole(small):
+    order = Order(wait=WaitId(1, JOB, 1), decision=Decision("answer", Cause("x" * 3_000_000)))
+    small.coordinator.roster.links[1].socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    small.coordinator.roster.tell([1], order)
+    assert small.loop.unsent
+    assert eventually(lambda: small.settle() or small.heard[small.links[1]] == [order])
 
 
 def kinds_over(bench, moments):
@@ -149,7 +160,8 @@ def test_a_death_takes_three_seconds_of_refusals_and_can_be_taken_back(small):
         b"GET / HTTP/1.1",
         b"[]",
         b"\xff",
-        b'{"token": "other", "listens_at": ["", 1], "state": {"rank": 1, "host": "", "pid": 1}}',
+        b'{"greeting": {"token": "other", "address": "", "port": 1}, "state": {"rank": 1, "host": "", "pid": 1}}',
+        b'{"greeting": {"token": "token", "address": "", "port": 1}, "state": {"rank": "1", "host": "", "pid": 1}}',
     ],
 )
 def test_a_stranger_is_dropped(small, line):

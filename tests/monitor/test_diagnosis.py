@@ -9,7 +9,7 @@ from monitor.matrix import thorough_except
 
 from rankwise.errors import Cause
 from rankwise.monitor.diagnosis import Evidence, Obstacle, find_stalls
-from rankwise.monitor.records import Ending, Thread
+from rankwise.monitor.protocol import Ending, Thread
 from rankwise.monitor.report import describe_obstacle, describe_stalls
 
 SIZE = 4096
@@ -70,7 +70,7 @@ def test_on_nccl_a_rank_in_the_same_line_but_a_step_behind_is_the_late_one():
 
 
 def test_a_wait_on_purpose_is_one_line():
-    text = report(replace(BARRIER, is_patient=True, name="main_first()"), state(0))
+    text = report(replace(BARRIER, on_purpose=True, name="main_first()"), state(0))
     assert text.endswith("for rank 0 (gpu-0, pid 1000), which is at " + " > ".join(READING))
 
 

@@ -122,7 +122,7 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(job):
         try:
             dist.barrier()
         except RuntimeError:
-            print(*runtime.current().failure.ranks, *runtime.current().activity.fresh_failure.ranks)
+            print(*runtime.current().activity.first_failure.ranks, *runtime.current().activity.fresh_failure.ranks)
         finally:
             open("looked", "w").close()
     """,

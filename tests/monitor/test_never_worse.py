@@ -9,8 +9,13 @@ from monitor.matrix import script, side_by_side, thorough, thorough_except
 EITHER_WAY = """
     import atexit, contextlib, ctypes, threading
     from datetime import timedelta
+    SCALE = 0.5  # Of the monitor's times, and of the pauses that outlast them.
     rank, plain = int(os.environ["RANK"]), sys.argv[1] == "torch"
 
+    if not plain:
+        scale_times(SCALE)
+    def pause(seconds):
+        time.sleep(SCALE * seconds)
     def start(backend="gloo", **options):
         if plain:
             dist.init_process_group(backend)
@@ -57,7 +62,7 @@ PROGRAMS = {
                 1 / 0
             except ZeroDivisionError:
                 sys.excepthook(*sys.exc_info())
-            time.sleep(11)
+            pause(11)
         print(total(), raw_total())
         """,
         ["3 3"] * 2,
@@ -67,7 +72,7 @@ PROGRAMS = {
         start()
         if rank == 1:
             ctypes.pythonapi.PyRun_SimpleString(b"import absent_module")
-            time.sleep(11)
+            pause(11)
         print(total(), raw_total())
         """,
         ["3 3"] * 2,
@@ -78,7 +83,7 @@ PROGRAMS = {
         print(raw_total())
         if rank == 1:
             exit_now()
-        time.sleep(9)  # x.cpu() and .item()
+        pause(9)  # x.cpu() and .item()
         print("saved")
         """,
         ["3\nsaved", "3"],
@@ -92,7 +97,7 @@ PROGRAMS = {
             if rank == 2:
                 {ending}
             for _ in range(2):
-                time.sleep(3.5 * rank)
+                pause(3.5 * rank)
                 print(raw_total(pair), total(group=pair))
             """,
             ["3 3\n3 3"] * 2 + [""],
@@ -122,7 +127,7 @@ PROGRAMS = {
         f"a rank does its part and {how}, while another is late": Program(
             f"""
             start()
-            time.sleep(7 * (rank == 2))
+            pause(7 * (rank == 2))
             parts = [torch.tensor(0) for _ in range(3)]
             dist.gather(own := torch.tensor(rank), parts if rank == 0 else None)
             if rank == 1:
@@ -149,7 +154,7 @@ PROGRAMS = {
     ),
     "an atexit handler takes its time after a crash": Program(
         """
-        atexit.register(lambda: (time.sleep(12), print("uploaded")))
+        atexit.register(lambda: (pause(12), print("uploaded")))
         start()
         barrier()
         1 / 0
@@ -169,7 +174,7 @@ PROGRAMS = {
         """
         start()
         def train():
-            time.sleep(11 * rank)
+            pause(11 * rank)
             print(total(), raw_total())
             dist.destroy_process_group()
         threading.Thread(target=train).start()

@@ -9,7 +9,7 @@ import pytest
 from monitor.described import BACKWARD, BARRIER, job, state
 
 from rankwise.errors import Cause
-from rankwise.monitor.records import Ending, LoaderWorker, Snapshot, Thread
+from rankwise.monitor.protocol import Ending, LoaderWorker, Snapshot, Thread
 from rankwise.monitor.status import folder
 from rankwise.monitor.status.folder import Entry
 from rankwise.monitor.status.overview import Job, summarize_job

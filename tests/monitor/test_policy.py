@@ -7,7 +7,7 @@ from monitor.described import BACKWARD, BARRIER, BROADCAST, ON_NCCL, job, state
 
 from rankwise.errors import Cause
 from rankwise.monitor.policy import decide
-from rankwise.monitor.records import Ending
+from rankwise.monitor.protocol import Ending
 
 LEFT = state(2, ending=Ending("left"))
 RAISED = state(2, ending=Ending("raised", "MemoryError"))
@@ -36,7 +36,7 @@ CASES = {
     "left rankwise, whose call it is": (BARRIER, [state(2, ending=Ending("left", has_left="rankwise"))], BREAK),
     "left rankwise, but not torch": (BACKWARD, [state(2, ending=Ending("left", has_left="rankwise"))], NOTHING),
     "raised, but its threads still run": (BARRIER, [state(2, ending=Ending("raised", has_left="nothing"))], SUSPECT),
-    "nccl, inside a call": (replace(ON_NCCL, is_certain=True), [RAISED], SAY),
+    "nccl, inside a call": (replace(ON_NCCL, certainty="waits"), [RAISED], SAY),
     "nccl, on any line": (ON_NCCL, [RAISED], SUSPECT),
     "nccl, vanished": (ON_NCCL, [VANISHED], SUSPECT),
     "nccl, finished": (ON_NCCL, [replace(LEFT, started=DONE)], NOTHING),

@@ -40,6 +40,39 @@ def test_looking_at_the_threads_never_starts_a_collection(jobs):
     assert process.stdout == "True 1\n", process
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="the collector is never paused")
+def test_a_child_that_is_forked_while_the_collector_is_paused_collects(jobs):
+    source = script("""
+        import gc
+        from rankwise import stacks
+        def threshold_in_a_child():
+            if not os.fork():
+                print(gc.get_threshold()[0], flush=True)
+                os._exit(0)
+            os.wait()
+        gc.set_threshold(123)
+        threshold_in_a_child()
+        with stacks._collector_paused():
+            threshold_in_a_child()
+        gc.set_threshold(0)
+        threshold_in_a_child()
+    """)
+    assert jobs.start(source).wait().stdout == "123\n123\n0\n"
+
+
+def test_a_timeout_that_has_interrupted_nothing_is_not_the_cause_of_a_later_failure(jobs):
+    source = script("""
+        from unittest import mock
+        from rankwise.comm.communicator import Communicator
+        rw.init(stall_warning=0)
+        with mock.patch.object(Communicator, "interrupt", lambda *_: touch("timed out")):
+            rw.is_main() or until("timed out")
+            rw.barrier(timeout=0.1)
+        rw.barrier() if rw.is_main() else os._exit(0)
+    """)
+    assert "cannot finish: rank 1 closed its connection" in jobs.run_ranks(source, 2)[0].stderr
+
+
 @pytest.mark.parametrize("size", [thorough(2), 3])
 def test_a_first_call_that_was_given_up_leaves_no_thread_that_could_wake_at_exit(jobs, size):
     """Such a thread would abort the process. At three ranks, one stays asleep for good in a store of our own."""
@@ -133,7 +166,7 @@ def test_a_monitor_that_fails_says_so_once_and_the_job_goes_on(jobs, broken):
     import resource, socket
     rw.init()
     rw.all_reduce(1)
-    for heartbeat in rw.runtime.current().monitor._heartbeats:  # They cannot reconnect now.
+    for heartbeat in rw.runtime.current().activity.monitor._heartbeats:  # They cannot reconnect now.
         connection = heartbeat._link.socket
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
         connection.shutdown(socket.SHUT_RDWR)

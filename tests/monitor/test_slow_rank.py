@@ -59,7 +59,7 @@ def test_several_optimizers_make_one_step_and_nothing_stays_behind(jobs):
     source = script("""
         import copy, pickle
         from torch.nn.parallel import DistributedDataParallel as DDP
-        before = DDP._sync_buffers, sys.exit
+        before = DDP._sync_buffers, DDP.__init__
         rw.init()
         net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
         model, timer = rw.ddp(net), rw.runtime.current().activity.timer
@@ -72,10 +72,10 @@ def test_several_optimizers_make_one_step_and_nothing_stays_behind(jobs):
         start = timer.steps
         for _ in range(10):
             step()
-        assert b"rankwise" not in pickle.dumps(model) + pickle.dumps(copy.deepcopy(net)) + pickle.dumps(sys.exit)
+        assert b"rankwise" not in pickle.dumps(model) + pickle.dumps(copy.deepcopy(net))
         print(timer.steps - start)
         rw.shutdown()
-        assert before == (DDP._sync_buffers, sys.exit)
+        assert before == (DDP._sync_buffers, DDP.__init__)
         assert not any(parameter._post_accumulate_grad_hooks for parameter in net.parameters())
     """)
     for rank in jobs.run_ranks(source, 2):
@@ -108,3 +108,18 @@ def test_compiled_code_has_the_graphs_that_it_has_without_the_monitor(jobs, redu
     started = [jobs.start_ranks(source, 2, stall_warning, reducer) for stall_warning in (600, 0)]
     ranks = [rank.wait(300) for job in started for rank in job]
     assert {(rank.returncode, rank.stdout) for rank in ranks} == {(0, ranks[-1].stdout)}, ranks
+
+
+@pytest.mark.parametrize("has_stage", [False, True])
+def test_only_a_pipeline_that_is_in_use_is_not_timed(jobs, has_stage):
+    source = script(f"""
+        from torch.distributed.pipelining import PipelineStage
+        world, net = rw.init(), torch.nn.Linear(2, 2)
+        stage = {has_stage} and PipelineStage(net, world.rank, 2, world.device)
+        timer, optimizer = rw.runtime.current().activity.timer, torch.optim.SGD(net.parameters())
+        while not rw.all_ranks(timer.steps_per_second):
+            optimizer.step()
+            time.sleep(0.05)
+        print(timer._share_to_time > 0)
+    """)
+    assert [rank.stdout for rank in jobs.run_ranks(source, 2)] == [f"{not has_stage}\n"] * 2

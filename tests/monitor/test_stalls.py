@@ -53,7 +53,7 @@ CALLER = f"\n  {at(SOURCE, 'load(step)')} in <module>"
 FAULTS = {
     "sleep": f"which is at{CALLER}\n  {at(SOURCE, 'until(')} in load",
     "stop": SILENT,
-    "gil": f"{SILENT}; last seen at{CALLER}\n  {at(SOURCE, 'PyDLL')} in load",
+    "gil": SILENT,
 }
 CASES = [(fault, culprit, call) for fault in ("sleep", "stop") for culprit in (0, 1) for call in ("ours", "ddp")]
 
@@ -96,6 +96,7 @@ def test_one_rank_reports_and_the_job_goes_on(job, fault, culprit, call):
     eventually(lambda: facts(job, fault, culprit, call) in timeless(speaker.stderr), 30)
     assert facts(job, fault, culprit, call) in timeless(speaker.stderr), job
     assert [rank.stderr for rank in job if rank is not speaker] == ["", ""]
+    assert (f"py-spy dump --pid {job[culprit].pid}" in speaker.stderr) == (fault != "sleep")
     (folder_of(job) / "go").touch()
     job[culprit].signal(signal.SIGCONT)
     assert [rank.wait().returncode for rank in job] == [0, 0, 0], job

@@ -1,7 +1,6 @@
 """The real Coordinator with many clients in one thread, and a count of what passes between them."""
 
 import contextlib
-import json
 import resource
 import socket
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from unittest import mock
 
 from rankwise.monitor.connections import EventLoop, Link, accept_all
 from rankwise.monitor.coordinator import Coordinator
-from rankwise.monitor.records import RankState, Thread
+from rankwise.monitor.protocol import Beat, Greeting, Order, RankState, Thread, decode
 
 STACK = ("train.py:120 in <module>", "train.py:88 in train_epoch", "torch/nn/modules/linear.py:134 in forward")
 JOB = "rankwise/job"
@@ -53,7 +52,7 @@ class Bench:
 
     def connect(self, rank):
         link = self.links[rank] = Link(socket.create_connection(self.address), self.loop, self._on_line, lambda _: None)
-        link.send({"token": "token", "listens_at": self._ranks_address, "state": training(rank)})
+        link.send(Beat(training(rank), greeting=Greeting("token", *self._ranks_address)))
         self.heard[link] = []
         self.settle()
 
@@ -62,7 +61,7 @@ class Bench:
         self._traffic = Traffic()
         for state in states:
             link = self.links[state.rank]
-            link.send({"state": state, "poll": self._polls.pop(link, 0)})
+            link.send(Beat(state, self._polls.pop(link, 0)))
         self.tick()
         return self._traffic
 
@@ -85,10 +84,10 @@ class Bench:
 
     def _on_line(self, link, line):
         self._count(line)
-        message = json.loads(line)
+        message = decode(Order, line)
         self.heard[link].append(message)
-        if "poll" in message:
-            self._polls[link] = message["poll"]
+        if message.poll:
+            self._polls[link] = message.poll
 
 
 def traffic_per_beat(size):

@@ -57,7 +57,9 @@ def test_a_traceback_is_one_write_with_every_line_labelled(jobs):
     assert all(line.startswith(f"[rank 1 {HOST}] ") for line in shown)
 
 
-@pytest.mark.parametrize("order", ["add(); rw.configure_logging()", "rw.configure_logging(); add()"])
+@pytest.mark.parametrize(
+    "order", ["add(); rw.configure_logging()", "rw.configure_logging(); add(); rw.configure_logging()"]
+)
 @pytest.mark.parametrize("loggers", [["app"], [""], ["app", ""]], ids=["named", "root", "both"])
 def test_the_users_console_handlers_show_each_line_once(jobs, order, loggers):
     setup = f"""
@@ -142,7 +144,7 @@ def test_a_ranks_file_holds_its_warnings_and_its_last_traceback(jobs, setup):
     assert files[1].endswith('raise ValueError("bad batch")\nValueError: bad batch\n')
 
 
-def test_a_formatter_that_is_set_later_gets_the_label_too(jobs):
+def test_a_second_call_labels_a_new_formatter_and_no_file_that_shares_it(jobs):
     setup = """
         handler = logging.StreamHandler()
         log.addHandler(handler)
@@ -152,24 +154,25 @@ def test_a_formatter_that_is_set_later_gets_the_label_too(jobs):
         handler.setFormatter(logging.Formatter("mine: %(message)s"))
         log.addHandler(file := logging.FileHandler("mine"))
         file.setFormatter(handler.formatter)
+        rw.configure_logging()
     """
     _, other = run(jobs, setup)
     assert other.stderr == f"[rank 1 {HOST}] first\n[rank 1 {HOST}] mine: odd\n"
     assert "[rank" not in (jobs.folder / "mine").read_text()
 
 
-def test_the_files_hooks_leave_the_console_as_it_was(jobs):
+def test_the_files_hooks_outlast_catch_warnings_and_shutdown(jobs):
     source = """
         import warnings
         with warnings.catch_warnings():
             rw.configure_logging(directory="first")
         with rw.init():
             rw.configure_logging(directory="second")
-            warnings.showwarning("odd", UserWarning, "train.py", 1, file=sys.stdout)
+            warnings.warn("odd")
         raise ValueError("late")
     """
     _, other = jobs.run_ranks(START + textwrap.dedent(source), 2)
-    assert "UserWarning: odd" in other.stdout
+    assert other.stderr.count("UserWarning: odd") == 1
     assert other.stderr.endswith("\nValueError: late\n")
     assert "UserWarning: odd" in (jobs.folder / "second/rank-1.log").read_text()
 

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import operator
 import py_compile
+import re
 import sys
 from pathlib import Path
 
@@ -86,6 +87,11 @@ def test_the_public_names():
     assert rankwise.launchers.__all__ == ["Placement", "detect", "expand_hostlist"]
 
 
+def test_editors_see_the_names_that_load():
+    imports = re.findall(r"from (rankwise\S*) import (\w+) as", Path(rankwise.__file__).read_text())
+    assert {name: module for module, name in imports} == rankwise._HOMES
+
+
 def without_annotations(function):
     parameters = inspect.signature(function).parameters
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()]))
@@ -133,10 +139,14 @@ OF_DETR = """
     MetricLogger SmoothedValue all_gather all_reduce_mean barrier get_rank get_world_size init_distributed_mode
     is_dist_avail_and_initialized is_main_process reduce_dict save_on_master setup_for_distributed
 """
-# What `import *` gives. Unlike the lines above, these may not even grow: a new name would replace a program's own.
+# What `import *` gives. A new name could replace a program's own, so it needs a line in the changelog.
 DROP_INS = {
     "": RELEASED,
-    ".detr": RELEASED + OF_DETR,
+    ".detr": OF_DETR
+    + """
+        all_gather_batch all_gather_batch_with_grad get_local_rank get_local_size load_state_dict main_process
+        reduce_across_processes scaled_all_reduce
+    """,
     ".mae": OF_DETR,
     ".dino": OF_DETR,
     ".comm": """
@@ -161,9 +171,6 @@ DROP_INS = {
     ".dinov2": "enable get_global_rank get_global_size get_local_rank get_local_size is_enabled is_main_process",
     ".edm": "get_rank get_world_size init print0 should_stop update_progress",
 }
-BY_NAME_ONLY = {
-    ".detr": "all_gather_batch all_gather_batch_with_grad main_process reduce_across_processes scaled_all_reduce"
-}
 
 
 @pytest.mark.parametrize("family", DROP_INS)
@@ -172,7 +179,7 @@ def test_the_drop_ins(family):
     module = importlib.import_module(f"rankwise.compat{family}")
     assert sorted(module.__all__) == sorted(set(DROP_INS[family].split()))
     page = (Path(__file__).parents[2] / "docs/drop-ins.md").read_text()
-    for name in (*module.__all__, *BY_NAME_ONLY.get(family, "").split()):
+    for name in module.__all__:
         assert callable(getattr(module, name))
         assert f"`{name}" in page
 

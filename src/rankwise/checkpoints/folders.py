@@ -111,10 +111,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
         if fields[_FORMAT] > _VERSION:
-            raise RankwiseError(
-                f"{folder} has checkpoint format {fields[_FORMAT]}, which is newer than this rankwise reads "
-                f"({_VERSION}). Upgrade rankwise."
-            )
+            raise newer_format(folder, fields[_FORMAT], _VERSION)
         files = {name: Checksum(**checksum) for name, checksum in fields["files"].items()}
         if METADATA not in files or not all(map(_DATA.fullmatch, files)):
             raise ValueError
@@ -247,3 +244,9 @@ def _name(step: int, generation: int) -> str:
 
 def _is_ours(folder: Path) -> bool:
     return os.path.exists(folder / _UNFINISHED) or os.path.exists(folder / MANIFEST)
+
+
+def newer_format(path: Path, found: object, known: int) -> RankwiseError:
+    return RankwiseError(
+        f"{path} has checkpoint format {found!r}, which is newer than this rankwise reads ({known}). Upgrade rankwise."
+    )

@@ -16,6 +16,7 @@ from rankwise.checkpoints.folders import Score
 from rankwise.checkpoints.rehearsal import Rehearsal
 from rankwise.checks.complete import held_by
 from rankwise.collectives.groups import run
+from rankwise.comm.call import greatest
 from rankwise.coordination.stop import StopSignal, end_program, innermost_block, own_block, received
 from rankwise.data.loader import TrainLoader
 from rankwise.data.seeded import keeping_streams
@@ -189,7 +190,7 @@ class Loop:
         seconds = self._schedule.seconds
         is_time = seconds is not None and time.monotonic() - self._saved_time >= seconds
         own = int(received(stop)) if stop else 0, is_time, self._has_stepped
-        return _Vote(*run("Checkpoints.loop", None, lambda call: call.combine(own, _greatest)))
+        return _Vote(*run("Checkpoints.loop", None, lambda call: call.combine(own, greatest)))
 
     def _save_now(self) -> None:
         request, self.request, self._position.step = self.request, None, self.step
@@ -208,10 +209,6 @@ class Loop:
             self._has_stepped = True
             if self.request:
                 self.ask_for_save()
-
-
-def _greatest(earlier: Any, later: Any) -> Any:
-    return tuple(map(max, earlier, later))
 
 
 def _innermost_optimizers(owners: Sequence[object]) -> list[Optimizer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from collections import ChainMap
@@ -10,12 +11,13 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from rankwise import runtime, world
+from rankwise.arguments import integer, optional_integer
 from rankwise.checkpoints import dcp, folders, rehearsal, state_dicts
-from rankwise.checkpoints.arguments import optional, rating, whole_number
 from rankwise.checkpoints.capture import Capture, Position, capture
 from rankwise.checkpoints.copies import Copies
 from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere, Keep
@@ -32,8 +34,8 @@ from rankwise.data.seeded import keeping_streams
 from rankwise.errors import PeerError
 from rankwise.log import notify
 from rankwise.messages import summarize
-from rankwise.monitor.stacks import labelled
 from rankwise.paths import path_to_write, scratch_folder
+from rankwise.stacks import labelled
 from rankwise.timeouts import Duration, to_seconds
 from rankwise.wrappers import unwrap
 
@@ -98,9 +100,9 @@ class Checkpoints:
         self._settings: dict[str, settings.Record] = {"state": {}, "per_rank": {}}
         self._note_settings()
         self._keep = Keep(
-            optional(keep, "keep", least=1),
-            whole_number(keep_best, "keep_best", least=0),
-            optional(keep_every, "keep_every", least=1),
+            optional_integer(keep, "keep", least=1),
+            integer(keep_best, "keep_best", least=0),
+            optional_integer(keep_every, "keep_every", least=1),
         )
         self._background, self._open_blocks = background, 0
         self._copies = Copies()
@@ -181,10 +183,10 @@ class Checkpoints:
             RankwiseError: As `restore` and `save` do.
         """
         schedule = Schedule(
-            optional(epochs, "epochs", least=0),
-            optional(steps, "steps", least=0),
+            optional_integer(epochs, "epochs", least=0),
+            optional_integer(steps, "steps", least=0),
             None if save_every is None else to_seconds(save_every, "save_every"),
-            optional(save_steps, "save_steps", least=1),
+            optional_integer(save_steps, "save_steps", least=1),
             self._keep.every,
         )
         if not self._open_blocks:
@@ -222,8 +224,8 @@ class Checkpoints:
             TypeError: If a value cannot be saved, on the ranks that have it. The others raise a PeerError.
             OSError: If a write has failed, on the ranks where it has. The others raise a PeerError.
         """
-        loop, rated = self._loop, rating(score, loss)
-        step = whole_number(loop.step if loop and step is None else step, "step", least=0)
+        loop, rated = self._loop, _rating(score, loss)
+        step = integer(loop.step if loop and step is None else step, "step", least=0)
         if not loop or not loop.is_running:
             self._save(step, rated)
         elif step == loop.step:
@@ -286,7 +288,7 @@ class Checkpoints:
             RankwiseError: If `step` or every checkpoint is damaged, if the checkpoint does not fit the state, or if
                 settings such as the learning rate have been edited.
         """
-        step = optional(step, "step", least=0)
+        step = optional_integer(step, "step", least=0)
         phases, checks_off = self._begin(f"Checkpoints.restore({'' if step is None else step})")
         program = Program(
             self._state, self._per_rank, self._position, checks_off, takes_random=not self._follows_another_restore()
@@ -385,6 +387,17 @@ class Checkpoints:
             has_same_models = [each() for each in use.modules] == [*map(unwrap, self._values(Module))]
             if has_same_models and (use.modules or step > bookmark.step):
                 self._directory.bookmark = bookmark
+
+
+def _rating(score: SupportsFloat | None, loss: SupportsFloat | None) -> Score | None:
+    if score is not None and loss is not None:
+        raise ValueError("Pass either score or loss, and not both.")
+    given = (
+        Score(kind, float(value.detach() if isinstance(value, Tensor) else value))
+        for kind, value in (("score", score), ("loss", loss))
+        if value is not None
+    )
+    return next((each for each in given if not math.isnan(each.value)), None)
 
 
 def _log_failure(write: Future[None]) -> None:

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from rankwise.collectives import payloads
-from rankwise.collectives.groups import run
-from rankwise.collectives.objects import send_from
-from rankwise.comm.call import Call
+from rankwise.collectives.groups import communicator_for, run
+from rankwise.collectives.objects import from_main, outcome_of, to_main
+from rankwise.comm.call import Call, Wait, first_given
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
 
@@ -38,40 +37,22 @@ class Phases(NamedTuple):
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Every rank gets the result. If `work` refuses with a RankwiseError, every rank raises that."""
-
-        def attempt() -> Any:
-            try:
-                return work() if self.rank == 0 else None
-            except RankwiseError as error:
-                return error
-
-        result = self.on_all(attempt)
-        payload = self.run(lambda call: send_from(call, 0, result))
-        result = result if payload is None else payloads.unpack(payload)
-        if isinstance(result, RankwiseError):
-            raise result
-        return result  # type: ignore[no-any-return]
+        outcome = self.on_all(lambda: outcome_of(work, RankwiseError) if self.rank == 0 else None)
+        return from_main(self.name, self.communicator, outcome, self._wait)  # type: ignore[no-any-return]
 
     def first(self, work: Callable[[], str | None]) -> str | None:
         """Every rank looks for a fault, and all get the one that the lowest rank has found."""
         found = self.on_all(work)
-        return self.run(lambda call: call.combine(found, lambda earlier, later: earlier or later))
+        return self.run(lambda call: call.combine(found, first_given))
 
     def collect(self, value: Result) -> list[Result]:
         """Every rank's value on the main rank, and none on the others."""
-
-        def exchange(call: Call) -> list[payloads.Payload | None]:
-            own = payloads.pack(call, value)
-            return payloads.deliver(call, own, call.agree(detail=own.label).details, destination=0)
-
-        arrived = self.run(exchange)
-        return [payloads.unpack(payload) for payload in arrived if payload and self.rank == 0]
+        return to_main(self.name, self.communicator, value, self._wait)
 
     def run(self, body: Callable[[Call], Result]) -> Result:
-        """One collective, which waits as long as a slow disk may take."""
+        return run(self.name, self.communicator, body, self._wait)
 
-        def wait_long(call: Call) -> Result:
-            call.quiet_for, call.timeout = _QUIET_SECONDS, max(_LEAST_TIMEOUT, call.communicator.timeout())
-            return body(call)
-
-        return run(self.name, self.communicator, wait_long)
+    @property
+    def _wait(self) -> Wait:
+        timeout = (self.communicator or communicator_for(None, self.name)).timeout()
+        return Wait(timeout=max(_LEAST_TIMEOUT, timeout), report_after=_QUIET_SECONDS)

@@ -30,7 +30,7 @@ from rankwise.comm.communicator import Communicator
 from rankwise.comm.headers import short_hash
 from rankwise.errors import MismatchError, PeerError, RankwiseError
 from rankwise.messages import summarize
-from rankwise.monitor.threads import call_site
+from rankwise.stacks import call_site
 from rankwise.timeouts import run_into
 
 _PER_RANK = "`state` must be the same on all ranks. Put what differs between them in `per_rank`."

@@ -26,14 +26,13 @@ from rankwise.checkpoints.save import Refusal, meet
 from rankwise.checks import finite, replicas
 from rankwise.collectives import accelerator, payloads
 from rankwise.collectives.groups import run
-from rankwise.collectives.objects import scatter_from
-from rankwise.comm.call import Call
+from rankwise.collectives.objects import outcome_of, scatter_from
+from rankwise.comm.call import Call, first_given
 from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError, RankwiseWarning
 from rankwise.messages import summarize
-from rankwise.monitor.stacks import labelled
-from rankwise.monitor.threads import call_site
 from rankwise.paths import local_path, path_to_read, path_to_write
+from rankwise.stacks import call_site, labelled
 from rankwise.timeouts import FOREVER
 
 _FORMAT = "rankwise_checkpoint"
@@ -74,7 +73,7 @@ def save_checkpoint(state: Any, path: str | os.PathLike[str], *, weights_only: b
         ValueError: If `path` is a URL, or holds a variable that was not expanded.
         PeerError: After the write, if another rank has failed and this call is the first to notice.
     """
-    is_after_failure = sys.exc_info()[1] is not None or runtime.current().failure is not None
+    is_after_failure = sys.exc_info()[1] is not None or runtime.current().activity.first_failure is not None
     has_tried = False
     runtime.current().saves.count += 1
 
@@ -171,12 +170,12 @@ def _scatter_random_states(streams: list[Any], size: int) -> bytes | None:
 def _exchange(call: Call, target: Path, state: Any, is_after_failure: bool) -> _Exchanged:
     checks_off = meet(call)
     own = payloads.pack(call, seeds.capture())
-    has_failed = runtime.current().failure is not None
+    has_failed = runtime.current().activity.first_failure is not None
     diverged = _look_at(target, state, checks_off, is_after_failure=has_failed) if call.rank == 0 else None
     replies = call.agree(os.fsencode(target), (own.label, diverged))
     labels, findings = zip(*replies.details, strict=True)
     # Only now has the main rank's device finished. Garbage from an abort on any rank may have reached it.
-    aborted = call.combine(accelerator.aborted_work(), lambda earlier, later: earlier or later)
+    aborted = call.combine(accelerator.aborted_work(), first_given)
     states = payloads.deliver(call, own, labels, destination=0)
     # After a failure the other ranks leave their devices alone, as those may be stuck.
     models = replicas.wrapped_models() if not is_after_failure and "different-replicas" not in checks_off else {}
@@ -237,17 +236,7 @@ def _warn_after_failure(what: str, error: RankwiseError) -> None:
 
 def _on_main(name: str, work: Callable[[], Any]) -> Any:
     """`once`, but an OSError is raised as itself on every rank: `except FileNotFoundError` works at any size."""
-
-    def attempt() -> Any:
-        try:
-            return work()
-        except OSError as error:
-            return error
-
-    outcome = once(name, attempt)
-    if isinstance(outcome, OSError):
-        raise outcome
-    return outcome
+    return once(name, lambda: outcome_of(work, OSError))
 
 
 def _try_loading(draft: Path) -> None:
@@ -284,10 +273,7 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
     if not isinstance(content, Mapping) or _FORMAT not in content:
         return content, None
     if content[_FORMAT] != _VERSION:
-        raise RankwiseError(
-            f"{path} has checkpoint format {content[_FORMAT]!r}, which is newer than this rankwise reads "
-            f"({_VERSION}). Upgrade rankwise."
-        )
+        raise folders.newer_format(path, content[_FORMAT], _VERSION)
     return content["state"], content["random"]
 
 

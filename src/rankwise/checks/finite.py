@@ -20,7 +20,7 @@ from rankwise.collectives.structure import Field, Path, name_path
 from rankwise.comm.call import Call
 from rankwise.errors import NonFiniteError
 from rankwise.messages import name_ranks, rank_table
-from rankwise.monitor.threads import call_site
+from rankwise.stacks import call_site
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

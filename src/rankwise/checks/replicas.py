@@ -1,9 +1,11 @@
 """Which ranks should hold the same values of a tensor, and whether they do."""
 
+import collections
 import contextlib
 import marshal
 import math
 import operator
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise import runtime, torch_internals
+from rankwise import torch_internals
 from rankwise.allowed import way_out
 from rankwise.checks import same
 from rankwise.checks.digests import checksum, checksums
@@ -44,6 +46,9 @@ ADVICE = """The usual causes:
     with none. Call rw.init(seed=0), and make the model before the first batch.
   - A parameter that was added or unfrozen after rw.ddp. Wrap the model again: rw.ddp(rw.unwrap(model)).
   - A layer that changes its weight in forward, as nn.Embedding(max_norm=...) does."""
+
+_wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, ModelKey] = weakref.WeakKeyDictionary()
+_wrappers_by_group: collections.Counter[str] = collections.Counter()
 
 
 class Comparison(NamedTuple):
@@ -87,9 +92,16 @@ def find_drift(call: Call, models: Mapping[ModelKey, Module]) -> MismatchError |
     return compare(call, blocks, tolerance=ROUNDING).error
 
 
+def register(wrapper: DistributedDataParallel, name: str) -> None:
+    """The ranks of a group wrap their models in one order, so a model's number is the same on all of them."""
+    group = name_holders(dist.get_process_group_ranks(wrapper.process_group)) or "alone"
+    _wrappers_by_group[group] += 1
+    _wrappers[wrapper] = name, group, str(_wrappers_by_group[group])
+
+
 def wrapped_models() -> dict[ModelKey, Module]:
     """The models from `ddp` that are still in use."""
-    return {key: wrapper for wrapper, key in runtime.current().wrappers.items()}
+    return {key: wrapper for wrapper, key in _wrappers.items()}
 
 
 def name_holders(ranks: Sequence[int]) -> Holders:
@@ -211,7 +223,7 @@ class _Context(NamedTuple):
 
 class _Walk:
     def __init__(self, model: Module) -> None:
-        self._wrappers = {id(wrapper.module): wrapper for wrapper in runtime.current().wrappers}
+        self._wrappers = {id(wrapper.module): wrapper for wrapper in _wrappers}
         self._shards = torch_internals.fsdp_shards(model)
         self._holders: dict[Any, Holders] = {}
         # The ranks outside a mesh may be other stages of a pipeline.

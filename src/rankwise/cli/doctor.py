@@ -19,14 +19,14 @@ from rankwise.collectives.agreement import all_ranks, barrier
 from rankwise.collectives.objects import broadcast, gather_object
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement
-from rankwise.launchers.detection import claims
+from rankwise.launchers.inherited import launcher_placement
 from rankwise.launchers.leftovers import notice_before_meeting
-from rankwise.launchers.parent import launcher_placement
+from rankwise.launchers.registry import claims
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle import accelerators, init
 from rankwise.messages import summarize
 from rankwise.rendezvous import devices, network
-from rankwise.world import World
+from rankwise.runtime import World
 
 # Besides the variables that a launcher is known by, nothing else of the environment is shown.
 _SETTINGS = (
@@ -55,7 +55,8 @@ def examine(*, as_json: bool) -> int:
             own = replace(facts.ranks[0], node_rank=job.node_rank, device=str(job.device), interface=_interface())
             own = replace(own, rank=job.rank, device_name=devices.name_of(job.device))
             # One step at a time, so that the report of a failure has all that was found before it.
-            facts = replace(facts, ranks=[own], complaints=[*facts.complaints, *runtime.current().notices])
+            notices = meeting.notices if (meeting := runtime.current().meeting) else ()
+            facts = replace(facts, ranks=[own], complaints=[*facts.complaints, *notices])
             facts = replace(facts, ranks=gather_object(own) or [own])
             facts = replace(facts, collective=_try_collective(job))
             # Launchers end the whole job when one rank fails, so nobody leaves before the report is out.

@@ -14,6 +14,7 @@ from rankwise.messages import duration, printable, table
 from rankwise.monitor import times
 from rankwise.monitor.status import folder, text
 from rankwise.monitor.status.folder import Entry
+from rankwise.monitor.status.overview import with_exit
 from rankwise.timeouts import Deadline
 
 _MOST_SECONDS_OVERDUE = 30.0  # A job whose next write is later than this is not asked.
@@ -85,7 +86,7 @@ def show_status(name: str | None, *, as_json: bool) -> int:
 def _read_all(root: Path) -> list[Record]:
     """The newest first."""
     try:
-        records = [_read(path) for path in folder.job_folders(root)]
+        records = [read_job(path) for path in folder.job_folders(root)]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -94,7 +95,7 @@ def _read_all(root: Path) -> list[Record]:
     return sorted(found, key=lambda record: -record.best.overview.job.started if record.entries else 0)
 
 
-def _read(path: Path) -> Record:
+def read_job(path: Path) -> Record:
     entries, damage = [], ""
     for file in (path / folder.FIRST, path / folder.SECOND):
         try:
@@ -103,6 +104,8 @@ def _read(path: Path) -> Record:
             continue
         except (OSError, ValueError) as error:
             damage = damage or f"{file} cannot be read: {getattr(error, 'strerror', error)}."
+    if seen := folder.read_exit(path):
+        entries = [dataclasses.replace(each, overview=with_exit(each.overview, seen), interval=0) for each in entries]
     return Record(path, entries, damage)
 
 
@@ -154,7 +157,7 @@ def _wait_for_answer(before: Record, now: float) -> Answer:
     record, deadline = before, Deadline(times.status_answer(before.best.overview.job.size))
     while any(entry.interval for entry in record.entries) and deadline.left > 0:
         time.sleep(0.02)
-        record = newer if (newer := _read(before.path)).entries else record
+        record = newer if (newer := read_job(before.path)).entries else record
         if answer := next((entry for entry in record.entries if entry.request not in answered), None):
             return Answer(answer, 0.0, is_silent=False)
     has_written = record.best.written > before.best.written and bool(record.best.interval)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rankwise.collectives import accelerator, buffers
-from rankwise.collectives.groups import Group, run, uncompiled
-from rankwise.comm.call import Call
+from rankwise.collectives.groups import Group, pass_failure_on, run, uncompiled
+from rankwise.comm.call import USUAL, Call, Wait
 from rankwise.timeouts import Duration, to_seconds
 
 
@@ -21,13 +21,13 @@ def barrier(name: str | None = None, *, timeout: Duration | None = None, group: 
         MismatchError: On every rank, if the ranks differ in the call or in `name`.
         PeerError: If another rank has failed, has left, or does not come within the timeout. It names that rank.
     """
-
-    def meet(call: Call) -> None:
-        if timeout is not None:
-            call.timeout = to_seconds(timeout, "timeout")
-        call.meet()
-
-    run("barrier" if name is None else f'barrier("{name}")', group, meet)
+    name = "barrier" if name is None else f'barrier("{name}")'
+    try:
+        wait = USUAL if timeout is None else Wait(to_seconds(timeout, "timeout"))
+    except (TypeError, ValueError) as error:
+        pass_failure_on(name, group, error)
+        raise
+    run(name, group, Call.meet, wait)
 
 
 @uncompiled

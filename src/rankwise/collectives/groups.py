@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from rankwise import runtime, torch_internals, world
 from rankwise.collectives import splits
-from rankwise.comm.call import Call
+from rankwise.comm.call import ON_PURPOSE, USUAL, Call, Wait
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
 from rankwise.rendezvous.roll_call import read_nodes
@@ -28,27 +28,25 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def run(
-    name: str, group: Group | Communicator | None, body: Callable[[Call], Result], *, patient: bool = False
-) -> Result:
+def run(name: str, group: Group | Communicator | None, body: Callable[[Call], Result], wait: Wait = USUAL) -> Result:
     """One collective. `group` may also be a communicator from `Communicators.separate`."""
     if isinstance(group, Communicator):
-        return group.run(Call(name, group, None, patient), body)
+        return group.run(Call(name, group, None, wait), body)
     group = None if group is None else world.member_of(group)
     communicator = communicator_for(group, name)
-    if runtime.current().splits:
+    if splits.pending:
         splits.send_along(communicator)
-    call = Call(name, communicator, group, patient)
+    call = Call(name, communicator, group, wait)
     result = communicator.run(call, body)
     if call.differing_notes:
         splits.refuse_differences(call.differing_notes)
     return result
 
 
-def pass_failure_on(name: str, group: Communicator | None, error: BaseException) -> None:
+def pass_failure_on(name: str, group: Group | Communicator | None, error: BaseException) -> None:
     """The ranks that wait for this one's turn raise a PeerError. If they have gone, its own error matters more."""
     with contextlib.suppress(RankwiseError):
-        run(name, group, functools.partial(Call.report, error=error), patient=True)
+        run(name, group, functools.partial(Call.report, error=error), ON_PURPOSE)
 
 
 def communicator_for(group: Group | None, call: str) -> Communicator:
@@ -87,11 +85,11 @@ def node_group() -> dist.ProcessGroup:
         RankwiseError: Before `init`.
     """
     current = runtime.current()
-    if current.store is None:
+    if current.meeting is None:
         raise RankwiseError("node_group() needs a process that has called rankwise.init().")
     if current.node_group is None:
         timeout = timedelta(seconds=current.communicators.timeout)
-        nodes, default = [*map(sorted, read_nodes(current.store))], runtime.default_group()
+        nodes, default = [*map(sorted, read_nodes(current.meeting.store))], runtime.default_group()
         if default and torch_internals.splits_new_groups(default):  # Then one split for all, and not one for each node.
             current.node_group = dist.split_group(split_ranks=nodes, timeout=timeout)
         else:

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from itertools import compress, cycle
 from typing import Any, SupportsFloat
 
-import numpy as np
 import torch
 
+from rankwise.arguments import one_number
 from rankwise.collectives import accelerator, buffers
 from rankwise.collectives.groups import Group, uncompiled
 from rankwise.collectives.structure import decode_key, encode_key, name_path
@@ -102,14 +102,6 @@ def _decode(form: str) -> list[str]:
 
 
 def _number(value: Any, name: str) -> float:
-    if type(value) is int:
-        return float(value)
-    if isinstance(value, torch.Tensor | np.ndarray):
-        if math.prod(value.shape) != 1:
-            raise TypeError(f"{name} has shape {list(value.shape)}, but must be one number. Take its mean first.")
-        if buffers.is_only_a_part(value):
-            raise TypeError(f"{name} is a DTensor of which this rank has only a part. Call .full_tensor().")
-        value = value.item()
-    if isinstance(value, str | bytes | np.complexfloating) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a real number, not {type(value).__name__}.")
-    return float(value)
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and buffers.is_only_a_part(value):
+        raise TypeError(f"{name} is a DTensor of which this rank has only a part. Call .full_tensor().")
+    return float(one_number(value, name))

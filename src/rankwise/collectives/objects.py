@@ -1,14 +1,15 @@
 """Collectives of any picklable value."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from rankwise.collectives import payloads
 from rankwise.collectives.groups import Group, run, uncompiled
-from rankwise.comm.call import Call
+from rankwise.comm.call import Call, Wait, first_given
+from rankwise.comm.communicator import Communicator
 
 Value = TypeVar("Value")
 
@@ -16,6 +17,10 @@ Value = TypeVar("Value")
 class _Arrivals(NamedTuple):
     own: payloads.Payload
     by_rank: Sequence[payloads.Payload | None]
+
+
+class _Raised(NamedTuple):
+    error: Exception
 
 
 @uncompiled
@@ -99,13 +104,39 @@ def gather_object(value: Value, destination: int = 0, *, group: Group | None = N
 
     def exchange(call: Call) -> _Arrivals | None:
         receiver = _rank_in(call, "destination", destination)
-        own = payloads.pack(call, value)
-        labels = call.agree(detail=own.label, subject=f"gather_object(destination={receiver})").details
-        by_rank = payloads.deliver(call, own, labels, receiver)
-        return _Arrivals(own, by_rank) if call.rank == receiver else None
+        return _collect_on(call, receiver, value, subject=f"gather_object(destination={receiver})")
 
     arrivals = run("gather_object", group, exchange)
     return None if arrivals is None else _unpack_all(arrivals, value)
+
+
+def from_main(name: str, group: Communicator | None, value: Any, wait: Wait) -> Any:
+    """The main rank's value, on every rank. An error that `outcome_of` has caught is raised on every rank."""
+    payload = run(name, group, lambda call: send_from(call, 0, value), wait)
+    value = value if payload is None else payloads.unpack(payload)
+    if isinstance(value, _Raised):
+        raise value.error
+    return value
+
+
+def outcome_of(work: Callable[[], Any], shared: type[Exception]) -> Any:
+    """For `from_main`: the result, or an error of the kind that all ranks should raise as it is."""
+    try:
+        return work()
+    except shared as error:
+        return _Raised(error)
+
+
+def to_main(name: str, group: Communicator | None, value: Value, wait: Wait) -> list[Value]:
+    """Every rank's value on the main rank, and none on the others."""
+    arrivals = run(name, group, lambda call: _collect_on(call, 0, value), wait)
+    return [] if arrivals is None else _unpack_all(arrivals, value)
+
+
+def _collect_on(call: Call, receiver: int, value: Any, *, subject: str | None = None) -> _Arrivals | None:
+    own = payloads.pack(call, value)
+    by_rank = payloads.deliver(call, own, call.agree(detail=own.label, subject=subject).details, receiver)
+    return _Arrivals(own, by_rank) if call.rank == receiver else None
 
 
 def send_from(call: Call, source: int, value: Any, *, subject: str | None = None) -> payloads.Payload | None:
@@ -114,7 +145,7 @@ def send_from(call: Call, source: int, value: Any, *, subject: str | None = None
     Unpack it after the call has ended, where a failure cannot put the ranks out of step.
     """
     own = payloads.pack(call, value) if call.rank == source else None
-    label: Any = call.combine(own and own.label, lambda earlier, later: earlier or later, subject=subject)
+    label: Any = call.combine(own and own.label, first_given, subject=subject)
     arrived = payloads.deliver_from(call, source, own, label)
     return None if arrived is own else arrived
 

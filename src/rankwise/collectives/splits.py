@@ -7,7 +7,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rankwise import runtime
 from rankwise.allowed import allowed, way_out
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import MismatchError
@@ -35,20 +34,22 @@ class Split(NamedTuple):
     is_allowed: bool
 
 
+pending: dict[str, Split] = {}
+"""By call and line. It outlasts `init`, as data is often split before that."""
+
+
 def note(place: str, digest: int, description: str, group: int = 0) -> None:
     """`place` is a call and its line. Only the main thread's calls keep their order with the collectives."""
-    current = runtime.current()
     if _is_main_thread():
-        _, times, total, first, is_allowed = current.splits.get(place) or (group, 0, 0, description, False)
-        current.splits[place] = group, times + 1, total + digest, first, is_allowed or "different-data" in allowed()
+        _, times, total, first, is_allowed = pending.get(place) or (group, 0, 0, description, False)
+        pending[place] = Split(group, times + 1, total + digest, first, is_allowed or "different-data" in allowed())
 
 
 def send_along(communicator: Communicator) -> None:
-    current = runtime.current()
     if _is_main_thread() and len(communicator.members) > 1 and isinstance(communicator.members, range):
-        splits, current.splits = current.splits, {}
-        for place, split in splits.items():
-            communicator.add_note(_TOPIC + place, split)
+        while pending:
+            place, split = pending.popitem()
+            communicator.add_note(_TOPIC + place, tuple(split))
 
 
 def refuse_differences(notes: Mapping[str, Sequence[Any]]) -> None:

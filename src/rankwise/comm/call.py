@@ -10,16 +10,15 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+from rankwise.activity import Operation
 from rankwise.comm import algorithms, headers
 from rankwise.comm.algorithms import Entry
 from rankwise.comm.headers import DisagreementError, Replies, Whereabouts
 from rankwise.errors import MismatchError
 from rankwise.messages import summarize
-from rankwise.monitor.records import Operation
-from rankwise.monitor.stacks import traceback_outside_rankwise
-from rankwise.monitor.threads import call_site
+from rankwise.stacks import call_site, traceback_outside_rankwise
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -31,23 +30,44 @@ Value = TypeVar("Value")
 _LONGEST_FORM = 128  # Where only its equality matters, a longer one travels as a digest.
 
 
+class Wait(NamedTuple):
+    """How a call waits for the other ranks."""
+
+    timeout: float | None = None
+    """For the whole call, in place of the group's timeout for each message."""
+    report_after: float = 0
+    """The seconds that it may well take, on top of those after which any wait is reported."""
+    on_purpose: bool = False
+    """Whether another rank does work of its own meanwhile. The call then waits for as long as the others live."""
+
+
+USUAL, ON_PURPOSE = Wait(), Wait(on_purpose=True)
+
+
+def first_given(earlier: Any, later: Any) -> Any:
+    """For `Call.combine`: the value of the lowest rank that has one."""
+    return earlier or later
+
+
+def greatest(earlier: Any, later: Any) -> Any:
+    """For `Call.combine`: of tuples, the greatest value in each place."""
+    return tuple(map(max, earlier, later))
+
+
 class Call:
-    """`group` carries the tensors that are on an accelerator. A `patient` call waits for as long as the others live."""
+    """`group` carries the tensors that are on an accelerator."""
 
     number = 0
     """Which of the group's calls this is, from when its first header leaves."""
-    timeout: float | None = None
-    """For the whole call, in place of the group's timeout for each message."""
-    quiet_for = 0.0
-    """The seconds that it may well take, on top of those after which any wait is reported."""
+    timed_out_after: float | None = None
     notes: headers.Notes = ()
     nccl_calls: int | None = None
     """How many collectives this rank had started on the group's nccl before this call."""
     differing_notes: Mapping[str, Sequence[Any]] = {}
     """After the headers: for each topic on which the ranks' notes differ, every rank's value."""
 
-    def __init__(self, name: str, communicator: Communicator, group: ProcessGroup | None, patient: bool) -> None:
-        self.name, self.communicator, self.group, self.is_patient = name, communicator, group, patient
+    def __init__(self, name: str, communicator: Communicator, group: ProcessGroup | None, wait: Wait) -> None:
+        self.name, self.communicator, self.group, self.wait = name, communicator, group, wait
         self.peers = communicator.peers
         self.rank, self.size = self.peers.rank, self.peers.size
         self.thread = threading.get_ident()
@@ -82,7 +102,7 @@ class Call:
     def report(self, error: BaseException) -> None:
         """In place of `agree`: the other ranks raise a PeerError from this call."""
         text = summarize(error)
-        if self.is_patient:  # It is the user's own code that failed, so they will want to see where.
+        if self.wait.on_purpose:  # It is the user's own code that failed, so they will want to see where.
             text += traceback_outside_rankwise(error)
         self.communicator.begin(self)
         algorithms.share(self.peers, ((headers.FAILED, b"", ()), (socket.gethostname(), call_site(), text)))
@@ -131,8 +151,8 @@ class Call:
             group=self.communicator.name,
             members=None if isinstance(members, range) else sorted(members),
             number=self.number,
-            is_patient=self.is_patient,
-            quiet_for=self.quiet_for,
+            on_purpose=self.wait.on_purpose,
+            report_after=self.wait.report_after,
             needs_every_member=True,
         )
 

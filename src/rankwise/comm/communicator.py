@@ -9,8 +9,9 @@ import socket
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from rankwise.activity import Activity
 from rankwise.comm import headers
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError
@@ -18,12 +19,8 @@ from rankwise.comm.peers import LostPeerError, Peers
 from rankwise.comm.transport import Transport
 from rankwise.errors import Cause, PeerError, RankwiseError
 from rankwise.messages import summarize
-from rankwise.monitor.activity import Activity
-from rankwise.monitor.threads import call_site
+from rankwise.stacks import call_site
 from rankwise.timeouts import FOREVER, in_background
-
-if TYPE_CHECKING:
-    from rankwise.monitor.service import Monitor
 
 Result = TypeVar("Result")
 
@@ -44,13 +41,11 @@ class Communicator:
         self.peers = Peers(rank, len(members))
         self.inline_limit = max(4 << 10, min(64 << 10, (4 << 20) // len(members)))
         """The bytes that may ride in a header. Every rank receives every header, so it falls with size."""
-        self.monitor: Monitor | None = None
         self.count_nccl_calls: Callable[[], int | None] | None = None
         """If the group has nccl, which pairs the ranks' calls by their order alone. The count rides in each header."""
         self.transport: Transport | None = None
         self.is_in_step = True
         """False from a call's first header to its last message."""
-        self.timed_out_after: float | None = None
         self._activity, self._connect = activity, connect
         self._is_interrupted = False
         self._notes: dict[str, Any] = {}
@@ -117,12 +112,12 @@ class Communicator:
 
     def _run_timed(self, call: Call, body: Callable[[Call], Result]) -> Result:
         timer = self._activity.timer
-        if timer is None or not timer.begin_call(is_patient=call.is_patient):
+        if timer is None or not timer.begin_call(on_purpose=call.wait.on_purpose):
             return self._run_in_step(call, body)
         try:
             return self._run_in_step(call, body)
         finally:
-            timer.end_call(is_of_whole_job=isinstance(self.members, range), is_patient=call.is_patient)
+            timer.end_call(is_of_whole_job=isinstance(self.members, range), on_purpose=call.wait.on_purpose)
 
     def _run_in_step(self, call: Call, body: Callable[[Call], Result]) -> Result:
         """Our errors are raised outside any `except`, so that an exception that the user is handling stays in view."""
@@ -178,18 +173,17 @@ class Communicator:
         self.use(connecting.result())
 
     def _give_up(self, call: Call, peer: int | None) -> PeerError:
-        seconds, site = self.timed_out_after, call_site()
+        seconds, site = call.timed_out_after, call_site()
         operation = call.describe()
         cause = self.failure
-        if cause is None and self.monitor and operation:
+        if cause is None and (monitor := self._activity.monitor) and operation:
             error: Any = "closed" if seconds is None else "timeout"
-            cause = self.monitor.explain(replace(operation, site=site, seconds=seconds or 0, error=error))
-        cause = self._fail(cause or self._guess_cause(peer))
+            cause = monitor.explain(replace(operation, site=site, seconds=seconds or 0, error=error))
+        cause = self._fail(cause or self._guess_cause(peer, seconds))
         what = "cannot finish" if seconds is None else "timed out"
         return cause.as_error(f"{call.name} at {site} {what}: ")
 
-    def _guess_cause(self, peer: int | None) -> Cause:
-        seconds = self.timed_out_after
+    def _guess_cause(self, peer: int | None, seconds: float | None) -> Cause:
         what = "closed its connection" if seconds is None else f"did not answer within {seconds:g} s"
         if peer is None:
             return Cause(f"a member of the group {what}.")

@@ -8,23 +8,18 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from rankwise import torch_internals
+from rankwise.activity import Activity, name_group
 from rankwise.comm import algorithms, transport
 from rankwise.comm.call import Call
 from rankwise.comm.communicator import Communicator
 from rankwise.comm.peers import LostPeerError, Peers
 from rankwise.comm.transport import Backend, Transport
 from rankwise.comm.watchdog import Watchdog
-from rankwise.monitor.activity import Activity
-from rankwise.monitor.torch_groups import name_of
 from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline, in_background
-
-if TYPE_CHECKING:
-    from rankwise.monitor.service import Monitor
 
 SECONDS_TO_CONNECT = 60.0
 
@@ -36,7 +31,6 @@ class Communicators:
         self.timeout = DEFAULT_TIMEOUT
         """For the groups that were given none of their own."""
         self._activity = activity
-        self._monitor: Monitor | None = None
         self._by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator] = weakref.WeakKeyDictionary()
         self._separate: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, Communicator]]
         self._separate = weakref.WeakKeyDictionary()
@@ -56,10 +50,6 @@ class Communicators:
         if size > 1:
             job.use(connect())
         self.job = job
-
-    def report_to(self, monitor: Monitor | None) -> None:
-        assert self.job is not None
-        self._monitor = self.job.monitor = monitor
 
     def open_directory(self, call: Call) -> None:
         """A backend that knows every rank's address, and connects on demand. A group's members meet over it.
@@ -139,7 +129,7 @@ class Communicators:
 
     def _for_group(self, group: dist.ProcessGroup, purpose: str) -> Communicator:
         members, reference, timeout = dist.get_process_group_ranks(group), weakref.ref(group), self.timeout
-        name = f"{name_of(group, members)}/{purpose}"
+        name = f"{name_group(group.group_name, members)}/{purpose}"
         self._times_named[name] += 1  # torch gives a name again once its group is destroyed.
         name += str(self._times_named[name])
         connect = self._way_to_connect(group, members, name)
@@ -171,9 +161,7 @@ class Communicators:
     ) -> Communicator:
         if len(members) > 1:
             self._watchdog = self._watchdog or Watchdog(self._activity)
-        communicator = Communicator(f"rankwise/{name}", rank, members, self._activity, connect, timeout)
-        communicator.monitor = self._monitor
-        return communicator
+        return Communicator(f"rankwise/{name}", rank, members, self._activity, connect, timeout)
 
 
 def _chosen_timeout(group: dist.ProcessGroup | None) -> float | None:

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Hashable
 
+from rankwise.activity import Activity
 from rankwise.comm.call import Call
-from rankwise.monitor.activity import Activity
 from rankwise.timeouts import RunningClock, ServiceThread
 
 _TICK = 0.2
@@ -35,13 +35,13 @@ class Watchdog:
             if not isinstance(call, Call) or not _waits_with_a_limit(call):
                 continue
             communicator = call.communicator
-            wait = communicator.name, call.number, 0 if call.timeout else call.peers.completed
+            wait = communicator.name, call.number, 0 if call.wait.timeout else call.peers.completed
             since = self._waiting_since[wait] = before.get(wait, now)
-            if now > since and now - since >= (limit := call.timeout or communicator.timeout()):
-                communicator.timed_out_after = limit
+            if now > since and now - since >= (limit := call.wait.timeout or communicator.timeout()):
+                call.timed_out_after = limit
                 communicator.interrupt()
 
 
 def _waits_with_a_limit(call: Call) -> bool:
     is_connecting = call.communicator.transport is None and call.size > 1
-    return bool(call.number) and not call.is_patient and (is_connecting or call.peers.waiting_for is not None)
+    return bool(call.number) and not call.wait.on_purpose and (is_connecting or call.peers.waiting_for is not None)

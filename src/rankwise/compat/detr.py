@@ -1,7 +1,4 @@
-"""Drop-ins for the `misc.py` or `utils.py` of DETR, BEiT, BLIP, SLIP, SwAV and torchvision's references.
-
-It has all the names of `rankwise.compat`, but here `all_gather` gathers objects.
-"""
+"""Drop-ins for the `misc.py` or `utils.py` of DETR, BEiT, BLIP, SLIP, SwAV and torchvision's references."""
 
 import os
 from typing import Any, TypeVar
@@ -13,42 +10,31 @@ from rankwise.checkpoints.files import replacing
 from rankwise.compat import (
     barrier,
     gathers,
-    get_dist_info,
     get_local_rank,
     get_local_size,
     get_rank,
     get_world_size,
     is_dist_avail_and_initialized,
     is_main_process,
-    is_rank_zero,
     joining,
     load_state_dict,
-    nodename_to_ip,
-    parse_nodelist,
     setup_for_distributed,
-    setup_multi_processes,
-    setup_slurm,
-    sync_string_across_gpus,
-    sync_tensor_across_gpus,
 )
 from rankwise.compat.fields import set_fields
-from rankwise.compat.gathers import all_gather_batch as all_gather_batch
-from rankwise.compat.gathers import all_gather_batch_with_grad as all_gather_batch_with_grad
+from rankwise.compat.gathers import all_gather_batch, all_gather_batch_with_grad
 from rankwise.compat.meters import MetricLogger, SmoothedValue
 from rankwise.compat.queries import master_only
-from rankwise.compat.reductions import reduce_across_processes as reduce_across_processes
-from rankwise.compat.reductions import reduce_dict
-from rankwise.compat.reductions import scaled_all_reduce as scaled_all_reduce
+from rankwise.compat.reductions import reduce_across_processes, reduce_dict, scaled_all_reduce
 from rankwise.paths import path_to_write
 
-# This list must not grow: `import *` would replace a function that a program defines above that line.
 __all__ = [
     "MetricLogger",
     "SmoothedValue",
     "all_gather",
+    "all_gather_batch",
+    "all_gather_batch_with_grad",
     "all_reduce_mean",
     "barrier",
-    "get_dist_info",
     "get_local_rank",
     "get_local_size",
     "get_rank",
@@ -56,17 +42,13 @@ __all__ = [
     "init_distributed_mode",
     "is_dist_avail_and_initialized",
     "is_main_process",
-    "is_rank_zero",
     "load_state_dict",
-    "nodename_to_ip",
-    "parse_nodelist",
+    "main_process",
+    "reduce_across_processes",
     "reduce_dict",
     "save_on_master",
+    "scaled_all_reduce",
     "setup_for_distributed",
-    "setup_multi_processes",
-    "setup_slurm",
-    "sync_string_across_gpus",
-    "sync_tensor_across_gpus",
 ]
 
 Value = TypeVar("Value")

@@ -9,7 +9,7 @@ import rankwise as rw
 from rankwise.compat import joining, placing
 from rankwise.compat.fields import set_fields
 from rankwise.compat.queries import is_dist_avail_and_initialized
-from rankwise.launchers.parent import launcher_placement
+from rankwise.launchers.inherited import launcher_placement
 
 
 def join_on_device(args: Any, device: str, *, names_index: bool = True) -> torch.device:

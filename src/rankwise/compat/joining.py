@@ -14,7 +14,7 @@ from rankwise.compat.fields import set_fields
 from rankwise.compat.muting import setup_for_distributed
 from rankwise.compat.queries import get_dist_info, is_dist_avail_and_initialized
 from rankwise.launchers.detection import ALONE
-from rankwise.launchers.parent import launcher_placement
+from rankwise.launchers.inherited import launcher_placement
 from rankwise.launchers.variables import Variables, port_number
 from rankwise.log import notify
 from rankwise.rendezvous.address import TORCH_DEFAULT_PORT, endpoint

@@ -7,12 +7,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from itertools import islice
-from numbers import Real
 from typing import Any, TypeVar
 
 import torch
 
 import rankwise as rw
+from rankwise.arguments import one_number
 from rankwise.compat.gathers import all_gather_objects
 from rankwise.compat.queries import get_world_size
 
@@ -45,7 +45,7 @@ class SmoothedValue:
         Raises:
             TypeError: `value` is not one number.
         """
-        number = _number(value, "value")
+        number = one_number(value, "value")
         self.deque.append(number)
         self.count += n
         self.total += number * n
@@ -110,7 +110,7 @@ class MetricLogger:
         """
         for name, value in values.items():
             if value is not None:
-                number = _number(value, name)
+                number = one_number(value, name)
                 self.meters[name].update(number)
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
@@ -185,11 +185,10 @@ class MetricLogger:
         meters: dict[str, SmoothedValue] = vars(self).get("meters", {})  # pickle asks before there are any.
         if name in meters:
             return meters[name]
-        if name == "global_avg":  # No plain method, which would hide a program's meter of that name.
-            return self._global_averages
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _global_averages(self) -> str:
+    def global_avg(self) -> str:
+        """Each meter's average since the start, as one line."""
         return self.delimiter.join(f"{name}: {meter.global_avg:.4f}" for name, meter in self.meters.items())
 
     def __str__(self) -> str:
@@ -199,16 +198,6 @@ class MetricLogger:
 def _settings_of(meter: object) -> tuple[Any, ...]:
     """`add_meter` also takes a meter of the program's own class."""
     return (meter.deque.maxlen, meter.fmt) if isinstance(meter, SmoothedValue) else ()
-
-
-def _number(value: Any, name: str) -> float:
-    if hasattr(value, "shape"):
-        if math.prod(value.shape) != 1:
-            raise TypeError(f"{name} has shape {list(value.shape)}, but must be one number. Take its mean first.")
-        value = value.item()
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
-    return value if isinstance(value, int) else float(value)
 
 
 def _length(iterable: Any) -> int | None:

@@ -11,12 +11,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
 from rankwise import runtime, torch_internals, world
 from rankwise.collectives.groups import run
-from rankwise.comm.call import Call
+from rankwise.comm.call import Call, Wait
 from rankwise.errors import PeerError
 from rankwise.log import notify
 from rankwise.timeouts import FOREVER, ServiceThread
@@ -30,6 +31,19 @@ class _Outcome(NamedTuple):
     source: str = ""
     """Which pipe the commands came from."""
     lines: int = 0
+
+
+@dataclass
+class _Session:
+    """What one `breakpoint` leaves for the next."""
+
+    release: Callable[[], None] | None = None
+    """Lets the ranks go on that still wait for this rank's debugger."""
+    stale_lines: int = 0
+    """How many lines on standard input were typed for another rank's debugger."""
+
+
+_session = _Session()
 
 
 def breakpoint(rank: int = 0) -> None:
@@ -54,7 +68,7 @@ def breakpoint(rank: int = 0) -> None:
             raise ValueError(f"There is no rank {rank} in a job of {size}.")
         call.agree(subject=f"{_NAME}({operator.index(rank)})")
 
-    if release_earlier := runtime.current().release_from_debugger:  # The user may have stepped to here.
+    if release_earlier := _session.release:  # The user may have stepped to here.
         release_earlier()
     run(_NAME, None, agree)
     release = _prepare_release()
@@ -74,11 +88,10 @@ def _prepare_release() -> Callable[[_Outcome | None], _Outcome]:
 
     def release(own: _Outcome | None) -> _Outcome:
         def share(call: Call) -> _Outcome:
-            call.quiet_for = FOREVER
             fields: tuple[Any, ...] = call.combine(tuple(own or ()), operator.add)
             return _Outcome(*fields)
 
-        return run(_NAME, communicator, share, patient=True)
+        return run(_NAME, communicator, share, Wait(report_after=FOREVER, on_purpose=True))
 
     return release
 
@@ -87,7 +100,7 @@ def _after_waiting(outcome: _Outcome, rank: int) -> None:
     if outcome.has_quit:
         raise PeerError(f"rank {rank} has quit the debugger.", [rank], recoverable=True)
     if outcome.source and _sruns_pipe() not in ("", outcome.source):
-        runtime.current().stale_input += outcome.lines
+        _session.stale_lines += outcome.lines
 
 
 def _sruns_pipe() -> str:
@@ -114,11 +127,10 @@ class _Commands:
         self.lines = 0
 
     def readline(self) -> str:
-        current = runtime.current()
         line = b""
         with contextlib.suppress(OSError), open(0, "rb", buffering=0, closefd=False) as source:  # nohup closes it.
-            while current.stale_input:  # What was typed for other ranks.
-                current.stale_input -= 1
+            while _session.stale_lines:  # What was typed for other ranks.
+                _session.stale_lines -= 1
                 source.readline()
             line = source.readline()
         if not line:
@@ -139,7 +151,7 @@ class _Debugger(pdb.Pdb):
         self._lock = threading.RLock()  # The user can step into the code that holds it.
         self._goes_on = False
         self._stepping_since: float | None = None
-        runtime.current().release_from_debugger = self._let_others_go
+        _session.release = self._let_others_go
         ServiceThread(functools.partial(self._watch, _count_calls()), "rankwise-debugger").start()
 
     def message(self, msg: str, end: str = "\n") -> None:
@@ -176,4 +188,4 @@ class _Debugger(pdb.Pdb):
             release, self._release = self._release, None
             if release:
                 release(_Outcome(has_quit, _sruns_pipe(), self._commands.lines))
-                runtime.current().release_from_debugger = None
+                _session.release = None

@@ -3,18 +3,24 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
 from rankwise import runtime, world
-from rankwise.collectives import payloads
 from rankwise.collectives.groups import communicator_for, pass_failure_on, run
-from rankwise.collectives.objects import send_from
-from rankwise.comm.call import Call
+from rankwise.collectives.objects import from_main
+from rankwise.comm.call import ON_PURPOSE, Call
 from rankwise.coordination.turns import Turns
-from rankwise.monitor.threads import call_site
+from rankwise.stacks import call_site
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Turn(runtime.Turn):
+    turns: Turns | None
+    """How far the ranks are, if the others run the block too."""
 
 
 @contextlib.contextmanager
@@ -98,13 +104,12 @@ def once(name: str, work: Callable[[], Result]) -> Result:
         except BaseException as error:
             pass_failure_on(name, None, error)
             raise
-    payload = run(name, None, lambda call: send_from(call, 0, result), patient=True)
-    return result if payload is None else payloads.unpack(payload)  # type: ignore[return-value]
+    return from_main(name, None, result, ON_PURPOSE)  # type: ignore[no-any-return]
 
 
-def _own_turn() -> runtime.Turn | None:
+def _own_turn() -> _Turn | None:
     turn = runtime.current().turn
-    return turn if turn and turn.thread == threading.get_ident() else None
+    return turn if isinstance(turn, _Turn) and turn.thread == threading.get_ident() else None
 
 
 @contextlib.contextmanager
@@ -113,7 +118,7 @@ def _taking_turns(name: str, turns: Turns | None = None) -> Iterator[None]:
     current = runtime.current()
     earlier = current.turn
     try:
-        current.turn = runtime.Turn(name, threading.get_ident(), turns)
+        current.turn = _Turn(name, threading.get_ident(), turns)
         yield
     finally:
         current.turn = earlier

@@ -2,8 +2,6 @@
 
 import os
 import re
-import signal
-import subprocess
 import time
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -11,8 +9,8 @@ from typing import Literal, NamedTuple
 from rankwise.errors import RankwiseError
 from rankwise.launchers import slurm
 from rankwise.launchers.attempts import attempt_of
+from rankwise.launchers.scontrol import scontrol
 from rankwise.launchers.variables import Variables
-from rankwise.messages import summarize
 
 Reason = Literal["preempted", "time limit", "cancelled", "signal"]
 
@@ -90,7 +88,7 @@ def requeue() -> str:
             return f"Slurm has requeued job {job} itself."
         if reason_in(status, time.time()) == "cancelled":
             return f"job {job} was cancelled, so it is not requeued."
-        _scontrol("requeue", job, limit=_SECONDS_TO_REQUEUE)
+        scontrol("requeue", job, limit=_SECONDS_TO_REQUEUE)
     except RankwiseError as error:
         return f"the job is not requeued, as {error}. Start it again to go on."
     return f"job {job} is requeued."
@@ -103,25 +101,4 @@ def _own_job() -> str:
 
 
 def _status(job: str, limit: float) -> JobStatus:
-    return JobStatus.parse(_scontrol("show", "job", job, limit=limit), attempt_of(os.environ)["slurm"][1])
-
-
-def _scontrol(*arguments: str, limit: float) -> str:
-    # Slurm signals every process of the job, also when it requeues. scontrol inherits this mask, and so survives.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
-    try:
-        done = subprocess.run(
-            ["scontrol", "--", *arguments],
-            env={**os.environ, "SLURM_TIME_FORMAT": "%s"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=limit,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise RankwiseError(f"scontrol cannot be run ({summarize(error)})") from None
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if done.returncode:
-        raise RankwiseError(f"`scontrol {' '.join(arguments)}` has failed ({done.stderr.strip()})")
-    return done.stdout
+    return JobStatus.parse(scontrol("show", "job", job, limit=limit), attempt_of(os.environ)["slurm"][1])

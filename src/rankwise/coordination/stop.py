@@ -12,10 +12,9 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from rankwise import runtime, torch_internals, world
-from rankwise.collectives import payloads
 from rankwise.collectives.groups import run
-from rankwise.collectives.objects import send_from
-from rankwise.comm.call import Call
+from rankwise.collectives.objects import from_main
+from rankwise.comm.call import ON_PURPOSE, Call, greatest
 from rankwise.coordination import slurm_job, workers
 from rankwise.coordination.held_signal import HeldSignal
 from rankwise.errors import RankwiseError
@@ -71,6 +70,7 @@ class StopSignal:
             raise RuntimeError("This StopSignal is already in use. Make another one for an inner block.")
         self._pid, self._received, self._reason, self._is_ending = os.getpid(), set(), None, False
         self._saves_before, self._saves_when_seen = runtime.current().saves.count, None
+        runtime.current().activity.stop_reason = ""
         if (notice := slurm_job.why_unsignalled(os.environ, self._pid)) and world.is_main():
             notify(notice)
         workers.end_at_exit(self._pid)
@@ -115,8 +115,7 @@ class StopSignal:
 
         is_requested = run("StopSignal.requested", None, vote)
         if is_requested and self._reason is None:
-            self._see()
-            self._reason = _share_reason()
+            self._see_together()
         return is_requested
 
     @property
@@ -151,6 +150,11 @@ class StopSignal:
     def _see(self) -> None:
         if self._saves_when_seen is None:
             self._saves_when_seen = runtime.current().saves.count
+        runtime.current().activity.stop_reason = self._reason or "signal"
+
+    def _see_together(self) -> None:
+        self._reason = self._reason or _share_reason()
+        self._see()
 
     def _finish(self) -> int:
         """Requeue if that is due. Returns the signal's number if the program must end, and else 0."""
@@ -178,7 +182,7 @@ class StopSignal:
     def _refuse_to_repeat(self, saves: runtime.Saves) -> None:
         if saves.has_step is None or saves.count:
             return
-        self._reason = self._reason or _share_reason()
+        self._see_together()
         if not saves.has_step or self._reason == "time limit":
             raise RankwiseError(
                 "The job is not requeued: it has saved no step, so the next run would start from the same place, and "
@@ -200,7 +204,7 @@ def received(stop: StopSignal) -> int:
 def end_program(stop: StopSignal, number: int) -> NoReturn:
     """Every rank must call this, after a save. The block then ends as if the program had left it."""
     stop._is_ending = True
-    stop._see()
+    stop._see_together()
     raise SystemExit(128 + number)
 
 
@@ -234,13 +238,12 @@ def _submitits_signal() -> int:
 
 def _greatest_of_all(own: tuple[int, ...]) -> tuple[int, ...]:
     def exchange(call: Call) -> tuple[int, ...]:
-        return call.combine(tuple(map(int, own)), lambda earlier, later: tuple(map(max, earlier, later)))
+        return call.combine(tuple(map(int, own)), greatest)
 
-    return run("the end of StopSignal", None, exchange, patient=True) if runtime.default_group() else own
+    return run("the end of StopSignal", None, exchange, ON_PURPOSE) if runtime.default_group() else own
 
 
 def _share_reason() -> Any:
     """Only the main rank asks Slurm."""
     reason = slurm_job.ask_reason() if world.is_main() else None
-    payload = run("StopSignal.requested", None, lambda call: send_from(call, 0, reason), patient=True)
-    return reason if payload is None else payloads.unpack(payload)
+    return from_main("StopSignal.requested", None, reason, ON_PURPOSE)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from rankwise import world
 from rankwise.collectives import payloads
 from rankwise.collectives.groups import pass_failure_on, run
-from rankwise.comm.call import Call
+from rankwise.comm.call import ON_PURPOSE, Call
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import PeerError, RankwiseError
 from rankwise.messages import summarize
@@ -121,7 +121,7 @@ class Turns:
         if self._has_failed:  # The others have left.
             return
         self._has_failed = True  # Unless the round returns.
-        (kind, place), payload, any_is_unfinished = run(self._name, self._communicator, exchange, patient=True)
+        (kind, place), payload, any_is_unfinished = run(self._name, self._communicator, exchange, ON_PURPOSE)
         self._has_failed = False
         self._is_per_node |= kind == "per node"
         self._main_is_done = kind == "done"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import multiprocessing
-import numbers
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from rankwise import meshes, runtime, seeds, world
+from rankwise.arguments import integer
 from rankwise.checks import complete
 from rankwise.collectives.groups import Group
 from rankwise.coordination import workers
@@ -22,8 +22,8 @@ from rankwise.data.seeded import SeededDataset, keeping_streams
 from rankwise.data.shards import note_split, part_of
 from rankwise.errors import RankwiseError
 from rankwise.log import notify
-from rankwise.monitor.loader_workers import send_stacks_and_call
-from rankwise.monitor.threads import call_site
+from rankwise.stacks import call_site
+from rankwise.training.evaluation import is_evaluating
 
 _IN_LAST_BATCH = "in_last_batch"  # The code after the `for` loop has yet to run for that epoch.
 
@@ -87,8 +87,8 @@ class TrainLoader:
     ) -> None:
         _check_dataset(dataset)
         self.dataset = dataset
-        self._length, self._batch_size = len(dataset), _integer(global_batch_size, "global_batch_size")
-        self._given_seed = self._chosen_seed = None if seed is None else _integer(seed, "seed")
+        self._length, self._batch_size = len(dataset), integer(global_batch_size, "global_batch_size")
+        self._given_seed = self._chosen_seed = None if seed is None else integer(seed, "seed")
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._group, self._options = group, _checked(loader_options)
         self._place, self._sampler = _Place(), _BatchSampler()
@@ -180,7 +180,7 @@ class TrainLoader:
         self._has_begun = True
 
     def _check_use(self) -> None:
-        if not self._shuffle and self._length % self._batch_size and runtime.current().is_evaluating:
+        if not self._shuffle and self._length % self._batch_size and is_evaluating():
             raise RankwiseError(
                 f"{self._name} is used inside evaluating, but it drops or repeats samples to fill its batches. To "
                 "score each sample once, use DataLoader(dataset, batch_size, sampler=rw.ShardSampler(dataset))."
@@ -299,12 +299,6 @@ def _check_dataset(dataset: Any) -> None:
         raise TypeError(f"TrainLoader needs a dataset with a length and indices, not {type(dataset).__name__}.{fix}")
 
 
-def _integer(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    return int(value)
-
-
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     refused: list[str] = [name for name in ("batch_size", "sampler", "batch_sampler") if name in options]
     if not options.get("in_order", True):
@@ -317,9 +311,9 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _showing_stacks(loader: DataLoader[Any], start_method: str) -> Iterator[None]:
     """Workers that start inside send their stacks to the monitor. Forked ones do so anyway."""
-    monitor, before = runtime.current().monitor, loader.worker_init_fn
-    if start_method != "fork" and monitor and (sender := monitor.socket_for_workers):
-        loader.worker_init_fn = functools.partial(send_stacks_and_call, sender, before)
+    monitor, before = runtime.current().activity.monitor, loader.worker_init_fn
+    if start_method != "fork" and monitor:
+        loader.worker_init_fn = monitor.watch_workers(before)
     try:
         yield
     finally:

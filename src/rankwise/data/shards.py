@@ -12,7 +12,7 @@ from rankwise.collectives import splits
 from rankwise.collectives.groups import Group
 from rankwise.data import identity, streams
 from rankwise.data.streams import IteratorShard, StreamShard
-from rankwise.monitor.threads import call_site
+from rankwise.stacks import call_site
 
 Items = TypeVar("Items", bound=Sized)
 Item = TypeVar("Item")

@@ -85,7 +85,7 @@ def worker_to_divide_for() -> Any:
     if worker is None or worker.num_workers == 1 or not isinstance(worker.dataset, IterableDataset):
         return None
     frames = [frame for frame, _ in traceback.walk_stack(None)]
-    inside = itertools.takewhile(lambda frame: frame.f_code.co_name != "_worker_loop", frames)
+    inside = itertools.takewhile(lambda frame: not torch_internals.is_worker_loop(frame), frames)
     users = [frame for frame in inside if _is_users(frame.f_globals)]
     names = {name for frame in users for name in frame.f_code.co_names}
     near = [worker.dataset, *vars(worker.dataset).values(), torch_internals.init_function_of_worker(frames)]

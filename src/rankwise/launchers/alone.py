@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from rankwise import allowed
 from rankwise.errors import LaunchError
-from rankwise.launchers.leftovers import TASK_VARIABLES
+from rankwise.launchers import registry
 from rankwise.launchers.placement import Placement
 
 _OF_INTERACTIVE_JOBS = ("SLURM_PTY_PORT", "LSB_INTERACTIVE", "QRSH_PORT")
@@ -13,7 +13,7 @@ _OF_INTERACTIVE_JOBS = ("SLURM_PTY_PORT", "LSB_INTERACTIVE", "QRSH_PORT")
 
 def refuse_if_wasteful(placement: Placement, notice: str, env: Mapping[str, str]) -> None:
     """Someone at a prompt sees the notice, and often runs one process on purpose. Nobody reads a batch job's."""
-    if placement.launcher in TASK_VARIABLES or "running-alone" in allowed.allowed():
+    if registry.named(placement.launcher).starts_tasks or "running-alone" in allowed.allowed():
         return
     if placement.launcher != "none" or not _is_interactive(env):
         raise LaunchError(f"{notice}\nIf that is what you want, set {allowed.VARIABLE}=running-alone.")

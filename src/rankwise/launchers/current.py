@@ -1,48 +1,73 @@
 """The placement of this very process: `detect`, and what no environment can tell."""
 
-import functools
+import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import ancestry, slurm_queries
-from rankwise.launchers.detection import place
-from rankwise.launchers.leftovers import Evidence
+from rankwise.launchers import detection, leftovers, registry
 from rankwise.launchers.placement import Placement, on_one_host
-from rankwise.launchers.schedulers import HOST_FILES, READ_HOSTS
+from rankwise.launchers.schedulers import HOST_FILES
 from rankwise.launchers.variables import Variables, host_name
+
+_SHELLS = ("sh", "bash", "zsh", "fish", "csh", "tcsh", "ksh", "dash", "tmux", "screen")
 
 
 def current_placement(env: Mapping[str, str]) -> Placement:
     env = dict(env)
-    has_other_steps = functools.partial(slurm_queries.has_other_steps, env.get("SLURM_JOB_ID", ""))
-    evidence = Evidence(ancestry.origin, has_other_steps)
     if env.get("SLURM_PROCID") == "0" and _task_is_a_prompt_or_batch_script(env):
         env.pop("SLURM_STEP_NUM_TASKS", None)
     if env.get("RANKWISE_HOSTS") or env.keys().isdisjoint(HOST_FILES):
-        return place(env, evidence)
-    return _place_with_host_file(env, evidence)
+        return _place(env)
+    return _place_with_host_file(env)
 
 
-def _place_with_host_file(env: Mapping[str, str], evidence: Evidence) -> Placement:
+def current_doubt(placement: Placement) -> leftovers.Doubt | None:
+    had_rank = f"RANK={placement.rank}" in about_slurms_task(os.environ, "environ")
+    return leftovers.doubt_about(placement, os.environ, is_spawned=is_spawned(), task_had_rank=had_rank)
+
+
+def is_spawned() -> bool:
+    """Whether multiprocessing or joblib has started this process. Its command tells that from the start."""
+    processes = sys.modules.get("multiprocessing.process")
+    if processes and processes.parent_process():
+        return True
+    return any(re.search(r"from multiprocess\w*\.(spawn|forkserver) import|popen_loky", word) for word in sys.orig_argv)
+
+
+def about_slurms_task(env: Mapping[str, str], file: str) -> list[str]:
+    """The "cmdline" or the "environ" with which Slurm has started the task. Only Linux tells."""
+    try:
+        return os.fsdecode(Path("/proc", env["SLURM_TASK_PID"], file).read_bytes()).rstrip("\0").split("\0")
+    except (KeyError, OSError):
+        return [""]
+
+
+def _place(env: Mapping[str, str]) -> Placement:
+    return detection.place(env, is_spawned=is_spawned())
+
+
+def _place_with_host_file(env: Mapping[str, str]) -> Placement:
     """A bad line in the file is an error only if the job needs its hosts."""
     try:
-        placement = place(env, evidence)
+        placement = _place(env)
     except LaunchError:  # PALS takes its size from the hosts.
-        return place(_with_hosts(env), evidence)
+        return _place(_with_hosts(env))
     if placement.launcher == "none":  # The hosts only serve for the notice of an unused allocation.
-        return place(_with_hosts(env, is_needed=False), evidence)
-    is_needed = placement.launcher in READ_HOSTS and not on_one_host(placement) and "MASTER_ADDR" not in Variables(env)
-    return place(_with_hosts(env), evidence) if is_needed else placement
+        return _place(_with_hosts(env, is_needed=False))
+    is_mpi = registry.named(placement.launcher).kind == "mpi"
+    is_needed = is_mpi and not on_one_host(placement) and "MASTER_ADDR" not in Variables(env)
+    return _place(_with_hosts(env)) if is_needed else placement
 
 
 def _task_is_a_prompt_or_batch_script(env: Mapping[str, str]) -> bool:
     """Under `srun -n4 --pty bash`, python sees the variables of task 0 of 4, but nobody else will come."""
-    program, *arguments = ancestry.command(env.get("SLURM_TASK_PID", "none"))
+    program, *arguments = about_slurms_task(env, "cmdline")
     if any(word.endswith("/slurm_script") for word in (program, *arguments[:2])):
         return True
-    is_shell = Path(program).name.lstrip("-") in ancestry.SHELLS
+    is_shell = Path(program).name.lstrip("-") in _SHELLS
     return "SLURM_PTY_PORT" in env and is_shell and all(word.startswith("-") for word in arguments)
 
 

@@ -1,46 +1,14 @@
 """Which launcher started this process."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import leftovers, mpi, platforms, schedulers, slurm, submitit, torchrun
+from rankwise.launchers import leftovers, registry, schedulers, slurm
 from rankwise.launchers.placement import Placement, on_one_host
 from rankwise.launchers.variables import Variables, host_name, port_number
 
-Launcher = Callable[[Variables], Placement | None]
-
-# Launchers nest and children inherit every variable, so the one that can run inside the others comes first.
-LAUNCHERS: tuple[Launcher, ...] = (
-    torchrun.torchrun,
-    torchrun.bare,
-    submitit.submitit,
-    mpi.jsrun,
-    mpi.open_mpi,
-    mpi.hydra,
-    mpi.mvapich,
-    mpi.flux,
-    slurm.slurm,
-    mpi.pals,  # After Slurm, whose MPI plugins set PALS_* and PMI_* too.
-    mpi.other_pmi,
-    platforms.kubeflow,
-    platforms.sagemaker,
-    platforms.vertex,
-    platforms.aws_batch,
-    platforms.skypilot,
-)
-
 ALONE = Placement(launcher="none", rank=0, world_size=1, local_rank=0, local_size=1, node_rank=0, node_count=1)
-
-# Where no launcher gave a rank, these would make each of several processes a silent rank 0.
-_SIZES_AND_THEIR_RANKS = {
-    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
-    "PMI_SIZE": "PMI_RANK",
-    "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_RANK",
-    "JSM_NAMESPACE_SIZE": "JSM_NAMESPACE_RANK",
-    "AWS_BATCH_JOB_NUM_NODES": "AWS_BATCH_JOB_NODE_INDEX",
-}
 
 
 def detect(env: Mapping[str, str]) -> Placement:
@@ -61,21 +29,23 @@ def detect(env: Mapping[str, str]) -> Placement:
     >>> placement.rank, placement.world_size, placement.local_rank
     (3, 4, None)
     """
-    return place(env, leftovers.Evidence())
+    return place(env, is_spawned=False)
 
 
-def place(env: Mapping[str, str], evidence: leftovers.Evidence) -> Placement:
-    """`detect`, for a process of which more may be known than its variables."""
+def place(env: Mapping[str, str], *, is_spawned: bool) -> Placement:
+    """`detect`, for a process of which it is known whether multiprocessing has started it."""
+    chosen = leftovers.chosen_launcher(env)
     if "RANK" in Variables(env) and "TORCHELASTIC_RUN_ID" not in Variables(env):
-        outer = next((claim for claim in claims(env) if claim.launcher != "env"), None)
-        placement = leftovers.reconcile(env, outer, evidence)
-    elif found := _innermost(env, LAUNCHERS):
+        outer = next((claim for claim in registry.claims(env) if claim.launcher != "env"), None)
+        placement = leftovers.reconcile(env, outer, is_spawned=is_spawned)
+    elif found := next(filter(None, (each.place(Variables(env)) for each in registry.LAUNCHERS)), None):
         placement = found
     else:
         return _alone(Variables(env))
     if placement.launcher == "torchrun" and placement.node_count == 1 and placement.rank == 0:
-        placement = leftovers.with_notice_of_separate_jobs(placement, task_claim(env), Variables(env))
-    _check_exported_size(placement, Variables(env))
+        placement = leftovers.with_notice_of_separate_jobs(placement, registry.task_claim(env), Variables(env))
+    if chosen != placement.launcher:
+        _check_exported_size(placement, Variables(env))
     placement = _with_explicit_address(placement, Variables(env))
     return _as_one_node(placement) if on_one_host(placement) else placement
 
@@ -84,41 +54,6 @@ def _as_one_node(placement: Placement) -> Placement:
     """Fill in what follows if all ranks share a host."""
     local_rank = placement.rank if placement.local_rank is None else placement.local_rank
     return replace(placement, local_rank=local_rank, local_size=placement.world_size, node_rank=0, node_count=1)
-
-
-def claims(env: Mapping[str, str]) -> list[Placement]:
-    """What each launcher whose variables are present would say, innermost first."""
-    found = []
-    for launcher in LAUNCHERS:
-        with contextlib.suppress(LaunchError):  # Only the winner's variables have to make sense.
-            found.append(launcher(Variables(env)))
-    return [placement for placement in found if placement is not None]
-
-
-def task_claim(env: Mapping[str, str]) -> Placement | None:
-    """What the innermost launcher that starts tasks, such as srun or mpirun, would say."""
-    return next((claim for claim in claims(env) if claim.launcher in leftovers.TASK_VARIABLES), None)
-
-
-def task_variables(env: Mapping[str, str]) -> list[list[str]]:
-    """For each launcher whose variables are present, those that are its own. torch's are not among them."""
-    found = []
-    for launcher in LAUNCHERS:
-        if launcher in (torchrun.torchrun, torchrun.bare):
-            continue
-        variables = Variables(env)
-        with contextlib.suppress(LaunchError):
-            if launcher(variables) is None:
-                continue
-        shared: tuple[str, ...] = ("RANKWISE_", "WORLD_SIZE")
-        if launcher is not slurm.slurm:
-            shared += schedulers.PREFIXES
-        found.append([name for name in variables.read if not name.startswith(shared)])
-    return found
-
-
-def _innermost(env: Mapping[str, str], launchers: Iterable[Launcher]) -> Placement | None:
-    return next(filter(None, (launcher(Variables(env)) for launcher in launchers)), None)
 
 
 def _check_exported_size(placement: Placement, env: Variables) -> None:
@@ -140,8 +75,9 @@ def _with_explicit_address(placement: Placement, env: Variables) -> Placement:
 
 
 def _alone(env: Variables) -> Placement:
-    for size, rank in _SIZES_AND_THEIR_RANKS.items():
-        if env.number(size) not in (None, 1):
+    # A size with no rank would make each of several processes a silent rank 0. Only Slurm's outlives its step.
+    for size, rank in ((each.size_variable, each.rank_variable) for each in registry.LAUNCHERS if each.kind != "slurm"):
+        if size and env.number(size) not in (None, 1):
             raise LaunchError(f"{size}={env.text(size)} is set, but {rank} is not. Set both, or neither.")
     if env.number("PMIX_RANK"):
         raise LaunchError(

@@ -1,63 +1,80 @@
 """RANK and WORLD_SIZE beside the variables of a launcher that starts tasks. Pure.
 
 They may be copies of the launcher's, leftovers in a job script, or those of workers that a task has started itself.
+If their size is the launcher's, the launcher counts. If it is larger, they count. If it is smaller, that is an error.
+RANKWISE_LAUNCHER overrides this, and a child from multiprocessing goes by its own variables.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import slurm, torchrun
+from rankwise.launchers import registry, slurm, torchrun
 from rankwise.launchers.placement import Placement
 from rankwise.launchers.variables import Variables
 
-Origin = Literal["task", "spawned", "unknown"]
-"""Who has started a process.
-
-"task": the launcher, and the task has no other worker. "spawned": a program in the task that starts several workers.
-"""
-
-
-class Evidence(NamedTuple):
-    """What may be known of a process beside its variables. Each is asked only when it matters."""
-
-    origin: Callable[[str], Origin] = lambda rank_variable: "unknown"
-    has_other_steps: Callable[[], bool] = lambda: False
-    """Whether its Slurm job runs more steps than this one."""
-
-
-class TaskVariables(NamedTuple):
-    """The names of the variables in which a launcher gives each task its rank and the job's size."""
-
-    rank: str
-    size: str
-
-
-TASK_VARIABLES = {
-    "slurm": TaskVariables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    "openmpi": TaskVariables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    "mpich": TaskVariables("PMI_RANK", "PMI_SIZE"),
-    "pmi": TaskVariables("PMI_RANK", "PMI_SIZE"),
-    "mvapich": TaskVariables("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    "pals": TaskVariables("PALS_RANKID", "PMI_SIZE"),
-    "jsrun": TaskVariables("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
-    "flux": TaskVariables("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
-}
+CHOICE = "RANKWISE_LAUNCHER"
 DELETE = "Delete the lines that set RANK and WORLD_SIZE from the job script: rankwise needs neither."
+IF_MEANT = f"If the job starts these ranks by its own means, set {CHOICE}=env instead."
+
+_SECONDS_OF_DOUBT = 40.0
 
 
-def reconcile(env: Mapping[str, str], outer: Placement | None, evidence: Evidence) -> Placement:
+class Doubt(NamedTuple):
+    """The variables describe more ranks than the launcher has started, so the others may never come."""
+
+    text: str
+    task_rank: int
+    seconds: float
+    """How long to wait for a sign that something starts the others."""
+
+
+def chosen_launcher(env: Mapping[str, str]) -> str | None:
+    def known(text: str) -> str:
+        names = ["env", *(each.name for each in registry.LAUNCHERS if each.starts_tasks)]
+        if text.lower() not in names:
+            raise ValueError(f"it must be one of {', '.join(names)}")
+        return text.lower()
+
+    return Variables(env).parse(CHOICE, known)
+
+
+def reconcile(env: Mapping[str, str], outer: Placement | None, *, is_spawned: bool) -> Placement:
     """The placement of a process that has RANK, and no torchrun. `outer` is what another launcher says of it."""
-    if outer is None:
-        _refuse_a_batch_script_without_srun(Variables(env), evidence)
-    elif outer.launcher in TASK_VARIABLES and outer.world_size > 1 and "CROSS_RANK" not in Variables(env):
-        origin = evidence.origin(TASK_VARIABLES[outer.launcher].rank)
-        if origin != "spawned" and (task := _as_a_task(Variables(env), outer, origin, evidence)):
-            return task
-    bare = torchrun.bare(Variables(env))
+    task = outer if outer and registry.named(outer.launcher).starts_tasks else None
+    is_doubted = task is not None and task.world_size > 1 and not _are_meant(env, is_spawned=is_spawned)
+    is_chosen = task is not None and chosen_launcher(env) == task.launcher
+    if task and (is_chosen or is_doubted) and (found := _as_a_task(Variables(env), task, is_chosen=is_chosen)):
+        return found
+    try:
+        bare = torchrun.bare(Variables(env))
+    except LaunchError as error:
+        if task and is_doubted:
+            raise LaunchError(f"{_advice(Variables(env).number('WORLD_SIZE') or 1, task)}\n{error}") from None
+        raise
     assert bare is not None
     return bare if outer is None else _inside(bare, outer, Variables(env))
+
+
+def doubt_about(placement: Placement, env: Mapping[str, str], *, is_spawned: bool, task_had_rank: bool) -> Doubt | None:
+    """`task_had_rank` says that this RANK was set before the launcher ran, and so not for a worker."""
+    rank, size, outer = placement.rank, placement.world_size, registry.task_claim(env)
+    if placement.launcher != "env" or size == 1 or _are_meant(env, is_spawned=is_spawned):
+        return None
+    if outer is None and (rank, env.get("SLURM_PROCID"), env.get("SLURM_NTASKS")) == (0, "0", str(size)):
+        text = (
+            f"RANK=0 and WORLD_SIZE={size} are set, as is SLURM_NTASKS={size}, but srun has not started this process."
+        )
+        return Doubt(f"{text} Put `srun` before the command. {DELETE} {IF_MEANT}", 0, _SECONDS_OF_DOUBT)
+    if outer is None or outer.world_size >= size:
+        return None
+    # Those who may have to wait long: ranks of several steps, and a later task's workers, which wait for another host.
+    may_span_steps = outer.world_size == 1 or (outer.launcher == "slurm" and slurm.leaves_nodes(Variables(env), outer))
+    may_be_a_later_worker = 0 < outer.rank == rank * outer.world_size // size and not task_had_rank
+    seconds = math.inf if may_span_steps or may_be_a_later_worker else _SECONDS_OF_DOUBT
+    return Doubt(_advice(size, outer), outer.rank, seconds)
 
 
 def with_notice_of_separate_jobs(placement: Placement, outer: Placement | None, env: Variables) -> Placement:
@@ -78,33 +95,39 @@ def with_notice_of_separate_jobs(placement: Placement, outer: Placement | None, 
 
 def notice_before_meeting(placement: Placement) -> str | None:
     """None for a RANK that differs from the launcher's: rank 0 reports that once, when all ranks have met."""
-    return None if placement.launcher in TASK_VARIABLES and "RANK" in placement.variables else placement.notice
+    return None if is_task_with_rank(placement) else placement.notice
+
+
+def is_task_with_rank(placement: Placement) -> bool:
+    """Whether the launcher's rank counts, though RANK is set."""
+    return registry.named(placement.launcher).starts_tasks and "RANK" in placement.variables
 
 
 def conflict_of_sizes(size: int, outer: Placement) -> str:
-    names = TASK_VARIABLES.get(outer.launcher)
-    source = f" ({names.size}={outer.world_size})" if names else ""
+    launcher = registry.named(outer.launcher)
+    source = f" ({launcher.size_variable}={outer.world_size})" if launcher.starts_tasks else ""
     return f"WORLD_SIZE={size} is set, but {outer.launcher} started {outer.world_size} process(es){source}."
 
 
-def _as_a_task(env: Variables, outer: Placement, origin: Origin, evidence: Evidence) -> Placement | None:
+def _advice(size: int, outer: Placement) -> str:
+    return f"{conflict_of_sizes(size, outer)} {DELETE} {IF_MEANT}"
+
+
+def _are_meant(env: Mapping[str, str], *, is_spawned: bool) -> bool:
+    """Whether RANK and WORLD_SIZE are known to be this process's own. CROSS_RANK is deepspeed's."""
+    return is_spawned or "CROSS_RANK" in Variables(env) or chosen_launcher(env) == "env"
+
+
+def _as_a_task(env: Variables, outer: Placement, *, is_chosen: bool) -> Placement | None:
     """None if the variables may be those of another job than the launcher's."""
-    rank_variable, size_variable = TASK_VARIABLES[outer.launcher]
     rank, size = env.number("RANK"), env.number("WORLD_SIZE") or outer.world_size
-    if size == outer.world_size:
-        # Each task has one process, so the launcher's ranks are sure to be right. Only the roll call can tell whether
-        # the user's are too, in another order.
-        notice = f"RANK={rank} is set, but {rank_variable}={outer.rank}. {DELETE}" if rank != outer.rank else None
-        return replace(outer, variables={**outer.variables, **env.read}, notice=notice)
-    if origin != "task" or (rank, size) == (0, 1):
-        return None
-    may_span_steps = size > outer.world_size and outer.launcher == "slurm"
-    if may_span_steps and (slurm.leaves_nodes(env, outer) or evidence.has_other_steps()):
-        return None
-    raise LaunchError(
-        f"{conflict_of_sizes(size, outer)} {DELETE} If these processes are meant to form other jobs than "
-        f"{outer.launcher}'s, unset {size_variable} inside each task."
-    )
+    if size == outer.world_size or is_chosen:
+        # The launcher's ranks are sure to be right. Only the roll call can tell whether the user's are too, reordered.
+        notice = f"RANK={rank} is set, but {registry.named(outer.launcher).rank_variable}={outer.rank}. {DELETE}"
+        return replace(outer, variables={**outer.variables, **env.read}, notice=notice if rank != outer.rank else None)
+    if size < outer.world_size and (rank, size) != (0, 1):  # Some of the tasks would form a job, and train.
+        raise LaunchError(_advice(size, outer))
+    return None
 
 
 def _inside(bare: Placement, outer: Placement, env: Variables) -> Placement:
@@ -119,13 +142,3 @@ def _inside(bare: Placement, outer: Placement, env: Variables) -> Placement:
         )
         return replace(bare, notice=notice)
     return bare
-
-
-def _refuse_a_batch_script_without_srun(env: Variables, evidence: Evidence) -> None:
-    size = env.text("WORLD_SIZE")
-    is_copied = size not in (None, "1") and (env.text("SLURM_PROCID"), env.text("SLURM_NTASKS")) == ("0", size)
-    if is_copied and env.text("RANK") == "0" and evidence.origin("SLURM_PROCID") == "task":
-        raise LaunchError(
-            f"RANK=0 and WORLD_SIZE={size} are set, as is SLURM_NTASKS={size}, but the batch script has started only "
-            f"this one process. Start it with `srun python ...`. {DELETE}"
-        )

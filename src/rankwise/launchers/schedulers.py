@@ -6,8 +6,6 @@ from rankwise.launchers.variables import Variables, host_name, json_hosts
 # The first word of each line of these files is a host. `detect` opens no file, so `current_placement`
 # reads them for it into RANKWISE_HOSTS.
 HOST_FILES = ("PBS_NODEFILE", "LSB_DJOB_RANKFILE", "PE_HOSTFILE")
-READ_HOSTS = ("openmpi", "mpich", "pmi", "mvapich", "pals", "jsrun")
-"""The launchers that have a use for them."""
 PREFIXES = ("SLURM_", "PBS_", "LSB_", "SGE_", "JOB_ID")
 """Of the variables that every launcher in a job may read."""
 

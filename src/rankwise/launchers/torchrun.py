@@ -4,6 +4,15 @@ from rankwise.errors import LaunchError
 from rankwise.launchers.placement import Placement
 from rankwise.launchers.variables import Variables
 
+PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK")
+OF_TORCHRUN = (
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_ERROR_FILE",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "TORCHELASTIC_RESTART_COUNT",
+)
+VARIABLES = (*PLACE, "GROUP_WORLD_SIZE", "CROSS_RANK", "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT", *OF_TORCHRUN)
+
 
 def torchrun(env: Variables) -> Placement | None:
     run_id = env.text("TORCHELASTIC_RUN_ID")

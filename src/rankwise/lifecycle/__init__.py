@@ -7,15 +7,16 @@ import sys
 import torch
 
 from rankwise import runtime, seeds, world
+from rankwise.arguments import optional_integer
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement, alone, parent
+from rankwise.launchers import Placement, alone, inherited
 from rankwise.launchers.leftovers import notice_before_meeting
 from rankwise.lifecycle import adoption, joining
 from rankwise.lifecycle.options import Options, read_options
 from rankwise.log import notify
-from rankwise.monitor.stacks import labelled
+from rankwise.runtime import World
+from rankwise.stacks import labelled
 from rankwise.timeouts import Duration
-from rankwise.world import World
 
 
 @labelled("joining or leaving")
@@ -65,7 +66,7 @@ def init(
     )
     if placement is not None and not isinstance(placement, Placement):
         raise TypeError(f"placement must be a rankwise.Placement, not {type(placement).__name__}.")
-    seed = None if seed is None else seeds.checked(seed)
+    seed = optional_integer(seed, "A seed")
     if _user_has_destroyed_the_group():
         shutdown()
     known = _world_without_joining(placement)
@@ -112,8 +113,8 @@ def _join(placement: Placement | None, options: Options) -> World:
             "Start it with multiprocessing's 'spawn' method instead."
         )
     if group is None:
-        placement = placement or parent.launcher_placement()
-        for name in parent.inherited_variables():
+        placement = placement or inherited.launcher_placement()
+        for name in inherited.inherited_variables():
             del os.environ[name]
     else:
         found = world.group_placement(group.rank(), group.size())

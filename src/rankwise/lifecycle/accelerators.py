@@ -15,9 +15,8 @@ from rankwise.lifecycle.options import Options
 from rankwise.log import notify
 from rankwise.messages import NCCL_ADVICE, summarize
 from rankwise.rendezvous import devices
-from rankwise.runtime import Runtime
+from rankwise.runtime import Runtime, World
 from rankwise.timeouts import NOTICE_AFTER, Deadline, Result, within
-from rankwise.world import World
 
 _USUAL_SECONDS_TO_CONNECT = 30.0
 
@@ -54,12 +53,11 @@ def wait_for(joined: Runtime, what: str, call: Callable[[], Result], limit: floa
     assert world is not None
     subject = f"the {world.device.type} devices {what} over {world.backend}"
     owes_notice = world.rank == 0
-    if joined.monitor:
-        joined.monitor.obstacle = None  # That of an earlier wait. If it holds for this one, it is announced again.
+    joined.activity.obstacle = None  # That of an earlier wait. If it holds for this one, it is announced again.
 
     def look() -> None:
         nonlocal owes_notice
-        if joined.monitor and (cause := joined.monitor.obstacle):
+        if cause := joined.activity.obstacle:
             raise cause.as_error(f"The wait for {subject} cannot finish: ")
         if clock.elapsed >= usual and owes_notice:
             owes_notice = False
@@ -80,7 +78,7 @@ def finish_work(joined: Runtime, limit: float) -> Cause | None:
     except LaunchError:
         return Cause(f"it has not finished within {limit:g} s.")
     except RuntimeError as error:  # Ours, or CUDA's after a fault.
-        return (joined.monitor and joined.monitor.obstacle) or Cause(summarize(error))
+        return joined.activity.obstacle or Cause(summarize(error))
     return None
 
 

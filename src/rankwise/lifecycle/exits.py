@@ -10,12 +10,15 @@ from types import TracebackType
 
 from rankwise import runtime, torch_internals
 from rankwise.errors import Cause, PeerError
-from rankwise.monitor.threads import uncaught_exception
+from rankwise.monitor.service import Monitor
 from rankwise.runtime import Runtime
+from rankwise.stacks import uncaught_exception
 
 ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
 _HEAD_START = 1.0
+is_exiting = False
+"""Whether the program has ended, so that no exception can reach it any more."""
 
 
 def close_at_exit(joined: Runtime) -> Callable[[], None]:
@@ -27,8 +30,9 @@ def close_at_exit(joined: Runtime) -> Callable[[], None]:
     noted: list[BaseException | None] = []
 
     def close() -> None:
+        global is_exiting
         if runtime.current() is joined:  # Not in a forked child.
-            joined.is_exiting = True
+            is_exiting = True
             joined.close(noted[0] if noted else uncaught_exception())
 
     def end_of_multiprocessing_child() -> None:
@@ -69,7 +73,7 @@ def _after_other_threads(call: Callable[[], None]) -> None:
         call()
 
 
-def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
+def install_excepthook(monitor: Monitor | None, *, restores: ExceptHook) -> Callable[[], None]:
     """Show the first cause in place of torch's "Connection closed by peer". Returns the call that undoes it.
 
     It only changes what is shown. Programs and C extensions also call the hook for errors that they survive.
@@ -77,7 +81,6 @@ def install_excepthook(*, restores: ExceptHook) -> Callable[[], None]:
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        monitor = runtime.current().monitor
         if monitor and (cause := _cause_of(error)):
             monitor.is_news(cause)
             kind, error = PeerError, with_its_cause(error)
@@ -104,13 +107,13 @@ def with_its_cause(error: BaseException) -> BaseException:
 
 
 def _cause_of(error: BaseException) -> Cause | None:
-    monitor = runtime.current().monitor
+    monitor = runtime.current().activity.monitor
     return monitor.explain_torch_error(error) if monitor and torch_internals.is_bare_connection_error(error) else None
 
 
-def let_culprit_exit_first(*, now: bool) -> None:
+def let_culprit_exit_first() -> None:
     """Launchers take the first process that fails for the cause, and pass on its exit code."""
-    if now:
+    if is_exiting:
         time.sleep(_HEAD_START)
     else:
         weakref.finalize(sys, time.sleep, _HEAD_START)

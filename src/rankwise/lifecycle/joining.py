@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 import sys
 import weakref
@@ -14,30 +13,23 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rankwise import runtime, torch_internals
+from rankwise import runtime, stacks, torch_internals
 from rankwise.collectives.groups import run
 from rankwise.comm.call import Call
 from rankwise.comm.pool import SECONDS_TO_CONNECT
 from rankwise.coordination.held_signal import holding_slurms_warning
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement, parent
+from rankwise.launchers import Placement, inherited
 from rankwise.lifecycle import accelerators, exits
-from rankwise.lifecycle.exit_line import ExitLine
-from rankwise.lifecycle.greeting import without_gloos_greeting
-from rankwise.lifecycle.leaving import leave
+from rankwise.lifecycle.leaving import Member, leave
 from rankwise.lifecycle.options import Options
-from rankwise.monitor.reporter import Settings
 from rankwise.monitor.startup import start_monitor
-from rankwise.monitor.timing.hooks import TorchHooks
-from rankwise.monitor.timing.timer import StepTimer
-from rankwise.monitor.timing.tracker import steps_to_time
 from rankwise.rendezvous import devices, network
 from rankwise.rendezvous.assignment import RankAssignment
 from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.meeting import Meeting, meet
 from rankwise.rendezvous.store import StoreConnection
-from rankwise.runtime import Runtime
-from rankwise.world import World
+from rankwise.runtime import Runtime, World
 
 _SECONDS_TO_OBJECT = 30.0
 
@@ -60,17 +52,15 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
         cleanup.enter_context(holding_slurms_warning())
         runtime.install(new)
         cleanup.callback(lambda: runtime.install(Runtime()))
-        _export(cleanup, parent.exports(vars(world), _network_variables(meeting), corrects=checks_variables))
+        _export(cleanup, inherited.exports(vars(world), _network_variables(meeting), corrects=checks_variables))
         if meeting and meeting.assignment.shares_gpus and "nccl" in world.backend:
             _export(cleanup, devices.sharing_variables(world.rank, world.node_count, os.environ))
         if meeting:
-            with without_gloos_greeting():
-                _connect(new, cleanup, meeting, options, adopts=adopted is not None)
+            _connect(new, cleanup, meeting, options, adopts=adopted is not None)
         else:
             devices.select(world.device)
         cleanup.callback(exits.close_at_exit(new))
         new.cleanup = cleanup.pop_all()
-    new.splits = earlier.splits  # Data is often split before `init`.
     new.saves = earlier.saves  # `ddp` joins by itself, perhaps after a restore.
     return world
 
@@ -78,18 +68,16 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
 def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, options: Options, *, adopts: bool) -> None:
     world, communicators = new.world, new.communicators
     assert world is not None
-    new.store, new.notices = meeting.store, meeting.notices
-    cleanup.push(functools.partial(leave, new, owns_groups=not adopts))
+    new.meeting = meeting
+    member = Member(new, world, owns_groups=not adopts, script=stacks.script_frames())
+    cleanup.push(functools.partial(leave, member))
 
     # Our own connections come first, because we can tell the user why they fail.
     patience = min(options.startup_timeout, SECONDS_TO_CONNECT + world.size / 100)
     communicators.connect_job(dist.PrefixStore("job", meeting.store), world.rank, world.size, options.timeout, patience)
     # The monitor comes before the device and the default group, which is where nccl fails or hangs.
     threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
-    is_interactive = world.size == 1 and hasattr(sys, "ps1")
-    settings = Settings(options.status_folder, is_interactive, world.device.index is not None)
-    new.monitor = start_monitor(meeting, world.rank, world.size, threshold, new.activity, settings)
-    communicators.report_to(new.monitor)
+    monitor = member.monitor = start_monitor(meeting, world, new.activity, threshold, options.status_folder)
 
     def prepare(call: Call) -> None:  # In a checked call, as nothing could end the others' wait for the group.
         devices.select(world.device)
@@ -113,19 +101,10 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     if world.size == 1:
         sys.excepthook = users_hook  # torch's would put "[rank0]:" before every line.
     else:
-        cleanup.callback(exits.install_excepthook(restores=users_hook))
+        cleanup.callback(exits.install_excepthook(monitor, restores=users_hook))
     run("init", None, Call.meet)  # Nobody leaves, and takes the store along, while others need it.
-    if new.monitor:
-        _watch_training(new, cleanup, threshold)
-
-
-def _watch_training(new: Runtime, cleanup: contextlib.ExitStack, threshold: float) -> None:
-    assert new.world is not None
-    size = new.world.size
-    timer = new.activity.timer = StepTimer(new.world.device, threshold / steps_to_time(size) if size > 1 else math.inf)
-    cleanup.callback(TorchHooks(timer, times_waits=size > 1).remove)
-    new.exit_line = ExitLine()
-    cleanup.callback(new.exit_line.close)
+    if monitor:
+        cleanup.callback(monitor.time_steps())
 
 
 def _make_default_group(world: World, store: dist.Store, timeout: float) -> None:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
-from types import TracebackType
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType, TracebackType
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from rankwise import runtime, torch_internals
+from rankwise import runtime, stacks, torch_internals
 from rankwise.errors import Cause, PeerError, RankwiseError
 from rankwise.lifecycle import accelerators, exits
-from rankwise.lifecycle.exit_line import Exit
 from rankwise.log import notify
 from rankwise.messages import printable, summarize
-from rankwise.monitor import stacks
-from rankwise.monitor.records import Ending, HasLeft
-from rankwise.monitor.stacks import labelled
-from rankwise.runtime import Runtime
+from rankwise.monitor.protocol import Ending, HasLeft
+from rankwise.monitor.service import Monitor
+from rankwise.runtime import Runtime, World
 from rankwise.timeouts import wait_for_abandoned_calls, within
-from rankwise.world import World
 
 _SECONDS_TO_TEAR_DOWN = 10.0
 _SECONDS_FOR_LAST_SENDS = 60.0
@@ -28,52 +27,84 @@ _SECONDS_AFTER_A_FAILURE = 1.0
 _SECONDS_FOR_ABORTED_WORK = 3.0
 
 
-@labelled("joining or leaving")
-def leave(
-    old: Runtime, kind: object, error: BaseException | None, trace: TracebackType | None, *, owns_groups: bool
-) -> None:
-    """An exit callback. `error` may be on its way out of the program, or may only be in an `except` block."""
-    assert old.world is not None
-    has_error_code = isinstance(error, SystemExit) and bool(error.code)
-    departure = _departure(old, error)
-    error = _failure_behind(error)
-    cause = _cause_elsewhere(old, error)
-    ends_well = error is None and cause is None and not has_error_code
-    ends_groups = owns_groups and runtime.default_group() is not None  # The user may have destroyed it.
-    has_devices = ends_groups and accelerators.are_in_use(old.world)
+@dataclass
+class Member:
+    """What `init` keeps for the moment at which this rank leaves."""
+
+    runtime: Runtime
+    world: World
+    owns_groups: bool
+    script: Sequence[FrameType]
+    monitor: Monitor | None = None
+
+
+class Departure(NamedTuple):
+    """How a rank leaves a job on accelerators."""
+
+    has_failed: bool
+    """It has raised, it follows another rank's failure, or its queued work cannot finish."""
+    has_error_code: bool
+    is_exiting: bool
+    all_leave_together: bool
+    uses_network: bool
+
+
+class Teardown(NamedTuple):
+    delivers_sends: bool
+    """Over a network, a send can be done on the GPU and still wait for its receiver. Aborting would drop it."""
+    aborts: bool
+    """Destroying would wait for a rank that goes on, and might return as Python shuts down, which aborts it."""
+    waits_for_others: bool
+    """A program that goes on may join again."""
+
+
+def plan_teardown(how: Departure) -> Teardown:
+    ends_well = not how.has_failed and not how.has_error_code
+    exits_alone = how.is_exiting and not how.all_leave_together
+    return Teardown(
+        delivers_sends=ends_well and exits_alone and how.uses_network,
+        aborts=how.has_failed or exits_alone,
+        waits_for_others=ends_well and not how.is_exiting,
+    )
+
+
+@stacks.labelled("joining or leaving")
+def leave(member: Member, kind: object, raised: BaseException | None, trace: TracebackType | None) -> None:
+    """An exit callback. `raised` may be on its way out of the program, or may only be in an `except` block.
+
+    Python does not tell an exit hook the code of `sys.exit`, so outside a `with` block any code ends well.
+    """
+    old, monitor = member.runtime, member.monitor
+    has_error_code = isinstance(raised, SystemExit) and bool(raised.code)
+    error = _failure_behind(raised)
+    cause = _cause_elsewhere(member, error)
+    ends_groups = member.owns_groups and runtime.default_group() is not None  # The user may have destroyed it.
+    has_devices = ends_groups and accelerators.are_in_use(member.world)
 
     # Others may still need this rank's last collectives. The monitor is on meanwhile, and says if one cannot finish.
-    stuck = accelerators.finish_work(old, _seconds_for_queued_work(old, ends_well)) if has_devices else None
+    ends_well = error is None and cause is None and not has_error_code
+    limit = 0.9 * old.communicators.timeout if ends_well else _SECONDS_AFTER_A_FAILURE  # At the timeout, nccl ends us.
+    stuck = accelerators.finish_work(old, limit) if has_devices else None
     if error is None and stuck and stuck.ranks:
         cause = cause or stuck
-    in_trouble = old.world.size > 1 and (error is not None or old.failure is not None or stuck is not None)
-
-    if old.monitor:
-        has_left: HasLeft = "everything" if owns_groups or old.is_exiting else "rankwise"
-        old.monitor.stop(_ending(old, error, cause, has_left, departure), lingers=not in_trouble)
+    in_trouble = member.world.size > 1 and any(each is not None for each in (error, old.activity.first_failure, stuck))
+    if monitor:
+        monitor.stop(_ending(member, raised, cause), lingers=not in_trouble)
     old.communicators.close()
 
     if has_devices:
-        exits_alone = old.is_exiting and not (old.monitor and old.monitor.all_leave_together)
-        has_failed = bool(stuck or cause or error)
-        if exits_alone and not has_failed and not departure.has_error_code and _uses_network(old.world):
-            _deliver_last_sends(old)
-        if runtime.default_group() is not None:
-            # Destroying would wait for a rank that goes on, and might return as Python shuts down, which aborts it.
-            _end_device_groups(old, aborts=has_failed or exits_alone, ends_well=ends_well)
+        together = monitor is not None and monitor.all_leave_together
+        uses_network = member.world.node_count > 1 or "NCCL_HOSTID" in os.environ  # as ranks that share a GPU do
+        how = Departure(bool(stuck or cause or error), has_error_code, exits.is_exiting, together, uses_network)
+        _end_device_groups(member, plan_teardown(how))
     elif ends_groups and in_trouble:
         _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
         dist.destroy_process_group()
     if in_trouble and (cause or (error and torch_internals.is_connection_error(error))):
-        exits.let_culprit_exit_first(now=old.is_exiting)
+        exits.let_culprit_exit_first()
     if stuck and error is None:
-        _tell_of_aborted_work(stuck, can_raise=not old.is_exiting and not has_error_code)
-
-
-def _seconds_for_queued_work(old: Runtime, ends_well: bool) -> float:
-    """Python does not tell an exit hook the code of `sys.exit`, so outside a `with` block any code ends well."""
-    return 0.9 * old.communicators.timeout if ends_well else _SECONDS_AFTER_A_FAILURE  # At the timeout, nccl ends us.
+        _tell_of_aborted_work(stuck, can_raise=not exits.is_exiting and not has_error_code)
 
 
 def _tell_of_aborted_work(why: Cause, *, can_raise: bool) -> None:
@@ -90,66 +121,59 @@ def _failure_behind(error: BaseException | None) -> BaseException | None:
     return None if isinstance(error, SystemExit | GeneratorExit) else error
 
 
-def _cause_elsewhere(old: Runtime, error: BaseException | None) -> Cause | None:
+def _cause_elsewhere(member: Member, error: BaseException | None) -> Cause | None:
     """If this rank ends because of others. It passes that on, so that those who wait for it do not blame it."""
     if error is None:
-        return old.activity.fresh_failure
+        return member.runtime.activity.fresh_failure
     if isinstance(error, PeerError):
         return error.cause
-    if old.monitor and torch_internals.is_connection_error(error):
-        cause = old.monitor.explain_torch_error(error)
-        if cause and old.monitor.is_news(cause):
+    if member.monitor and torch_internals.is_connection_error(error):
+        cause = member.monitor.explain_torch_error(error)
+        if cause and member.monitor.is_news(cause):
             notify(str(cause), cause.ranks)  # torch's own error, which names nobody, is the one that goes on.
         return cause
     return None
 
 
-def _departure(old: Runtime, error: BaseException | None) -> Exit:
-    """Where the program leaves, unless that is by an exception."""
-    here = stacks.frames_in(stacks.chain_of(sys._getframe()))
-    if isinstance(error, SystemExit):
-        return Exit(stacks.frames_of_error(error), bool(error.code))
-    return old.exit_line.read() if old.is_exiting and old.exit_line else Exit(here)
+def _ending(member: Member, raised: BaseException | None, cause: Cause | None) -> Ending:
+    has_left: HasLeft = "everything" if member.owns_groups or exits.is_exiting else "rankwise"
+    if (error := _failure_behind(raised)) is not None:
+        return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
+    if isinstance(raised, SystemExit):
+        frames = stacks.frames_of_error(raised)
+    else:  # By the time that exit handlers run, Python has dropped the stack.
+        frames = stacks.frames_in(member.script if exits.is_exiting else stacks.chain_of(sys._getframe()))
+    activity = member.runtime.activity
+    return Ending(
+        "left",
+        stack=stacks.condense(frames),
+        cause=cause,
+        has_left=has_left,
+        has_error_code=isinstance(raised, SystemExit) and bool(raised.code),
+        muted=printable(activity.muted_print),
+        stop_reason=activity.stop_reason,
+    )
 
 
-def _ending(old: Runtime, error: BaseException | None, cause: Cause | None, has_left: HasLeft, where: Exit) -> Ending:
-    if error is None:
-        stack, muted = stacks.condense(where.frames), printable(old.muted_print)
-        return Ending("left", "", stack, cause, has_left, where.has_error_code, muted)
-    return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
-
-
-def _uses_network(world: World) -> bool:
-    """Ranks that share a GPU each claim a host of their own."""
-    return world.node_count > 1 or "NCCL_HOSTID" in os.environ
-
-
-def _deliver_last_sends(old: Runtime) -> None:
-    """Over a network, a send can be done on the GPU and still wait for its receiver. Aborting would drop it."""
-    assert old.world is not None
-    for graph in torch_internals.cuda_graphs():
-        graph.reset()
-    _tear_down(accelerators.on_device(old.world, dist.destroy_process_group), _SECONDS_FOR_LAST_SENDS, is_quiet=True)
-
-
-def _end_device_groups(old: Runtime, *, aborts: bool, ends_well: bool) -> None:
+def _end_device_groups(member: Member, plan: Teardown) -> None:
     """Unlike aborting, destroying waits for the host's other ranks. Both wait until CUDA graphs are freed."""
-    assert old.world is not None
     graphs = torch_internals.cuda_graphs()
 
-    def end_groups() -> None:
-        for graph in graphs if old.is_exiting else ():
-            graph.reset()
-        if aborts:
-            torch_internals.abort_groups()
-        else:
-            dist.destroy_process_group()
+    def end(end_groups: Callable[[], None], limit: float, *, is_quiet: bool) -> None:
+        def free_graphs_and_end() -> None:
+            for graph in graphs if exits.is_exiting else ():
+                graph.reset()
+            end_groups()
 
-    # A program that goes on may join again, so it waits for the others.
-    may_join_again = ends_well and not aborts and not old.is_exiting
-    limit = old.communicators.timeout if may_join_again and not graphs else _SECONDS_TO_TEAR_DOWN
-    _tear_down(accelerators.on_device(old.world, end_groups), limit, is_quiet=old.is_exiting and not aborts)
-    if aborts:
+        _tear_down(accelerators.on_device(member.world, free_graphs_and_end), limit, is_quiet=is_quiet)
+
+    if plan.delivers_sends:
+        end(dist.destroy_process_group, _SECONDS_FOR_LAST_SENDS, is_quiet=True)
+    if not plan.aborts:
+        limit = member.runtime.communicators.timeout if plan.waits_for_others and not graphs else _SECONDS_TO_TEAR_DOWN
+        end(dist.destroy_process_group, limit, is_quiet=exits.is_exiting)
+    elif runtime.default_group() is not None:
+        end(torch_internals.abort_groups, _SECONDS_TO_TEAR_DOWN, is_quiet=False)
         wait_for_abandoned_calls(_SECONDS_FOR_ABORTED_WORK)
 
 

@@ -25,7 +25,8 @@ _LAUNCHER = "is_distributed_env world_info_from_env"
 _NAMES = {
     "": f"{_RELEASED} all_gather=stack_tensors init_distributed_mode",
     ".detr": f"""
-        {_RELEASED} {_DETR} init_distributed_mode=init_for_detr main_process=master_only
+        {_DETR} init_distributed_mode=init_for_detr main_process=master_only load_state_dict=load_leniently
+        get_local_rank=launchers_local_rank get_local_size=launchers_local_size
         reduce_across_processes scaled_all_reduce all_gather_batch all_gather_batch_with_grad
     """,
     ".mae": f"{_DETR} init_distributed_mode=init_for_mae setup_for_distributed=setup_with_time",

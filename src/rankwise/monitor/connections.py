@@ -6,15 +6,13 @@ logs pages when the host dies, and cannot tell us that a peer's process has ende
 
 import contextlib
 import errno
-import json
 import selectors
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
 
 from rankwise.monitor import times
-from rankwise.monitor.records import encode
+from rankwise.monitor.protocol import Beat, Order, encode
 from rankwise.timeouts import RunningClock
 
 Address = tuple[str, int]
@@ -27,6 +25,8 @@ class EventLoop:
     def __init__(self) -> None:
         self.clock = RunningClock(longest_gap=1.5)
         self.now = 0.0
+        self.unsent: set[Link] = set()
+        """The links whose peer has not taken all of a message yet."""
         self._selector = selectors.DefaultSelector()
         self._wakeups, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -46,6 +46,8 @@ class EventLoop:
         for key, _ in ready:
             if key.fileobj.fileno() >= 0:  # type: ignore[union-attr]  # An earlier callback may have closed it.
                 key.data()
+        for link in [*self.unsent]:
+            link.flush()
         return len(ready)
 
     def wake(self) -> None:
@@ -91,22 +93,19 @@ class Link:
         self._incoming = self._outgoing = b""
         loop.add(connection, self._read)
 
-    def send(self, message: dict[str, Any], *, droppable: bool = False) -> None:
+    def send(self, message: Beat | Order, *, droppable: bool = False) -> None:
         """A `droppable` message is skipped while the peer is not reading, so nothing piles up."""
         if not (droppable and self._outgoing):
-            self._outgoing += json.dumps(message, separators=(",", ":"), default=encode).encode() + b"\n"
+            self._outgoing += encode(message) + b"\n"
         self.flush()
 
     def flush(self) -> None:
-        if self._outgoing:
-            with contextlib.suppress(OSError):  # Reading tells what happened, after what the peer last said.
-                self._outgoing = self._outgoing[self.socket.send(self._outgoing, NO_SIGPIPE) :]
-
-    def send_urgent_byte(self) -> None:
-        """For this the peer's kernel raises SIGURG, whatever Python is doing there."""
-        if not self._outgoing:
-            with contextlib.suppress(OSError):
-                self.socket.send(b" ", socket.MSG_OOB | NO_SIGPIPE)
+        with contextlib.suppress(OSError):  # Reading tells what happened, after what the peer last said.
+            self._outgoing = self._outgoing[self.socket.send(self._outgoing, NO_SIGPIPE) :]
+        if self._outgoing and self.is_open:
+            self._loop.unsent.add(self)
+        else:
+            self._loop.unsent.discard(self)
 
     def close(self) -> None:
         if self.is_open:
@@ -130,7 +129,7 @@ class Link:
         *lines, self._incoming = (self._incoming + data).split(b"\n")
         for line in lines:
             if self.is_open:
-                self._on_line(self, line.strip())
+                self._on_line(self, line)
 
 
 class Reconnector:

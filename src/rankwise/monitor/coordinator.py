@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from rankwise.activity import Operation
 from rankwise.monitor import policy, times
 from rankwise.monitor.connections import EventLoop
-from rankwise.monitor.records import Operation, RankState, Snapshot
+from rankwise.monitor.protocol import Beat, Order, RankState, Snapshot
 from rankwise.monitor.roster import Roster
 from rankwise.timeouts import notify_in_time
 
@@ -24,7 +25,6 @@ class _Poll:
     unanswered: set[int]
     listeners: Sequence[Callable[[Snapshot], None]]
     answers: dict[int, RankState] = field(default_factory=dict)
-    has_asked_for_stacks: bool = False
 
 
 class _Recovery(NamedTuple):
@@ -36,7 +36,8 @@ class _Recovery(NamedTuple):
 
 class Coordinator:
     def __init__(self, loop: EventLoop, rank: int, size: int, token: str, threshold: float) -> None:
-        self.roster = Roster(loop, size, token, self._on_state, self._alert)
+        self.roster = Roster(loop, size, token, self._on_beat, self._alert)
+        self.on_beat: Callable[[Beat], None] = lambda beat: None
         self.rank = rank
         self._loop, self._size, self._threshold = loop, size, threshold
         self._listeners: list[Callable[[Snapshot], None]] = []  # for the next poll
@@ -91,22 +92,21 @@ class Coordinator:
             self._report_recovery()
 
     def close(self, final_state: RankState) -> bool:
-        """Without the `final_state`, the ranks would take the closed sockets for a death.
-
-        Returns whether all ranks leave together: all have ended, and none has gone yet. The ranks are told that too.
-        """
-        self.roster.record(final_state)
+        """Returns whether all ranks leave together: all have ended, and none has gone yet. They are told that too."""
+        self.roster.record(Beat(final_state))
         self._report_recovery()
         together = self.all_have_ended and len(self.roster.links) == self._size
-        self.roster.close({"final_state": final_state, "together": together})
+        self.roster.close(Order(final_state=final_state, all_leave_together=together))
         return together
 
     @property
     def _wants_poll(self) -> bool:
         return self._needs_poll or bool(self._listeners)
 
-    def _on_state(self, state: RankState, poll: int) -> None:
-        if self._poll and (poll == self._poll.number or state.has_ended):
+    def _on_beat(self, beat: Beat) -> None:
+        self.on_beat(beat)
+        state = beat.state
+        if self._poll and (beat.poll == self._poll.number or state.has_ended):
             self._poll.unanswered.discard(state.rank)
             self._poll.answers[state.rank] = state
         self._note_trouble(state)
@@ -121,14 +121,14 @@ class Coordinator:
             self._alert()
             if state.has_failed and not self._has_failed:
                 self._has_failed = True
-                self.roster.tell(self.roster.links, {"failed": True})
+                self.roster.tell(self.roster.links, Order(has_failed=True))
             self._troubles[state.rank], self._has_new_trouble = trouble, True
 
     def _alert(self) -> None:
         """From now on, the ranks tell of every wait at once."""
         if not self._is_alert:
             self._is_alert = True
-            self.roster.tell(self.roster.links, {"alert": True})
+            self.roster.tell(self.roster.links, Order(is_alert=True))
 
     def _review_waits(self) -> None:
         """A rank has just ended or failed. Poll if a wait that is already known depends on it."""
@@ -152,25 +152,21 @@ class Coordinator:
         self._polls += 1
         asked = {rank for rank in self.roster.links if not self.roster.states[rank].has_ended}
         self._poll, self._listeners = _Poll(self._polls, self._loop.now, asked, self._listeners), []
-        self.roster.tell(asked, {"poll": self._polls, "alert": self._is_alert})
+        self.roster.tell(asked, Order(poll=self._polls, is_alert=self._is_alert))
 
     def _continue_poll(self, poll: _Poll) -> None:
-        share_of_time = (self._loop.now - poll.started) / times.poll(self._size)
-        if share_of_time >= 1 or not poll.unanswered & self.roster.links.keys():
+        if self._loop.now >= poll.started + times.poll(self._size) or not poll.unanswered & self.roster.links.keys():
             self._poll, self._needs_poll = None, False
             snapshot = self.roster.snapshot(poll.answers)
             self._conclude(snapshot)
             for listener in poll.listeners:
                 listener(snapshot)
-        elif share_of_time >= 0.5 and not poll.has_asked_for_stacks:
-            poll.has_asked_for_stacks = True
-            self.roster.ask_for_stacks(poll.unanswered)
 
     def _conclude(self, snapshot: Snapshot) -> None:
         states = snapshot.states.values()
         self._examined = {(state.rank, each.serial): each.seconds for state in states for each in state.operations}
         for rank, operation, decision in policy.decide(snapshot, self._threshold):
-            self.roster.tell([rank], {"wait": operation.identity, "decision": decision})
+            self.roster.tell([rank], Order(wait=operation.identity, decision=decision))
         if any(seconds >= self._threshold for seconds in self._examined.values()):
             self._report_stall(snapshot)
 

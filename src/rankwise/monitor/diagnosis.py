@@ -4,8 +4,9 @@ import enum
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from rankwise.activity import Operation
 from rankwise.errors import Cause
-from rankwise.monitor.records import Operation, RankState, Snapshot, Thread
+from rankwise.monitor.protocol import RankState, Snapshot, Thread
 
 
 class Wait(NamedTuple):

@@ -1,41 +1,25 @@
 """A rank's connection to one coordinator. It comes back by itself when it is lost."""
 
-import contextlib
-import json
 import socket
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
-from rankwise.monitor import stack_dump, times
+from rankwise.monitor import times
 from rankwise.monitor.connections import EventLoop, Link, Reconnector
-from rankwise.monitor.records import Ending, RankState, decode_state
-
-
-class Contact(NamedTuple):
-    """A coordinator, as it introduces itself in the store."""
-
-    rank: int
-    host: str
-    pid: int
-    address: str
-    port: int
-    token: str
+from rankwise.monitor.protocol import Beat, Contact, Ending, Greeting, Order, RankState, StepTime, decode
 
 
 class Heartbeat:
-    """`listens_at` is where the coordinator can check that this rank lives: an address, if it has one, and a port."""
-
     def __init__(
         self,
         loop: EventLoop,
         coordinator: Contact,
         connection: socket.socket,
         own: RankState,
-        listens_at: tuple[str | None, int],
-        on_message: Callable[[dict[str, Any]], None],
+        greeting: Greeting,
+        on_order: Callable[[Order], None],
     ) -> None:
         self.coordinator = coordinator
-        self._loop, self._listens_at, self._on_message = loop, listens_at, on_message
+        self._loop, self._greeting, self._on_order = loop, greeting, on_order
         self._address = connection.getpeername()[:2]
         self._last_state = own
         self._poll = self._answered_poll = 0
@@ -67,52 +51,40 @@ class Heartbeat:
     def is_reconnecting(self) -> bool:
         return self._reconnector is not None and self.coordinators_final_state is None
 
-    def send(self, state: RankState, timings: Mapping[str, object], *, thorough: bool) -> None:
+    def send(self, state: RankState, steps: Sequence[StepTime], *, thorough: bool) -> None:
         """Only a thorough state answers a poll."""
         self._last_state = state
         if thorough:
             self._answered_poll = self._poll
         if self._link:
-            self._link.send({"state": state, "poll": self._poll if thorough else 0, **timings}, droppable=not thorough)
+            self._link.send(Beat(state, self._poll if thorough else 0, steps), droppable=not thorough)
 
     def tick(self) -> None:
-        if self._link:
-            self._link.flush()
-        elif self._reconnector and self._reconnector.refused_for >= times.GIVE_UP:
+        if self._reconnector and self._reconnector.refused_for >= times.GIVE_UP:
             self._reconnector.cancel()
             self._reconnector, self._has_given_up = None, True
         elif self._reconnector:
             self._reconnector.tick()
 
     def close(self) -> None:
-        if link := self._link:
-            self.stop_dumps()
-            link.close()
-
-    def stop_dumps(self) -> None:
         if self._link:
-            stack_dump.disable(self._link.socket)
+            self._link.close()
 
     def _connected(self, connection: socket.socket) -> None:
         self._link = Link(connection, self._loop, self._on_line, self._on_close)
         self._reconnector = None
-        self._link.send({"token": self.coordinator.token, "listens_at": self._listens_at, "state": self._last_state})
-        if self.coordinator.rank != self._last_state.rank:
-            stack_dump.enable(connection)
+        self._link.send(Beat(self._last_state, greeting=self._greeting))
 
     def _on_line(self, link: Link, line: bytes) -> None:
-        message = {}
-        with contextlib.suppress(ValueError):  # Another program may have got the port.
-            message = json.loads(line)
-        if not isinstance(message, dict):
+        try:
+            order = decode(Order, line)
+        except ValueError:  # Another program may have got the port.
             return
-        self._poll = message.get("poll", self._poll)
-        if "final_state" in message:
-            self._final_state = decode_state(message["final_state"])
-        self._on_message(message)
+        self._poll = order.poll or self._poll
+        self._final_state = order.final_state or self._final_state
+        self._on_order(order)
 
     def _on_close(self, link: Link) -> None:
-        self.stop_dumps()
         self._link = None
         if self._final_state is None:
             self._reconnector = Reconnector(self._loop, self._address, self._connected)

@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rankwise import torch_internals
-from rankwise.monitor import stacks, threads, times
+from rankwise import stacks, torch_internals
+from rankwise.monitor import threads, times
 from rankwise.monitor.connections import NO_SIGPIPE
-from rankwise.monitor.records import LoaderWorker
+from rankwise.monitor.protocol import LoaderWorker
 from rankwise.timeouts import ServiceThread
 
 _MOST_WORKERS = 4

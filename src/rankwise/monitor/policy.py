@@ -4,30 +4,16 @@ A report needs only suspicion, and says when it is unsure. An interruption needs
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
+from rankwise.activity import Operation
 from rankwise.errors import Cause
 from rankwise.monitor import diagnosis, report, times
 from rankwise.monitor.diagnosis import Evidence, Obstacle
-from rankwise.monitor.records import Operation, RankState, Snapshot
+from rankwise.monitor.protocol import Decision, RankState, Snapshot
 
 _SLOWEST_ELEMENTS_PER_SECOND = 5e6
-
-
-@dataclass(frozen=True)
-class Decision:
-    """For a rank that waits."""
-
-    action: Literal["answer", "announce", "interrupt"]
-    """Tell the call that has already failed why; tell the user; or break the call's group."""
-    cause: Cause
-    is_sure: bool = True
-    peers: Sequence[int] | None = None
-    """If given, interrupt only a call that hangs on a connection to one of these ranks."""
-    delay: float = 0
-    """Interrupt only if the call is still unfinished after these seconds."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +78,7 @@ def stall_report(snapshot: Snapshot, now: float, threshold: float, history: Hist
     return report.describe_stalls(stalls, snapshot), History(
         quiet_until=math.inf if is_debugged else now + min(longest.seconds, times.LONGEST_PAUSE),
         waits=waits,
-        stalled_since=None if longest.is_patient else now - longest.seconds,
+        stalled_since=None if longest.on_purpose else now - longest.seconds,
         unexplained=history.unexplained,
     )
 

@@ -12,12 +12,14 @@ from dataclasses import replace
 
 import psutil
 
+from rankwise import stacks
+from rankwise.activity import Activity, Operation
 from rankwise.messages import summarize
-from rankwise.monitor import stacks, threads, times
-from rankwise.monitor.activity import Activity
+from rankwise.monitor import threads, times
 from rankwise.monitor.loader_workers import WorkerStacks
-from rankwise.monitor.records import Ending, LoaderWorker, Operation, RankState
+from rankwise.monitor.protocol import Ending, LoaderWorker, RankState
 from rankwise.monitor.stopwatch import Stopwatch
+from rankwise.monitor.timing.timer import StepTimer
 from rankwise.monitor.torch_calls import Moment, TorchCalls
 from rankwise.monitor.torch_groups import GroupFacts, TorchGroups
 
@@ -27,9 +29,9 @@ _MOST_THREADS = 16
 class Probe:
     """For the monitor's thread alone."""
 
-    def __init__(self, rank: int, size: int, activity: Activity) -> None:
+    def __init__(self, rank: int, size: int, activity: Activity, timer: StepTimer) -> None:
         self.identity = RankState(rank, socket.gethostname(), os.getpid())
-        self._activity = activity
+        self._activity, self._timer = activity, timer
         self._groups, self._stopwatch = TorchGroups(rank, size), Stopwatch()
         self._torch_calls = TorchCalls(rank, self._groups, self._stopwatch)
         self._host_memory = 0
@@ -53,7 +55,7 @@ class Probe:
         if thorough:
             wanted.update(thread.id for thread in described[:_MOST_THREADS])
         workers = self._loader_workers(moment, working)
-        groups, timer = moment.groups, self._activity.timer
+        groups, timer = moment.groups, self._timer
         return replace(
             self.identity,
             threads=[thread for thread in described if thread.id in wanted],
@@ -64,9 +66,9 @@ class Probe:
             ending=self._slow_exit(),
             idle=int(now - self._last_progress(groups)),
             workers=workers,
-            steps_per_second=float(f"{timer.steps_per_second:.3g}") if timer else 0,
+            steps_per_second=float(f"{timer.steps_per_second:.3g}"),
             host_memory=self._memory_in_use(now),
-            device_memory=timer.device_memory if timer else 0,
+            device_memory=timer.device_memory,
         )
 
     def failed_call(self, error: BaseException) -> Operation:
@@ -101,7 +103,7 @@ class Probe:
 
     def _last_progress(self, groups: Sequence[GroupFacts]) -> float:
         calls = sum(self._activity.started.copy().values()) + sum(group.started or 0 for group in groups)
-        return self._stopwatch.since("progress", calls, self._activity.timer and self._activity.timer.steps)
+        return self._stopwatch.since("progress", calls, self._timer.steps)
 
     def _loader_workers(self, moment: Moment, thread: int | None) -> Sequence[LoaderWorker]:
         if self.worker_stacks is None:
@@ -118,7 +120,7 @@ class Probe:
 
     def _slow_exit(self) -> Ending | None:
         """If the program has raised, and its threads or `atexit` handlers keep the process alive."""
-        error = threads.uncaught_exception()
+        error = stacks.uncaught_exception()
         if error is None or self._stopwatch.now - self._stopwatch.since("raised", id(error)) < times.SLOW_EXIT:
             return None
         return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), has_left="nothing")

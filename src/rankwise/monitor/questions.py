@@ -5,10 +5,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from rankwise.activity import Activity, Operation, WaitId
 from rankwise.errors import Cause
-from rankwise.monitor.activity import Activity
-from rankwise.monitor.records import Operation, WaitId
-from rankwise.monitor.stacks import labelled
+from rankwise.stacks import labelled
 from rankwise.timeouts import Deadline
 
 

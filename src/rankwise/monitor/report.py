@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from rankwise.activity import Operation
 from rankwise.errors import Cause
 from rankwise.messages import NCCL_ADVICE, name_ranks, ranks_by
 from rankwise.monitor import diagnosis
 from rankwise.monitor.diagnosis import Obstacle, Stall
-from rankwise.monitor.records import Ending, LoaderWorker, Operation, RankState, Snapshot
+from rankwise.monitor.protocol import Ending, LoaderWorker, RankState, Snapshot
 
+VANISHED = "killed or crashed, with no Python exception"
+WHY_SILENT = "stopped, cut off, or holding the GIL"
 _MOST_STALLS = 3
 _MOST_STATES = 3
 _MOST_LINES_BEFORE_A_STACK = 8
@@ -30,7 +33,7 @@ def describe_stalls(stalls: Sequence[Stall], snapshot: Snapshot) -> Cause:
         lead = _lead(stall)
         if not stall.late:
             lines.append(f"{lead}. {_without_a_late_rank(stall, snapshot)}")
-        elif stall.operation.is_patient:
+        elif stall.operation.on_purpose:
             lines.append(f"{lead} for {_describe_late_briefly(stall.late, snapshot)}")
         elif shown and (len(lines) > _MOST_LINES_BEFORE_A_STACK or shown.issuperset(stall.late)):
             lines.append(f"{lead} for {name_ranks(stall.late)}")
@@ -82,6 +85,11 @@ def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:
 def describe_worker(worker: LoaderWorker) -> str:
     where = " > ".join(worker.stack[-3:]) or "no stack (not forked, stopped, or holding the GIL)"
     return f"worker {worker.id} (pid {worker.pid})  {where}"
+
+
+def how_to_look(pid: int) -> str:
+    """The stack of a rank that does not answer is an old one."""
+    return f"To see where it is now, run on its host: py-spy dump --pid {pid}"
 
 
 def _lead(stall: Stall) -> str:
@@ -172,7 +180,8 @@ def _condition(state: RankState, group: str, *, many: bool = False, exact: bool 
         return _condition_of_ended(state.ending, stack, many=many)
     if state.silent:
         since = f" for {state.silent:.0f} s" if exact and state.silent > 0 else ""
-        return _at(f"{has} not answered{since} (stopped, cut off, or holding the GIL)", stack, link="; last seen at")
+        silent = _at(f"{has} not answered{since} ({WHY_SILENT})", stack, link="; last seen at")
+        return silent._replace(stack=(*silent.stack, how_to_look(state.pid))) if exact and state.pid else silent
     if thread and thread.inside == "debugger":
         return _at(f"{is_} in the debugger", stack)
     if state.workers:
@@ -191,7 +200,7 @@ def _condition_of_ended(ending: Ending, last_seen: Sequence[str], *, many: bool)
         return _at(f"{not_yet}raised {ending.error}", ending.stack)
     if ending.kind == "left":
         return _at(f"{has} left the job", ending.stack)
-    return _at(f"{was} killed or crashed, with no Python exception", last_seen, link="; last seen at")
+    return _at(f"{was} {VANISHED}", last_seen, link="; last seen at")
 
 
 def _at(words: str, stack: Sequence[str], *, link: str = " at") -> _Condition:

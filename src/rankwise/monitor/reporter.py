@@ -1,9 +1,7 @@
-"""What a coordinator says of the job as a whole: its status, a standstill, a slow rank, and where a signal found it."""
+"""What a coordinator says of the job as a whole: its status, a standstill, and a slow rank."""
 
 import functools
-import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +9,8 @@ from rankwise.messages import name_ranks
 from rankwise.monitor import diagnosis, standstill, times
 from rankwise.monitor.connections import EventLoop
 from rankwise.monitor.coordinator import Coordinator
-from rankwise.monitor.last_report import LastReport
-from rankwise.monitor.records import Snapshot
-from rankwise.monitor.status import overview, text
+from rankwise.monitor.protocol import Beat, Snapshot
+from rankwise.monitor.status import overview
 from rankwise.monitor.status.folder import Entry
 from rankwise.monitor.status.overview import Job
 from rankwise.monitor.status.writer import StatusWriter
@@ -39,7 +36,7 @@ class Reporter:
     ) -> None:
         self._coordinator, self._job, self._threshold, self._settings = coordinator, job, threshold, settings
         self._tracker = Tracker(job.size, threshold)
-        coordinator.roster.on_times = self._tracker.add
+        coordinator.on_beat = self._on_beat
         self._beat_interval = times.beat(job.size, threshold)
         self._write_interval = max(times.STATUS_WRITE, self._beat_interval)
         self._started = time.monotonic()
@@ -47,9 +44,7 @@ class Reporter:
         self._alarms_written = coordinator.alarms
         self._request = self._polled_request = self._answered_request = ""
         self._standstills: set[str] = set()
-        self._sampled: Sequence[int] = ()
         self._wake = loop.wake
-        self._last_report = LastReport(loop, coordinator.rank) if job.size > 1 and sys.platform == "linux" else None
         self._writer: StatusWriter | None = None
         if settings.status_folder:
             is_first = coordinator.rank == 0
@@ -70,15 +65,13 @@ class Reporter:
             self._look(self._last_heard(), now)
 
     def close(self) -> None:
-        if self._last_report:
-            self._last_report.close()
         if self._writer:
             self._writer.close(self._entry(self._last_heard()))
 
-    def leave_to_parent(self) -> None:
-        """In a forked child."""
-        if self._last_report:
-            self._last_report.leave_to_parent()
+    def _on_beat(self, beat: Beat) -> None:
+        thread = diagnosis.thread_for(beat.state, "")
+        line = thread.site + ", waiting for its DataLoader" * (thread.inside == "DataLoader") if thread else ""
+        self._tracker.add(beat.state.rank, beat.state.host, beat.steps, line)
 
     def _on_request(self, request: str) -> None:
         self._request = request
@@ -97,20 +90,11 @@ class Reporter:
         return Entry(whole, self._answered_request, self._write_interval)
 
     def _look(self, snapshot: Snapshot, now: float) -> None:
-        should_report = self._coordinator.should_report(snapshot)
-        self._report_slow_rank(snapshot, now)
-        if should_report:
-            self._report_standstill(snapshot)
-        if self._last_report:
-            is_stalled = should_report and standstill.is_stalled(snapshot, min(self._threshold, times.STALLED))
-            self._last_report.prepare(_describe_stall(snapshot) if is_stalled else "")
-
-    def _report_slow_rank(self, snapshot: Snapshot, now: float) -> None:
         finding = self._tracker.review(now)  # The second coordinator needs this too, for its status file.
-        if self._coordinator.rank == 0:
-            self._ask_for_lines()
-            if finding:
-                notify_in_time(self._describe(finding, snapshot), sorted(self._tracker.ranks_of(finding.slow)))
+        if finding and self._coordinator.rank == 0:
+            notify_in_time(self._describe(finding, snapshot), sorted(self._tracker.ranks_of(finding.slow)))
+        if self._coordinator.should_report(snapshot):
+            self._report_standstill(snapshot)
 
     def _report_standstill(self, snapshot: Snapshot) -> None:
         if len(self._standstills) >= _MOST_STANDSTILLS or self._settings.is_interactive:
@@ -119,12 +103,6 @@ class Reporter:
         if notice and notice.topic not in self._standstills:
             self._standstills.add(notice.topic)
             notify_in_time(notice.text)
-
-    def _ask_for_lines(self) -> None:
-        if (wanted := self._tracker.sampled) != self._sampled:
-            self._coordinator.roster.tell(self._sampled, {"sample_lines": False})
-            self._coordinator.roster.tell(wanted, {"sample_lines": True})
-            self._sampled = wanted
 
     def _describe(self, finding: Finding, snapshot: Snapshot) -> str:
         slow, ranks = finding.slow, self._tracker.ranks_of(finding.slow)
@@ -138,11 +116,3 @@ class Reporter:
             f"{slow.share_of_steps:.0%} of steps, which costs {slow.cost:.0%} of the time. "
             + (f"Its extra time goes to {slow.line}." if slow.line else where)
         )
-
-
-def _describe_stall(snapshot: Snapshot) -> str:
-    places = text.describe_places(overview.places_in(snapshot), is_stalled=True)
-    seconds = diagnosis.seconds_without_progress(snapshot)
-    return "\n".join(
-        [f"After {seconds:.0f} s without progress, the ranks were:" if seconds else "The ranks were:", *places]
-    )

@@ -1,40 +1,35 @@
 """A coordinator's connections to the ranks, and the last that it has heard from each."""
 
-import json
 import math
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
-from rankwise.monitor import stacks, times
+from rankwise.monitor import times
 from rankwise.monitor.connections import Address, EventLoop, Link, Reconnector
-from rankwise.monitor.records import Ending, LineCounts, RankState, Snapshot, StepTime, Thread, decode_state
+from rankwise.monitor.protocol import Beat, Ending, Greeting, Order, RankState, Snapshot, decode
 
 
 class Roster:
-    """`on_state` gets each new state, and the number of the poll that it answers. `on_loss` hears of a lost link."""
+    """`on_beat` gets each new state of a rank, and `on_loss` hears of a lost link."""
 
     def __init__(
         self,
         loop: EventLoop,
         size: int,
         token: str,
-        on_state: Callable[[RankState, int], None],
+        on_beat: Callable[[Beat], None],
         on_loss: Callable[[], None],
     ) -> None:
         self.states: dict[int, RankState] = {}
         self.links: dict[int, Link] = {}
-        self.on_times: Callable[[int, str, Sequence[StepTime], LineCounts | None], None] | None = None
-        """Gets a rank, its host, and the timings that came with its heartbeat."""
         self._loop, self._size, self._token = loop, size, token
-        self._on_state, self._on_loss = on_state, on_loss
+        self._on_beat, self._on_loss = on_beat, on_loss
         self._ranks: dict[Link, int | None] = {}  # None until it has shown the token
         self._heard: dict[int, float] = {}
         self._listens_at: dict[int, Address] = {}
         self._checks: dict[int, Reconnector] = {}  # of the ranks whose connection is lost
         self._gone: dict[int, None] = {}  # the ranks that have an ending or no connection, earliest first
-        self._dumps: dict[int, list[stacks.Frame]] = {}
 
     @property
     def is_checking(self) -> bool:
@@ -59,77 +54,58 @@ class Roster:
         endings = [rank for rank in self._gone if states[rank].ending]
         return Snapshot(self._size, states, endings, set(filter(self._is_unconfirmed, self._checks)))
 
-    def tell(self, ranks: Iterable[int], message: dict[str, Any]) -> None:
+    def tell(self, ranks: Iterable[int], order: Order) -> None:
         for rank in ranks:
             if link := self.links.get(rank):
-                link.send(message)
+                link.send(order)
 
-    def ask_for_stacks(self, ranks: Iterable[int]) -> None:
-        """Of ranks whose Python cannot answer. See stack_dump.py."""
-        for rank in ranks:
-            if link := self.links.get(rank):
-                self._dumps[rank] = []
-                link.send_urgent_byte()
-
-    def record(self, state: RankState, poll: int = 0) -> None:
+    def record(self, beat: Beat) -> None:
+        state = beat.state
         self.states[state.rank], self._heard[state.rank] = state, self._loop.now
-        self._dumps.pop(state.rank, None)
         if state.ending:
             self._gone.setdefault(state.rank)
         else:  # It may have counted as vanished, behind a firewall.
             self._gone.pop(state.rank, None)
-        self._on_state(state, poll)
+        self._on_beat(beat)
 
     def tick(self) -> None:
         """A lost connection proves nothing. A process has ended if its own port then refuses connections."""
         for rank, check in list(self._checks.items()):
             if check.refused_for >= times.REFUSED:
                 self._checks.pop(rank).cancel()
-                self.record(_vanished(self.states[rank]))
+                self.record(Beat(_vanished(self.states[rank])))
             else:
                 check.tick()
 
-    def close(self, last_message: dict[str, Any]) -> None:
+    def close(self, last: Order) -> None:
         for link in self._ranks:
-            link.send(last_message)
+            link.send(last)
             link.close()
 
     def _silent(self, last: RankState) -> RankState:
-        dump = self._dumps.get(last.rank)
-        threads = [Thread(0, stacks.condense(dump), site=stacks.site(dump))] if dump else last.threads
-        return replace(last, threads=threads, silent=max(0.01, self._loop.now - self._heard[last.rank]))
+        return replace(last, silent=max(0.01, self._loop.now - self._heard[last.rank]))
 
     def _is_unconfirmed(self, rank: int) -> bool:
         check = self._checks[rank]
         return bool(check.refused_for) or self._loop.now - check.started < times.FIRST_REFUSAL
 
     def _on_line(self, link: Link, line: bytes) -> None:
-        rank = self._ranks[link]
-        if rank is not None and not line.startswith(b"{"):  # See stack_dump.py.
-            frame = stacks.frame_in_dump(line.decode(errors="replace"))
-            if frame and rank in self._dumps:
-                self._dumps[rank].insert(0, frame)
-            return
+        is_known = self._ranks[link] is not None
         try:
-            message = json.loads(line)
-            state = decode_state(message["state"])
-            if rank is None:
-                self._admit(link, state.rank, message)
-        except (ValueError, LookupError, TypeError, AttributeError, OSError):
-            if rank is None:  # It is no rank of this job.
+            beat = decode(Beat, line)
+            if not is_known:
+                self._admit(link, beat.state.rank, beat.greeting)
+        except (ValueError, OSError):
+            if not is_known:  # It is no rank of this job.
                 del self._ranks[link]
                 link.close()
             return
-        self.record(state, message.get("poll", 0))
-        if self.on_times:
-            steps, lines = message.get("times", ()), message.get("lines")
-            self.on_times(state.rank, state.host, [StepTime(*each) for each in steps], lines and LineCounts(*lines))
+        self.record(beat)
 
-    def _admit(self, link: Link, rank: int, greeting: Mapping[str, Any]) -> None:
-        if greeting["token"] != self._token:
+    def _admit(self, link: Link, rank: int, greeting: Greeting | None) -> None:
+        if greeting is None or greeting.token != self._token:
             raise ValueError("wrong token")
-        address, port = greeting["listens_at"]
-        self._listens_at[rank] = address or link.socket.getpeername()[0], port
+        self._listens_at[rank] = greeting.address or link.socket.getpeername()[0], greeting.port
         if earlier := self.links.get(rank):  # Only the rank has noticed that it was lost.
             del self._ranks[earlier]
             earlier.close()

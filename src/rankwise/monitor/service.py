@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import functools
+import math
+import random
 import socket
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
+
+from rankwise.activity import Activity, Operation, WaitId, WorkerInit
 from rankwise.errors import Cause
 from rankwise.log import notify
 from rankwise.messages import summarize
 from rankwise.monitor import policy, report, times
-from rankwise.monitor.activity import Activity
 from rankwise.monitor.connections import EventLoop, accept_all
 from rankwise.monitor.coordinator import Coordinator
-from rankwise.monitor.heartbeat import Contact, Heartbeat
-from rankwise.monitor.policy import Decision
+from rankwise.monitor.heartbeat import Heartbeat
+from rankwise.monitor.loader_workers import send_stacks_and_call
 from rankwise.monitor.probe import Probe
+from rankwise.monitor.protocol import Contact, Decision, Ending, Greeting, Order, RankState, Snapshot
 from rankwise.monitor.questions import Questions
-from rankwise.monitor.records import Ending, Operation, RankState, Snapshot, WaitId
 from rankwise.monitor.reporter import Reporter, Settings
 from rankwise.monitor.status.overview import Job
-from rankwise.monitor.timing.outbox import TimingOutbox
+from rankwise.monitor.timing.hooks import TorchHooks
+from rankwise.monitor.timing.timer import StepTimer
+from rankwise.monitor.timing.tracker import steps_to_time
 from rankwise.timeouts import ServiceThread
 
 
@@ -42,26 +49,31 @@ class Monitor:
     """
 
     def __init__(
-        self, rank: int, size: int, threshold: float, activity: Activity, listener: socket.socket | None
+        self,
+        rank: int,
+        size: int,
+        device: torch.device,
+        threshold: float,
+        activity: Activity,
+        listener: socket.socket | None,
     ) -> None:
         """A lone rank has no `listener`."""
         self._size, self._threshold, self._activity, self._listener = size, threshold, activity, listener
-        self._probe, self._loop = Probe(rank, size, activity), EventLoop()
+        self._timer = StepTimer(device, threshold / steps_to_time(size) if size > 1 else math.inf)
+        self._probe, self._loop = Probe(rank, size, activity, self._timer), EventLoop()
         if listener:
             self._loop.add(listener, self._accept)
         self._reporter: Reporter | None = None
-        self._timings = TimingOutbox(activity, threshold)
         self._coordinator: Coordinator | None = None
         self._heartbeats: list[Heartbeat] = []
         self._thread = ServiceThread(self._run, "rankwise-monitor")
         self._is_alert = self._job_has_failed = False
         self._state = self._last_sent = self._probe.identity
-        self._sampled_at = self._sent_at = 0.0
+        self._next_sample = self._sent_at = 0.0
+        self._jitter = random.Random()  # Regular samples could fall in step with the loop, and always see one line.
         self._questions = Questions(activity, times.explanation(size), self._loop.wake)
         self._interruptions: dict[WaitId, _Interruption] = {}
         self._told: set[Cause] = set()
-        self.obstacle: Cause | None = None
-        """Why a wait in torch may never end, once the user has been told. Our own waits for torch then give up."""
         self.all_leave_together = False
         """After `stop`: whether every other rank is known to be leaving right now too."""
         self._stop_request: _StopRequest | None = None
@@ -76,8 +88,8 @@ class Monitor:
         self._coordinator = Coordinator(self._loop, self._state.rank, self._size, token, self._threshold)
 
     def report_to(self, coordinator: Contact, connection: socket.socket, own_address: str | None) -> None:
-        listens_at = own_address, self.port
-        self._heartbeats.append(Heartbeat(self._loop, coordinator, connection, self._state, listens_at, self._receive))
+        greeting = Greeting(coordinator.token, own_address, self.port)
+        self._heartbeats.append(Heartbeat(self._loop, coordinator, connection, self._state, greeting, self._receive))
 
     def report_to_itself(self, coordinator: Contact) -> None:
         assert self._coordinator is not None
@@ -90,20 +102,23 @@ class Monitor:
             self._reporter = Reporter(self._loop, self._coordinator, job, self._threshold, settings)
         self._questions.can_be_answered = True
         self._thread.start()
+        self._activity.monitor = self
 
     # For other threads
 
-    @property
-    def socket_for_workers(self) -> socket.socket | None:
-        """See loader_workers.py."""
-        return self._probe.worker_stacks.sender if self._probe.worker_stacks else None
+    def time_steps(self) -> Callable[[], None]:
+        """Install the hooks that see the training's steps. Returns the call that removes them."""
+        self._activity.timer = self._timer
+        return TorchHooks(self._timer, times_waits=self._size > 1).remove
+
+    def watch_workers(self, users_own: WorkerInit | None) -> WorkerInit | None:
+        workers = self._probe.worker_stacks
+        return functools.partial(send_stacks_and_call, workers.sender, users_own) if workers else users_own
 
     def explain(self, operation: Operation) -> Cause | None:
-        """Why one of our calls has failed, if the job can tell within a few seconds."""
         return self._questions.ask(lambda: operation)
 
     def explain_torch_error(self, error: BaseException) -> Cause | None:
-        """The same for a connection error from torch."""
         known: dict[str, Cause | None] = vars(error)  # The excepthook asks, and then the exit.
         if "_rankwise_cause" not in known:
             known["_rankwise_cause"] = self._questions.ask(functools.partial(self._probe.failed_call, error))
@@ -122,15 +137,11 @@ class Monitor:
         self._thread.wait_for_end(lingers * times.LINGER + times.STOP)
 
     def leave_to_parent(self) -> None:
-        """In a forked child, whose copies of the sockets would hide its parent's death."""
         self.close_sockets()
-        for part in (self._reporter, self._timings, self._probe.worker_stacks):
-            if part:
-                part.leave_to_parent()
+        if self._probe.worker_stacks:
+            self._probe.worker_stacks.leave_to_parent()
 
     def close_sockets(self) -> None:
-        for heartbeat in self._heartbeats:
-            heartbeat.stop_dumps()
         self._loop.close()
 
     # The thread
@@ -138,7 +149,7 @@ class Monitor:
     def _run(self) -> None:
         try:
             while self._stop_request is None:
-                self._serve(self._sampled_at + self._sample_interval - self._loop.now)
+                self._serve(self._next_sample - self._loop.now)
                 self._beat()
                 self._interrupt_if_due()
             self._leave(*self._stop_request)
@@ -149,13 +160,8 @@ class Monitor:
             )
         finally:
             self._questions.can_be_answered = False
-            self._timings.sample_lines(False)
             if self._reporter:
                 self._reporter.close()
-
-    @property
-    def _sample_interval(self) -> float:
-        return min(times.beat(self._size, self._threshold), times.SETTLE)
 
     @property
     def _is_busy(self) -> bool:
@@ -183,15 +189,15 @@ class Monitor:
     def _beat(self) -> None:
         now, has_new_question = self._loop.now, self._questions.review()
         thorough = has_new_question or any(heartbeat.is_polled for heartbeat in self._heartbeats)
-        if not thorough and now < self._sampled_at + self._sample_interval:
+        if not thorough and now < self._next_sample:
             return
         state = self._sample(thorough=thorough)
         is_due = now >= self._sent_at + times.beat(self._size, self._threshold)
         if thorough or is_due or _news_in(state, self._is_alert) != _news_in(self._last_sent, self._is_alert):
             self._last_sent, self._sent_at = state, now
-            timings = self._timings.take()
+            steps = self._timer.take_times()
             for heartbeat in self._heartbeats:
-                heartbeat.send(state, timings, thorough=thorough)
+                heartbeat.send(state, steps, thorough=thorough)
         if not any(heartbeat.is_connected for heartbeat in self._heartbeats):
             self._decide_alone()
 
@@ -200,7 +206,9 @@ class Monitor:
         state = self._probe.sample(self._loop.now, patience=patience, thorough=thorough)
         failed = self._questions.failed_calls
         others = [each for each in state.operations if all(each.group != call.group for call in failed)]
-        self._state, self._sampled_at = replace(state, operations=[*failed, *others]), self._loop.now
+        interval = min(times.beat(self._size, self._threshold), times.SETTLE)
+        self._next_sample = self._loop.now + interval * self._jitter.uniform(0.75, 1.25)
+        self._state = replace(state, operations=[*failed, *others])
         return self._state
 
     def _decide_alone(self) -> None:
@@ -215,15 +223,12 @@ class Monitor:
         if not unconfirmed:
             self._questions.give_up()
 
-    def _receive(self, message: dict[str, Any]) -> None:
-        self._is_alert |= bool(message.get("alert"))
-        self._job_has_failed |= "failed" in message
-        self.all_leave_together |= bool(message.get("together"))
-        if "sample_lines" in message:
-            self._timings.sample_lines(message["sample_lines"])
-        if decision := message.get("decision"):
-            cause = Cause(**decision["cause"])
-            self._carry_out(WaitId(*message["wait"]), Decision(**{**decision, "cause": cause}))
+    def _receive(self, order: Order) -> None:
+        self._is_alert |= order.is_alert
+        self._job_has_failed |= order.has_failed
+        self.all_leave_together |= order.all_leave_together
+        if order.wait and order.decision:
+            self._carry_out(order.wait, order.decision)
 
     def _carry_out(self, wait: WaitId, decision: Decision) -> None:
         if decision.action == "answer":
@@ -257,12 +262,12 @@ class Monitor:
     def _announce(self, operation: Operation, cause: Cause, *, is_sure: bool) -> None:
         if self.is_news(cause):
             notify(report.describe_wait(operation, cause, is_sure=is_sure), cause.ranks)
-        self.obstacle = cause
+        self._activity.obstacle = cause
 
     def _leave(self, ending: Ending, lingers: bool) -> None:
         final_state = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)
         for heartbeat in self._heartbeats:
-            heartbeat.send(final_state, {}, thorough=True)
+            heartbeat.send(final_state, (), thorough=True)
         leave_at = self._loop.now + lingers * times.LINGER
         while self._loop.now < leave_at and not self._job_is_over():
             self._serve(times.BUSY_TICK)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rankwise.monitor import diagnosis, times
-from rankwise.monitor.records import RankState, Snapshot, Thread
+from rankwise.monitor.protocol import Snapshot, Thread
 from rankwise.monitor.status import overview, text
 
 
@@ -37,21 +37,10 @@ def notice_of_standstill(snapshot: Snapshot, threshold: float, *, is_first: bool
     return Notice("", f"no step or collective for {seconds:.0f} s. The ranks are busy: {example}.")
 
 
-def is_stalled(snapshot: Snapshot, seconds: float) -> bool:
-    """Whether a user who ends the job now would want to know where the ranks were."""
-    living = [state for state in snapshot.states.values() if not state.has_ended]
-    if snapshot.size == 1 or any(state.is_in_debugger for state in living):
-        return False
-    if any(each.is_certain and each.seconds >= seconds for state in living for each in state.operations):
-        return True
-    has_stopped = diagnosis.seconds_without_progress(snapshot) >= seconds
-    return has_stopped and any(_stands_still(state, seconds) for state in living)
-
-
 def _all_stand_still(places: list[overview.Place], first: Thread, seconds: float) -> Notice:
     lead, note = f"no rank has moved for {seconds:.0f} s", "That is fine if this step takes so long."
     lines = text.describe_places(places, is_stalled=True)
-    running = [place for place in places if place.kind != "finished"]
+    running = [place for place in places if place.kind != "ended"]
     if len(running) > 1 or running[0].workers:
         return Notice(first.site, "\n".join([f"{lead}. {note}", *lines]))
     who = "all" if len(places) == 1 else "all that still run"
@@ -66,8 +55,3 @@ def _someone_waits(snapshot: Snapshot, threshold: float) -> bool:
     """Then the stall report says more."""
     is_certain = any(operation.is_certain for _, operation in diagnosis.waits(snapshot))
     return is_certain or bool(diagnosis.find_stalls(snapshot, threshold / 2))
-
-
-def _stands_still(state: RankState, seconds: float) -> bool:
-    thread = diagnosis.thread_for(state, "")
-    return bool(state.silent) or (thread is not None and thread.still >= seconds)

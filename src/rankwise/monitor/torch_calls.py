@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rankwise import torch_internals
-from rankwise.monitor import stacks, threads
-from rankwise.monitor.records import Operation
+from rankwise import stacks, torch_internals
+from rankwise.activity import Operation
+from rankwise.monitor import threads
 from rankwise.monitor.stopwatch import Stopwatch
 from rankwise.monitor.threads import ThreadSample
 from rankwise.monitor.torch_groups import GroupFacts, Recorder, TorchGroups
@@ -47,10 +47,12 @@ class TorchCalls:
         """Its entries are costly. Unless `thorough`, they are read only for a call that has taken `patience`."""
         recorder, self._unchanged_since = self._recorder, {}
         recorder.read_progress()
+        if thorough:
+            recorder.read_entries()
         for backend_id, (started, done) in recorder.progress.items():
             since = self._unchanged_since[backend_id] = self._stopwatch.since("backend", backend_id, started, done)
             is_overdue = started != done and self._stopwatch.now - since >= patience
-            if thorough or (is_overdue and not recorder.is_current(backend_id)):
+            if is_overdue and not recorder.is_current(backend_id):
                 recorder.read_entries()
 
     def calling_threads(self) -> set[int]:
@@ -59,12 +61,13 @@ class TorchCalls:
 
     def counts(self, groups: Sequence[GroupFacts], *, exact: bool) -> dict[str, int]:
         """By group: how many collectives this rank has started."""
-        counts = {}
-        for group in groups:
-            if group.started is not None:
-                last = self._recorder.last.get(group.torch_name) if exact and group.is_gloo else None
-                counts[group.name] = min(group.started, last.number) if last else group.started
-        return counts
+        return {
+            group.name: self._recorder.count(group.torch_name, group.started)
+            if exact and group.is_gloo
+            else group.started
+            for group in groups
+            if group.started is not None
+        }
 
     def callers(self, groups: Sequence[GroupFacts]) -> dict[str, int]:
         """By group: the thread that has started the last collective."""
@@ -81,7 +84,7 @@ class TorchCalls:
             if call.group_name in by_name and thread in moment.samples:
                 name = torch_internals.waiting_call(moment.samples[thread].frames)
                 operation = self._operation(name or f"an asynchronous {call.name}", by_name[call.group_name])
-                operation = replace(_numbered(operation, call), is_asynchronous=not name)
+                operation = replace(_numbered(operation, call), certainty="waits" if name else "is unfinished")
                 since = max(self._unchanged_since[call.backend_id], moment.still_since[thread])
                 yield moment.locate(operation, thread, since)
 
@@ -152,7 +155,8 @@ class TorchCalls:
             site=stacks.site(frames),
             seconds=seconds or 0,
             error="closed" if seconds is None else "timeout",
-            is_asynchronous=not arguments and len(recorded) > 1,  # Another group's call may be the one that failed.
+            # Another group's call may be the one that has failed.
+            certainty="is unfinished" if not arguments and len(recorded) > 1 else "waits",
         )
 
     def _backends_of_call(self, name: str | None, arguments: CallArguments | None) -> list[GroupFacts]:
@@ -171,8 +175,7 @@ class TorchCalls:
         return replace(
             self._operation(name or _SOME_CALL, group),
             number=group.started or 0,
-            is_certain=bool(is_unfinished),
-            is_asynchronous=not name,
+            certainty=("waits" if name else "is unfinished") if is_unfinished else "may be done",
             can_be_interrupted=False,
         )
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from rankwise import torch_internals
+from rankwise.activity import name_group
 from rankwise.torch_internals import RecordedCall
 
 Progress = tuple[int, int]
@@ -33,10 +33,6 @@ class GroupFacts(NamedTuple):
         return self.backend == "gloo"
 
 
-def name_of(group: dist.ProcessGroup, members: Sequence[int]) -> str:
-    return f"{group.group_name}/{zlib.crc32(repr(list(members)).encode()):x}"
-
-
 class TorchGroups:
     """It keeps no group alive."""
 
@@ -58,7 +54,7 @@ class TorchGroups:
             except (KeyError, ValueError):
                 return []
             some = None if len(members) == self._size else sorted(members)
-            self._facts[group] = GroupFacts(name_of(group, members), group.group_name, some, "")
+            self._facts[group] = GroupFacts(name_group(group.group_name, members), group.group_name, some, "")
         common, backends = self._facts[group], torch_internals.backends_of(group) or {"unknown": group}
         facts = [
             common._replace(
@@ -101,6 +97,7 @@ class Recorder:
         """By torch's name of the group, the most recent last. As of the last `read_entries`."""
         self._unfinished: list[RecordedCall] = []
         self._progress_when_read: Mapping[int, Progress] = {}
+        self._has_all_calls = False
 
     def read_progress(self) -> None:
         self.progress = torch_internals.gloo_progress()
@@ -109,9 +106,9 @@ class Recorder:
         return self.progress.get(backend_id) == self._progress_when_read.get(backend_id)
 
     def read_entries(self) -> None:
-        if self.progress == self._progress_when_read:
+        if self.progress and self.progress == self._progress_when_read:
             return
-        calls = torch_internals.recorded_gloo_calls()
+        calls, self._has_all_calls = torch_internals.recorded_gloo_calls()
         self._progress_when_read, self.last = self.progress, {}
         for call in calls:
             self.last.pop(call.group_name, None)
@@ -119,6 +116,12 @@ class Recorder:
         # A group that was destroyed leaves entries under a name that the next default group takes again.
         current = (call for call in calls if call.backend_id == self.last[call.group_name].backend_id)
         self._unfinished = [call for call in current if not call.is_done]
+
+    def count(self, torch_name: str, sequence_number: int) -> int:
+        """How many collectives a group has started. Its sequence number also counts sends and receives."""
+        if last := self.last.get(torch_name):
+            return min(sequence_number, last.number)
+        return 0 if self._has_all_calls else sequence_number
 
     def unfinished(self) -> list[RecordedCall]:
         """Of each thread on each group, the first, which holds up the rest."""

@@ -4,9 +4,7 @@ import contextlib
 import logging
 import sys
 import threading
-import warnings
 from types import TracebackType
-from typing import Any
 
 from rankwise.lifecycle import exits
 from rankwise.timeouts import within
@@ -19,7 +17,7 @@ class LogFile:
 
     def __init__(self) -> None:
         self._handler: logging.Handler | None = None
-        self._wrapped_show: object = None  # None until the hooks are set.
+        self._has_hooks = False
 
     def replace(self, handler: logging.Handler | None) -> None:
         if self._handler:
@@ -30,24 +28,11 @@ class LogFile:
         if handler is None:
             return
         logging.root.addHandler(handler)
-        if self._wrapped_show is None:
+        logging.captureWarnings(False)  # A `catch_warnings` block may have undone an earlier call.
+        logging.captureWarnings(True)
+        if not self._has_hooks:
+            self._has_hooks = True
             self._hook_exceptions()
-            self._hook_warnings()
-        elif warnings.showwarning is self._wrapped_show:  # `catch_warnings` has taken ours out.
-            self._hook_warnings()
-
-    def _hook_warnings(self) -> None:
-        show = self._wrapped_show = warnings.showwarning
-        if getattr(show, "__module__", None) == "logging":  # After `captureWarnings`, they are records already.
-            return
-
-        def show_and_write(
-            message: Any, category: type[Warning], filename: str, lineno: int, file: Any = None, line: Any = None
-        ) -> None:
-            show(message, category, filename, lineno, file, line)
-            self._write("py.warnings", logging.WARNING, f"{filename}:{lineno}: {category.__name__}: {message}")
-
-        warnings.showwarning = show_and_write
 
     def _hook_exceptions(self) -> None:
         of_program, of_thread = sys.excepthook, threading.excepthook
@@ -67,11 +52,11 @@ class LogFile:
     def _write_exception(self, level: int, text: str, error: BaseException | None) -> None:
         """The next hook may end the process, so this comes first. A file server that hangs must not hide the error."""
         with contextlib.suppress(TimeoutError):
-            within(_SECONDS_FOR_THE_FILE, lambda: self._write("rankwise", level, text, error))
+            within(_SECONDS_FOR_THE_FILE, lambda: self._write(level, text, error))
 
-    def _write(self, name: str, level: int, text: str, error: BaseException | None = None) -> None:
+    def _write(self, level: int, text: str, error: BaseException | None) -> None:
         handler = self._handler
         if handler and handler in logging.root.handlers and level >= handler.level:
             details = None if error is None else (type(error), error, error.__traceback__)
             with contextlib.suppress(OSError):  # A closed handler opens its file again, which may fail.
-                handler.handle(logging.LogRecord(name, level, __file__, 0, text, (), details))
+                handler.handle(logging.LogRecord("rankwise", level, __file__, 0, text, (), details))

@@ -3,20 +3,25 @@
 import functools
 import logging
 import os
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 from rankwise import world
+from rankwise.log import handlers_of, is_console
 from rankwise.paths import path_to_write
-from rankwise.process.console import Console
 from rankwise.process.log_file import LogFile
 
 _FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S")
+_SHOWN_ON = "_rankwise_shown_on"  # An attribute of a record: the ids of the streams that have shown it.
 
 
 def configure_logging(level: int | str = "INFO", *, directory: str | os.PathLike[str] | None = None) -> None:
     """Show records below WARNING from the main rank alone, and the others from every rank, with rank and host.
 
-    Your own handlers keep working, and those that write to the console follow the same rules. A second call replaces
-    the first. It does not communicate.
+    Your own handlers keep working, and those that write to the console now follow the same rules. A second call
+    replaces the first. It does not communicate.
 
     Args:
         level: The lowest level to show, as a number or a name.
@@ -43,12 +48,20 @@ class _Setup:
     """What `configure_logging` has added to the logging module."""
 
     def __init__(self) -> None:
-        self._console, self._file = Console(_FORMAT), LogFile()
+        self._console, self._file = _StderrHandler(), LogFile()
+        self._console.setFormatter(_FORMAT)
         self._users_level = self._applied_level = logging.root.level
 
     def apply(self, rank: int, level: int, file: logging.Handler | None) -> None:
         self._file.replace(file)
-        self._console.start(rank, level)
+        self._console.setLevel(level)
+        logging.root.removeHandler(self._console)
+        logging.root.addHandler(self._console)  # It comes last, and shows only what no other handler has shown.
+        for handler in _console_handlers():
+            if not isinstance(handler.formatter, _Labelled):
+                handler.setFormatter(_Labelled(handler.formatter or logging.Formatter(), rank))
+            if not any(isinstance(each, _Once) for each in handler.filters):
+                handler.addFilter(_Once(handler, rank))
         if logging.root.level != self._applied_level:
             self._users_level = logging.root.level
         self._applied_level = min(level, self._users_level)  # The user's handlers may want more than ours.
@@ -56,3 +69,57 @@ class _Setup:
 
 
 _setup = functools.cache(_Setup)
+
+
+class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Writes to whatever sys.stderr is at the time."""
+
+    stream = property(lambda self: sys.stderr, lambda self, stream: None)
+
+
+class _Labelled(logging.Formatter):
+    """Gives each line of a warning its rank, as launchers merge the ranks' output line by line."""
+
+    def __init__(self, inner: logging.Formatter, launchers_rank: int) -> None:
+        super().__init__()
+        self._inner, self._launchers_rank = inner, launchers_rank
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = self._inner.format(record)
+        if record.levelno < logging.WARNING:
+            return text
+        label = f"[rank {_rank(self._launchers_rank)} {socket.gethostname()}] "
+        return label + text.replace("\n", f"\n{label}")
+
+
+class _Once(logging.Filter):
+    """Lets a record below WARNING pass on the main rank only, and any record once for each stream."""
+
+    def __init__(self, handler: "logging.StreamHandler[Any]", launchers_rank: int) -> None:
+        super().__init__()
+        self._handler, self._launchers_rank = handler, launchers_rank
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        stream = self._handler.stream
+        if not is_console(stream):  # The handler was given another stream since.
+            return True
+        if record.levelno < logging.WARNING and _rank(self._launchers_rank) != 0:
+            return False
+        shown_on = getattr(record, _SHOWN_ON, ())
+        setattr(record, _SHOWN_ON, (*shown_on, id(stream)))
+        return not shown_on if isinstance(self._handler, _StderrHandler) else id(stream) not in shown_on
+
+
+def _rank(launchers_rank: int) -> int:
+    joined = world.joined_world()
+    return joined.rank if joined else launchers_rank
+
+
+def _console_handlers() -> "Iterator[logging.StreamHandler[Any]]":
+    """Those of the root logger, and of the loggers whose records reach it."""
+    named = (each for each in [*logging.root.manager.loggerDict.values()] if isinstance(each, logging.Logger))
+    for logger in (logging.root, *named):
+        if any(isinstance(each, _StderrHandler) for each in handlers_of(logger)):
+            yield from (
+                each for each in logger.handlers if isinstance(each, logging.StreamHandler) and is_console(each.stream)
+            )

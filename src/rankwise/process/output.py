@@ -66,7 +66,9 @@ def print(*values: object, all_ranks: bool = False, **print_options: Any) -> Non
 def note_muted(values: Sequence[object], caller: FrameType | None) -> None:
     """In case this rank leaves next. Only plain values are shown, as turning a tensor into text waits for the GPU."""
     if caller and (text := " ".join(map(_cheap_text, values)).strip()):
-        runtime.current().muted_print = f"at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}: {text}"
+        runtime.current().activity.muted_print = (
+            f"at {os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}: {text}"
+        )
 
 
 def _cheap_text(value: object) -> str:

@@ -11,6 +11,7 @@ import threadpoolctl
 import torch
 
 from rankwise import world
+from rankwise.arguments import integer
 from rankwise.errors import LaunchError
 from rankwise.launchers import detect
 from rankwise.launchers.variables import Variables
@@ -39,21 +40,21 @@ def configure_threads(*, workers: int = 0) -> int:
         The number of threads that torch now uses on this rank.
 
     Raises:
+        TypeError: If `workers` is no integer.
         ValueError: If `workers` is negative, or a variable does not hold a number of threads.
         RankwiseError: Before `init`, if the launcher does not tell how many ranks the node has.
 
     >>> configure_threads(workers=4)  # 64 cores, four ranks
     12
     """
-    if not hasattr(workers, "__index__") or workers < 0:
-        raise ValueError(f"workers must be the number of loader workers of this rank, 0 or more, not {workers!r}.")
+    workers = integer(workers, "workers", least=0)
     launcher = _launcher()
     machine = _survey(launcher)
     earlier = json.loads(os.environ.get(_OURS) or "{}")
     if not earlier and _is_torchruns_default(launcher):
         earlier = {_OMP: "1"}
     open_names = [name for name in (_OMP, *_INDEPENDENT) if not _count(name) or os.environ[name] == earlier.get(name)]
-    threads = thread_budget(machine, int(workers)) if _OMP in open_names else _count(_OMP)
+    threads = thread_budget(machine, workers) if _OMP in open_names else _count(_OMP)
     exported = dict.fromkeys(open_names, str(threads))
     os.environ.update({**exported, _OURS: json.dumps(exported)})
     resize_pools()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement
+from rankwise.launchers import Placement, registry
 from rankwise.launchers.placement import on_one_host
 
 # Below the ephemeral range, where outgoing connections would take ports at random, and clear of
@@ -14,16 +14,6 @@ from rankwise.launchers.placement import on_one_host
 PORTS = range(20000, 29000)
 FALLBACKS = 8
 TORCH_DEFAULT_PORT = 29500
-
-_MPI = ("openmpi", "mpich", "pmi", "mvapich", "pals", "jsrun", "flux")
-_SPEAKS_PMI = ("mpich", "flux")
-_ADDRESS_FLAGS = {
-    "openmpi": "Add `-x MASTER_ADDR=<rank 0's host>` to mpirun.",
-    "mpich": "Add `-genv MASTER_ADDR <rank 0's host>` to mpiexec.",
-    "pals": "Add `--env MASTER_ADDR=<rank 0's host>` to mpiexec.",
-    "jsrun": "Add `-E MASTER_ADDR=<rank 0's host>` to jsrun.",
-    "flux": "Add `--env=MASTER_ADDR=<rank 0's host>` to flux run.",
-}
 
 
 class Address(NamedTuple):
@@ -37,27 +27,27 @@ class Address(NamedTuple):
 
 def choose_address(placement: Placement, *, has_pmi: bool) -> Address:
     ports = (placement.port,) if placement.port else derived_ports(placement.job_id)
-    host = placement.host
+    host, launcher = placement.host, registry.named(placement.launcher)
     if host and store_is_torchruns(placement):
         return Address(host, ports)
     if on_one_host(placement):
         return Address(host if host and is_loopback(host) else "127.0.0.1", ports)
-    surely_spans_hosts = placement.launcher in ("slurm", *_MPI) and placement.local_size
+    surely_spans_hosts = launcher.starts_tasks and placement.local_size
     if host and is_loopback(host) and surely_spans_hosts:
         raise LaunchError(
             f"MASTER_ADDR={host} is a loopback address, but this job runs on several hosts. "
             "Delete the line that sets it."
         )
     # A scheduler's first host is only a good guess at where an MPI launcher puts rank 0.
-    if placement.launcher in _MPI and "MASTER_ADDR" not in placement.variables and placement.variables:
-        if has_pmi and placement.launcher in _SPEAKS_PMI:
+    if launcher.kind == "mpi" and "MASTER_ADDR" not in placement.variables and placement.variables:
+        if has_pmi and launcher.speaks_pmi:
             return Address(None, ports if placement.job_id or placement.port else (0,), "pmi")
         if placement.job_id:
             return Address(host, ports, "file")
     if host is None:
         raise LaunchError(
             f"This is rank {placement.rank} of {placement.world_size}, but nothing tells where rank 0 is. "
-            + how_to_give_address(placement)
+            + launcher.how_to_give_address
         )
     return Address(host, ports)
 
@@ -79,10 +69,6 @@ def is_in_a_pod(env: Mapping[str, str]) -> bool:
 
 def store_is_torchruns(placement: Placement) -> bool:
     return placement.launcher == "torchrun" and placement.opens_store is False
-
-
-def how_to_give_address(placement: Placement) -> str:
-    return _ADDRESS_FLAGS.get(placement.launcher, "Set MASTER_ADDR=<rank 0's host> for every rank.")
 
 
 def derived_ports(job_id: str | None) -> tuple[int, ...]:

@@ -34,6 +34,8 @@ class JoinRequest:
     """Why it cannot take part. It comes all the same, so that nobody waits for it."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """RANK and its kin, as far as they are set."""
+    task_rank: int | None = None
+    """The launcher's, if there is a doubt about its own."""
     users_local_rank: int | None = None
     detour: str | None = None
     """What to say of a MASTER_ADDR that has not led it to the store."""

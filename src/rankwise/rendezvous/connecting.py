@@ -15,14 +15,14 @@ import torch.distributed as dist
 
 from rankwise import torch_internals
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement
+from rankwise.launchers import Placement, registry
+from rankwise.launchers.current import current_doubt
 from rankwise.launchers.placement import on_one_host
 from rankwise.log import notify
 from rankwise.rendezvous import meeting_file, network, pmi, routes, store
 from rankwise.rendezvous.address import (
     Address,
     choose_address,
-    how_to_give_address,
     listens_on_loopback,
     store_is_torchruns,
 )
@@ -96,6 +96,13 @@ def _find_store(
         announced = _read_announcement(meeting_file.read(file) if file else announcement or "")
         return announced + [(host, port) for port in address.ports for host in hosts()]
 
+    doubt = current_doubt(placement)
+    wrong_address = functools.cache(functools.partial(routes.why_rank_0_cannot_be_found, placement))
+
+    def why_to_give_up() -> str | None:
+        is_overdue = doubt and deadline.elapsed >= doubt.seconds
+        return f"Rank 0 has not come within {deadline.elapsed:.0f} s." if is_overdue else wrong_address()
+
     job = None if store_is_torchruns(placement) else placement.job_id or ""
     found = store.find(
         candidates,
@@ -103,7 +110,7 @@ def _find_store(
         deadline,
         _advice(placement, file),
         names_are_fixed=routes.names_are_fixed(placement) and not file,  # The file may yet give an address.
-        why_it_cannot_succeed=functools.cache(functools.partial(routes.why_rank_0_cannot_be_found, placement)),
+        why_it_cannot_succeed=why_to_give_up,
     )
     if address.host and found.port and found.host in hosts()[1:]:
         # The best host may work too: the store may have opened just after that host was tried.
@@ -116,7 +123,8 @@ def _find_store(
 def _advice(placement: Placement, file: Path | None) -> str:
     """For a rank that does not find the store."""
     if file:
-        return f"Is {file.parent} shared between the hosts? If not: {how_to_give_address(placement)}"
+        otherwise = registry.named(placement.launcher).how_to_give_address
+        return f"Is {file.parent} shared between the hosts? If not: {otherwise}"
     advice = "Check that rank 0 has started, and that this host can reach it."
     if "MASTER_ADDR" in placement.variables and not on_one_host(placement):
         advice += f" MASTER_ADDR={placement.host} must be rank 0's host."

@@ -6,12 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from rankwise.launchers.leftovers import TASK_VARIABLES
+from rankwise.launchers import registry
 
 if TYPE_CHECKING:
     from rankwise.rendezvous.assignment import JoinRequest, RankAssignment
-
-VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK")
 
 
 def in_the_users_order(requests: Sequence[JoinRequest]) -> list[JoinRequest]:
@@ -54,8 +52,8 @@ def _right_values(request: JoinRequest, assignment: RankAssignment) -> dict[str,
 
 
 def _notice(name: str, value: str, right: int | None, request: JoinRequest, launcher: str) -> str:
-    if name == "RANK" and launcher in TASK_VARIABLES:
-        truth = f"{TASK_VARIABLES[launcher].rank}={right}"
+    if name == "RANK" and registry.named(launcher).starts_tasks:
+        truth = f"{registry.named(launcher).rank_variable}={right}"
     elif name == "LOCAL_RANK" and launcher == "slurm":
         truth = f"SLURM_LOCALID={right}"
     else:

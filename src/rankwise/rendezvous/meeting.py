@@ -14,10 +14,12 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement
+from rankwise.launchers import Placement, torchrun
+from rankwise.launchers.current import current_doubt
+from rankwise.launchers.leftovers import IF_MEANT, is_task_with_rank
 from rankwise.launchers.placement import on_one_host
 from rankwise.launchers.variables import Variables
-from rankwise.rendezvous import connecting, leftovers, network, pmi, roll_call, routes
+from rankwise.rendezvous import connecting, network, pmi, roll_call, routes
 from rankwise.rendezvous.address import endpoint, is_loopback
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment
 from rankwise.rendezvous.devices import DeviceRequest
@@ -62,7 +64,7 @@ def meet(
     if connection:  # It is this job's alone, and the launcher's id may not be known on every rank.
         placement = replace(placement, job_id=None)
     pmi.end_job_at_exit(False)
-    variables = {name: text for name in leftovers.VARIABLES if checks_variables and (text := env.text(name))}
+    variables = {name: text for name in torchrun.PLACE if checks_variables and (text := env.text(name))}
     # Until they have met, the ranks cannot agree on who gives a notice. So about one on each node does.
     deadline = Deadline(startup_timeout, gives_notice=placement.rank <= 1 or placement.local_rank == 0)
     if placement.world_size > 1:
@@ -77,9 +79,13 @@ def meet(
             except _StoreClosedEarlyError:
                 if connection or deadline.left <= 0:
                     raise
-            except LaunchError:
+            except LaunchError as error:
                 if placement.launcher == "mpich":  # The others may know nothing of it.
                     pmi.end_job_at_exit(True)
+                if doubt := current_doubt(placement):
+                    raise LaunchError(f"{error}\n{doubt.text}") from None
+                if is_task_with_rank(placement) and placement.notice:
+                    raise LaunchError(f"{error}\n{placement.notice} {IF_MEANT}") from None
                 raise
 
 
@@ -102,8 +108,11 @@ def _join_request(
         node_rank=placement.node_rank,
         address=address,
         interface=os.environ.get("GLOO_SOCKET_IFNAME"),
-        objection=objection or network.fault_in_chosen_interface(),
+        objection=objection
+        or network.fault_in_chosen_interface()
+        or routes.objection_to_own_address(placement, connection),
         variables=variables,
+        task_rank=doubt.task_rank if (doubt := current_doubt(placement)) else None,
         detour=routes.notice_of_wrong_address(placement, connection),
     )
 
@@ -121,7 +130,7 @@ def _take_part(connection: StoreConnection, placement: Placement, request: JoinR
 
     def lead_or_attend() -> roll_call.Admission:
         if leads:
-            return roll_call.lead(keys, request, deadline, placement.launcher, hint)
+            return roll_call.lead(keys, request, deadline, placement.launcher, hint, current_doubt(placement))
         return roll_call.attend(keys, request, deadline, progress, connection)
 
     def remind() -> None:  # Once rank 0 is there, it says who is missing.

@@ -24,6 +24,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
+from rankwise.launchers.leftovers import Doubt
 from rankwise.log import notify
 from rankwise.rendezvous import leftovers
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, absentees, arrange, contradiction, duplicates
@@ -58,6 +59,7 @@ def lead(
     deadline: Deadline,
     launcher: str = "",
     hint: Callable[[], Hint | None] = lambda: None,
+    doubt: Doubt | None = None,
 ) -> Admission:
     """Rank 0's part. `hint` is asked once it has waited for the others."""
     number = store.add("rounds", 1)
@@ -67,7 +69,7 @@ def lead(
     _round(store, number - 1).compare_set("verdict", "", json.dumps({"tickets": 0, "fault": None}))
     requests = [request]
     try:
-        _collect(this_round, requests, deadline, hint)
+        _collect(this_round, requests, deadline, hint, doubt)
         numbered = leftovers.in_the_users_order(requests)
         result = arrange(numbered)
     except LaunchError as fault:
@@ -135,14 +137,18 @@ def _wait_until_open(next_round: dist.Store, connection: StoreConnection, deadli
 
 
 def _collect(
-    this_round: dist.Store, requests: list[JoinRequest], deadline: Deadline, hint: Callable[[], Hint | None]
+    this_round: dist.Store,
+    requests: list[JoinRequest],
+    deadline: Deadline,
+    hint: Callable[[], Hint | None],
+    doubt: Doubt | None,
 ) -> None:
     """Add requests until all have come, or until waiting longer cannot help."""
     give_up_at, last_arrival = deadline.seconds, deadline.elapsed
     expected, came, fault = requests[0].size, {requests[0].rank}, None
 
     def describe_wait() -> str:
-        found = hint()
+        found = doubt or hint()
         return absentees(requests) + (f". {found.text}" if found else "")
 
     while len(came) < expected:
@@ -161,6 +167,9 @@ def _collect(
                 fault = contradiction(requests) or ""
             if fault:
                 raise LaunchError(fault)
+        # A process that is not its task's only one, or that is of another step, shows that something starts more.
+        if doubt and now >= doubt.seconds and all(each.task_rank == each.rank for each in requests[1:]):
+            raise LaunchError(f"After {now:.0f} s, nothing has started {absentees(requests)}.")
         found = hint() if now >= min(NOTICE_AFTER, give_up_at) else None
         if found and found.is_certain and all(request.host == requests[0].host for request in requests):
             raise LaunchError(found.text)

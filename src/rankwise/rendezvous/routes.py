@@ -1,19 +1,24 @@
 """Other ways to the store's host when its address does not work, and why the other ranks may not be coming."""
 
+import contextlib
 import functools
 import os
+import re
 import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rankwise.launchers import Placement, slurm, slurm_queries
-from rankwise.launchers.detection import task_claim
-from rankwise.launchers.leftovers import DELETE, TASK_VARIABLES, conflict_of_sizes
+from rankwise.errors import RankwiseError
+from rankwise.launchers import Placement, registry, slurm
+from rankwise.launchers.leftovers import IF_MEANT, is_task_with_rank
 from rankwise.launchers.placement import on_one_host
+from rankwise.launchers.scontrol import scontrol
 from rankwise.rendezvous import network, store
 from rankwise.rendezvous.address import is_in_a_pod, is_loopback
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.timeouts import NOTICE_AFTER, Deadline
+
+_SECONDS_FOR_SLURM = 5.0
 
 
 class Hint(NamedTuple):
@@ -40,7 +45,7 @@ def hosts_to_try(placement: Placement, host: str, deadline: Deadline) -> Callabl
 
 def names_are_fixed(placement: Placement) -> bool:
     """On a cluster, a name that does not resolve never will. A pod's may take minutes."""
-    return placement.launcher in TASK_VARIABLES and not is_in_a_pod(os.environ)
+    return registry.named(placement.launcher).starts_tasks and not is_in_a_pod(os.environ)
 
 
 def why_rank_0_cannot_be_found(placement: Placement) -> str | None:
@@ -72,13 +77,16 @@ def notice_of_wrong_address(placement: Placement, connection: StoreConnection) -
     )
 
 
+def objection_to_own_address(placement: Placement, connection: StoreConnection) -> str | None:
+    """With RANK, and its own host as the address, this may be a rank of a job that is the task's alone."""
+    has_detour = is_task_with_rank(placement) and notice_of_wrong_address(placement, connection)
+    if not has_detour or not network.is_own(placement.host or ""):
+        return None
+    return f"MASTER_ADDR={placement.host} is this task's own host, and not the first. Delete that line. {IF_MEANT}"
+
+
 def why_ranks_are_missing(placement: Placement, connection: StoreConnection) -> Hint | None:
     """For rank 0, once it has waited."""
-    outer = task_claim(os.environ)
-    if placement.launcher == "env" and outer and outer.world_size < placement.world_size:
-        return Hint(
-            f"{conflict_of_sizes(placement.world_size, outer)} Does anything start the others? If not: {DELETE}"
-        )
     if not connection.served_here or connection.host is None:
         return None
     if connection.is_on_loopback:
@@ -88,7 +96,9 @@ def why_ranks_are_missing(placement: Placement, connection: StoreConnection) -> 
     if "MASTER_ADDR" not in placement.variables or _leads_here(connection, placement.job_id or ""):
         return None
     fault = "does not lead to" if network.resolves(connection.host) else "does not resolve on"
-    fix = "Delete the line that sets it" if placement.launcher in TASK_VARIABLES else "Set it to rank 0's host"
+    fix = (
+        "Delete the line that sets it" if registry.named(placement.launcher).starts_tasks else "Set it to rank 0's host"
+    )
     text = f"MASTER_ADDR={connection.host} {fault} {socket.gethostname()}, where rank 0 runs. {fix}."
     return Hint(text, is_certain=names_are_fixed(placement))
 
@@ -114,5 +124,7 @@ def _leads_here(connection: StoreConnection, job: str) -> bool:
 
 def _from_slurm(node: str) -> list[str]:
     """The node's address in Slurm's own records; and srun's, which in a batch script is that of the first node."""
-    addresses = [*slurm_queries.node_addresses(node), os.environ.get("SLURM_LAUNCH_NODE_IPADDR")]
+    addresses = [os.environ.get("SLURM_LAUNCH_NODE_IPADDR")]
+    with contextlib.suppress(RankwiseError):
+        addresses[:0] = re.findall(r"\bNodeAddr=(\S+)", scontrol("show", "node", node, limit=_SECONDS_FOR_SLURM))
     return [address for address in addresses if address and not is_loopback(address)]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
+from rankwise.arguments import integer
 from rankwise.errors import PeerError
 from rankwise.spawning import supervisor, task
 from rankwise.spawning.rank import exception_of
@@ -32,16 +33,15 @@ def spawn(fn: Callable[..., Result], *args: Any, nprocs: int, device: torch.devi
 
     Raises:
         PeerError: A rank failed. It has the first failure's traceback, and the rank's exception as its cause.
-        TypeError: `fn` is not callable, or it or an argument cannot be pickled.
-        ValueError: `nprocs` is not a whole number of at least 1.
+        TypeError: `fn` is not callable, it or an argument cannot be pickled, or `nprocs` is no integer.
+        ValueError: `nprocs` is below 1.
 
     >>> spawn(lambda: all_reduce(rank()), nprocs=3)
     [3, 3, 3]
     """
     if not callable(fn):
         raise TypeError(f"spawn needs a function to run, not {fn!r}.")
-    if isinstance(nprocs, bool) or not isinstance(nprocs, int) or nprocs < 1:
-        raise ValueError(f"nprocs must be a whole number of at least 1, not {nprocs!r}.")
+    nprocs = integer(nprocs, "nprocs", least=1)
     with supervisor.new_job() as job, contextlib.ExitStack() as files:
         task.write(job.folder, fn, args, None if device is None else str(device))
         # In a notebook, what the ranks write to their own stdout would not reach the cell.

@@ -16,21 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
-from rankwise.launchers.parent import PARENT, inherited_variables
+from rankwise.launchers import registry, torchrun
+from rankwise.launchers.inherited import PARENT, inherited_variables
+from rankwise.launchers.leftovers import CHOICE
 from rankwise.spawning import reaper
 
-# What would tell a new rank, or a library in it, of this process's own job.
-_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK", "GROUP_WORLD_SIZE", "LOCAL_SIZE")
-_LAUNCH_PREFIXES = (
-    "MASTER_",
-    "TORCHELASTIC_",
-    "OMPI_COMM_WORLD_",
-    "MPI_LOCAL",
-    "MV2_COMM_WORLD_",
-    "PMI_",
-    "PET_",
-    "CROSS_",
-)
 _WAIT_FOR_CAUSE = 5.0
 
 
@@ -127,7 +117,9 @@ def new_job() -> Iterator[Job]:
 
 
 def environment(rank: int, size: int) -> Mapping[str, str]:
-    stale = {*_LAUNCH_VARIABLES, PARENT, *inherited_variables()}
-    kept = {k: v for k, v in os.environ.items() if k not in stale and not k.startswith(_LAUNCH_PREFIXES)}
+    """It lacks what would tell a new rank, or a library in it, of this process's own job."""
+    prefixes = tuple(prefix for launcher in registry.LAUNCHERS for prefix in launcher.prefixes)
+    stale = {*torchrun.VARIABLES, CHOICE, PARENT, *inherited_variables()}
+    kept = {k: v for k, v in os.environ.items() if k not in stale and not k.startswith(prefixes)}
     own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     return kept | {name: str(value) for name, value in own.items()}

@@ -5,6 +5,7 @@ import faulthandler
 import functools
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 import pytest
 import torch
 
-from rankwise.monitor import stacks
+from rankwise import stacks
 from rankwise.spawning.rank import exception_of, flush_output
 from rankwise.spawning.rank import run as join_and_run
 from rankwise.spawning.supervisor import Job, new_job
@@ -118,4 +119,5 @@ def _stack(job: Job, rank: int, pid: int) -> list[str]:
         with contextlib.suppress(FileNotFoundError):
             dump = (job.folder / f"stack-{rank}").read_text()
     test_frames = dump.partition("_be_rank")[0].splitlines()
-    return stacks.condense([*filter(None, map(stacks.frame_in_dump, reversed(test_frames)))])
+    found = (re.fullmatch(r'\s*File "(.*)", line (\d+) in (.*)', line) for line in reversed(test_frames))
+    return stacks.condense([(frame[1], int(frame[2]), frame[3]) for frame in found if frame])

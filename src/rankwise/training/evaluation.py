@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn import Module
 
-from rankwise import runtime, torch_internals
+from rankwise import torch_internals
 from rankwise.allowed import allowed
 from rankwise.checks import replicas
 from rankwise.collectives import accelerator, payloads
@@ -17,6 +17,8 @@ from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
 from rankwise.errors import MismatchError
 from rankwise.wrappers import group_of, unwrap
+
+_open_blocks: list[Module] = []
 
 
 @contextlib.contextmanager
@@ -52,21 +54,24 @@ def evaluating(model: Module) -> Iterator[Module]:
     of_main = payloads.unpack(payload) if payload else {}
     differing = [name for name in of_main if name in buffers and _needs_filling(buffers[name], of_main[name])]
     own = {name: buffers[name].clone() for name in differing}
-    current = runtime.current()
-    was_evaluating, current.is_evaluating = current.is_evaluating, True
+    _open_blocks.append(model)
     try:
         _fill(buffers, {name: of_main[name] for name in differing})
         model.eval()
         with torch.no_grad():
             yield net
     finally:
-        current.is_evaluating = was_evaluating
+        _open_blocks.pop()
         for module in torch_internals.fsdp2_modules(model):
             module.reshard()  # With no backward pass, the outermost one would keep its whole parameters.
         _fill(buffers, own)
         for module, training in modes:  # Parents first. Some do work in `train`, such as merging LoRA weights.
             if module.training != training:
                 module.train(training)
+
+
+def is_evaluating() -> bool:
+    return bool(_open_blocks)
 
 
 def _is_plain(buffer: torch.Tensor) -> bool:

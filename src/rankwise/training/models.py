@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise import runtime, torch_internals, world
-from rankwise.checks.replicas import name_holders
+from rankwise.checks import replicas
 from rankwise.collectives import accelerator
 from rankwise.errors import RankwiseError
 from rankwise.lifecycle import init
@@ -48,7 +47,7 @@ def ddp(model: Module, **options: Any) -> DistributedDataParallel:
     device_ids = None if device.index is None else [device]
     model, options = model.to(device), {"device_ids": device_ids, **options}
     wrapper = DistributedDataParallel(model, **options) if _is_trainable(model) else FrozenDDP(model, device, options)
-    _register(wrapper, name)
+    replicas.register(wrapper, name)
     return wrapper
 
 
@@ -71,13 +70,6 @@ def restore_bucket_order(model: object, order: list[int]) -> None:
 def _is_trainable(model: Module) -> bool:
     ignored = {*map(id, torch_internals.ignored_by_ddp(model).values())}
     return any(parameter.requires_grad and id(parameter) not in ignored for parameter in model.parameters())
-
-
-def _register(wrapper: DistributedDataParallel, name: str) -> None:
-    """The ranks of a group wrap their models in one order, so a model's number is the same on all of them."""
-    current, group = runtime.current(), name_holders(dist.get_process_group_ranks(wrapper.process_group)) or "alone"
-    current.wrapper_counts[group] += 1
-    current.wrappers[wrapper] = name, group, str(current.wrapper_counts[group])
 
 
 def _wrapper_with_buckets(model: object) -> DistributedDataParallel | None:

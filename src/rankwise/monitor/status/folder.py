@@ -3,6 +3,7 @@
 <status folder>/job-<id>/first.json    what rank 0's coordinator last knew
                          second.json   the same of the other coordinator
                          request       the command writes a new word here to ask for fresh facts
+                         failed.json   how the job has exited, from `rankwise run`; or finished.json
 """
 
 import contextlib
@@ -11,17 +12,20 @@ import json
 import os
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.launchers.variables import Variables
-from rankwise.monitor.status.overview import Overview, decode_overview
+from rankwise.monitor.protocol import decode, encode
+from rankwise.monitor.status.overview import Exit, Overview
 from rankwise.paths import local_path
 
 FIRST, SECOND, REQUEST = "first.json", "second.json", "request"
-_VERSION = 1
+_FAILED, _FINISHED = "failed.json", "finished.json"
+_VERSION = 2
 _JOB_FOLDER = re.compile(r"job-[0-9a-f]{8}")
-_OWN_FILES = (FIRST, SECOND, REQUEST, "first.draft", "second.draft")
+_OWN_FILES = (FIRST, SECOND, REQUEST, "first.draft", "second.draft", _FAILED, _FINISHED)
 _LARGEST_FILE = 1 << 22
 _SECONDS_TO_KEEP = 7 * 24 * 3600
 _JOBS_TO_KEEP = 100  # And all that have written in the last ten minutes.
@@ -39,12 +43,23 @@ class Entry:
     """The most seconds until it writes again. 0 if it has left the job."""
     written: float = 0
     """By the file server's clock."""
+    version: int = 0
 
 
 def status_folder() -> Path:
     return Variables(os.environ).parse("RANKWISE_STATUS_DIR", local_path) or Path(
         os.path.expanduser("~/.cache/rankwise/status")
     )
+
+
+def name_run(job_id: str) -> str:
+    """The id that `rankwise run` gives to torchrun. By it, the launcher and its ranks use the same folder."""
+    return f"rankwise-{job_id}"
+
+
+def id_of_run(env: Mapping[str, str]) -> str | None:
+    found = re.fullmatch(name_run("([0-9a-f]{8})"), env.get("TORCHELASTIC_RUN_ID", ""))
+    return found[1] if found else None
 
 
 def job_folder(root: Path, job_id: str) -> Path:
@@ -58,7 +73,7 @@ def job_folders(root: Path) -> list[Path]:
 def write_entry(path: Path, entry: Entry) -> None:
     _make(path.parent)
     draft = path.with_suffix(".draft")
-    _write(draft, json.dumps({"version": _VERSION, **dataclasses.asdict(entry)}), os.O_TRUNC)
+    _write(draft, encode(dataclasses.replace(entry, version=_VERSION)), os.O_TRUNC)
     draft.replace(path)
 
 
@@ -67,14 +82,23 @@ def read_entry(path: Path) -> Entry:
     with open(path, "rb", opener=_without_waiting) as file:
         written, data = os.fstat(file.fileno()).st_mtime, file.read(_LARGEST_FILE)
     try:
-        fields = json.loads(data)
-        if (version := fields["version"]) == _VERSION:
-            return Entry(
-                decode_overview(fields["overview"]), str(fields["request"]), float(fields["interval"]), written
-            )
+        if (version := json.loads(data)["version"]) == _VERSION:
+            return dataclasses.replace(decode(Entry, data), written=written)
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ValueError("it is damaged") from None
     raise ValueError(f"it has version {version!r} of the format, which needs another release of rankwise")
+
+
+def write_exit(folder: Path, seen: Exit) -> None:
+    """Of several nodes, the first that fails counts. Raises an OSError for the others, and if the job has no folder."""
+    _write(folder / (_FAILED if seen.code else _FINISHED), encode(seen), os.O_EXCL)
+
+
+def read_exit(folder: Path) -> Exit | None:
+    for name in _FAILED, _FINISHED:
+        with contextlib.suppress(OSError, ValueError), open(folder / name, "rb", opener=_without_waiting) as file:
+            return decode(Exit, file.read(_LARGEST_FILE))
+    return None
 
 
 def server_time(root: Path) -> float:
@@ -87,7 +111,7 @@ def server_time(root: Path) -> float:
 
 
 def write_request(folder: Path, word: str) -> None:
-    _write(folder / REQUEST, word, os.O_TRUNC)
+    _write(folder / REQUEST, word.encode(), os.O_TRUNC)
 
 
 def read_request(folder: Path) -> str:
@@ -118,8 +142,8 @@ def _make(folder: Path) -> None:
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
-def _write(path: Path, text: str, how: int) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, 0o600), "w") as file:
+def _write(path: Path, text: bytes, how: int) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | how, 0o600), "wb") as file:
         file.write(text)
 
 

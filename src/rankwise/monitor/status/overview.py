@@ -1,17 +1,18 @@
 """A whole job in a few records, in which ranks at the same place are one. Pure."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
+from rankwise.activity import Operation
 from rankwise.messages import name_ranks, ranks_by, runs_of
 from rankwise.monitor import diagnosis, report
-from rankwise.monitor.records import Ending, LoaderWorker, Operation, Snapshot, Thread
+from rankwise.monitor.protocol import Ending, LoaderWorker, Snapshot, Thread
 from rankwise.monitor.timing.balance import Balance
 
 _MOST_PLACES = 64
 
-Kind = Literal["waiting", "working", "silent", "finished", "failed", "elsewhere"]
+Kind = Literal["waiting", "working", "silent", "ended", "failed", "elsewhere"]
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,18 @@ class Peak:
 
 
 @dataclass(frozen=True)
+class Exit:
+    """What `rankwise run` has seen of the job's end. No rank can know its own exit code."""
+
+    code: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
 class Overview:
     job: Job
-    state: Literal["running", "finished", "failed"]
+    state: Literal["running", "ended", "finished", "stopped", "failed"]
+    """A job that has ended has left with no exception. It has finished only if its exit code is known to be 0."""
     seconds: float
     """Since the job was joined."""
     places: Sequence[Place]
@@ -64,6 +74,7 @@ class Overview:
     balance: Balance | None = None
     host_memory: Peak | None = None
     device_memory: Peak | None = None
+    exit_code: int | None = None
 
 
 class _Spot(NamedTuple):
@@ -77,13 +88,15 @@ class _Spot(NamedTuple):
 def summarize_job(job: Job, snapshot: Snapshot, seconds: float, balance: Balance | None) -> Overview:
     states = snapshot.states.values()
     cause = _cause_of_failure(snapshot)
-    has_finished = sum(state.has_ended for state in states) == snapshot.size
+    has_ended = sum(state.has_ended for state in states) == snapshot.size
+    endings = (state.ending for _, state in sorted(snapshot.states.items()))
+    stop = next((each.stop_reason for each in endings if each and each.stop_reason), "")
     return Overview(
         job=job,
-        state="failed" if cause else "finished" if has_finished else "running",
+        state="failed" if cause else "stopped" if stop else "ended" if has_ended else "running",
         seconds=seconds,
         places=places_in(snapshot),
-        cause=cause,
+        cause=cause or stop,
         seconds_without_progress=diagnosis.seconds_without_progress(snapshot),
         steps_per_second=next((state.steps_per_second for state in states if state.steps_per_second), 0),
         balance=balance,
@@ -110,24 +123,16 @@ def places_in(snapshot: Snapshot) -> list[Place]:
 
 def culprit_first(kind: Kind, rank_count: int) -> tuple[int, int]:
     """A sort key."""
-    return ["failed", "silent", "working", "finished", "waiting", "elsewhere"].index(kind), rank_count
+    return ["failed", "silent", "working", "ended", "waiting", "elsewhere"].index(kind), rank_count
 
 
-def decode_overview(fields: Mapping[str, Any]) -> Overview:
-    def optional(kind: type, name: str) -> Any:
-        return fields[name] and kind(**fields[name])
-
-    nested = {
-        "job": Job(**fields["job"]),
-        "places": [
-            Place(**{**place, "workers": [LoaderWorker(**worker) for worker in place["workers"]]})
-            for place in fields["places"]
-        ],
-        "balance": optional(Balance, "balance"),
-        "host_memory": optional(Peak, "host_memory"),
-        "device_memory": optional(Peak, "device_memory"),
-    }
-    return Overview(**{**fields, **nested})
+def with_exit(overview: Overview, seen: Exit) -> Overview:
+    overview = replace(overview, exit_code=seen.code)
+    if overview.state == "stopped":
+        return overview
+    if seen.code:
+        return replace(overview, state="failed", cause=f"{seen.text}\n{overview.cause}".strip())
+    return replace(overview, state="finished", cause="")
 
 
 def _place(spot: _Spot, ranks: Sequence[int], snapshot: Snapshot) -> Place:
@@ -155,7 +160,7 @@ def _spot(rank: int, snapshot: Snapshot) -> _Spot:
         seen = f"; last seen at {thread.site}" if thread else ""
         if rank in snapshot.disconnected:  # The launcher may end the job before that is confirmed.
             return _Spot("silent", f"probably killed or crashed, as its connection has closed{seen}")
-        return _Spot("silent", f"not answering (stopped, cut off, or holding the GIL){seen}")
+        return _Spot("silent", f"not answering ({report.WHY_SILENT}){seen}")
     if failed := next((each for each in state.operations if each.error), None):
         return _Spot("waiting", f"{failed.name} has failed at {failed.site}")
     if thread is None:
@@ -189,12 +194,14 @@ def _activity(thread: Thread, operation: Operation | None) -> tuple[Kind, str]:
 def _spot_of_ending(ending: Ending) -> _Spot:
     if ending.cause:
         reason = name_ranks(ending.cause.ranks) if ending.cause.ranks and not ending.cause.is_guess else "a failed call"
-        return _Spot("finished", f"ended because of {reason}")
+        return _Spot("ended", f"ended because of {reason}")
     if ending.kind == "raised":
         return _Spot("failed", f"raised {_first_line(ending.error)}")
     if ending.kind == "vanished":
-        return _Spot("failed", "killed or crashed, with no Python exception")
-    return _Spot("failed", "exited with an error code") if ending.has_error_code else _Spot("finished", "finished")
+        return _Spot("failed", report.VANISHED)
+    if ending.stop_reason:
+        return _Spot("ended", "stopped")
+    return _Spot("failed", "exited with an error code") if ending.has_error_code else _Spot("ended", "ended")
 
 
 def _cause_of_failure(snapshot: Snapshot) -> str:

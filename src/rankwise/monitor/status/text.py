@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rankwise.messages import duration, name_runs, printable
 from rankwise.monitor import times
-from rankwise.monitor.report import describe_worker
+from rankwise.monitor.report import describe_worker, how_to_look
 from rankwise.monitor.status.overview import Job, Overview, Place, culprit_first
 from rankwise.monitor.timing.balance import Balance
 
@@ -15,11 +15,11 @@ _MOST_LINES_OF_CAUSE = 4
 
 def describe(overview: Overview, age: float, *, is_silent: bool) -> str:
     """`age` is that of the facts, in seconds."""
-    is_running, is_stalled = overview.state == "running" and not is_silent, _is_stalled(overview)
+    is_running, is_stalled = overview.state == "running" and not is_silent, has_stalled(overview)
     lines = [f"{name_job(overview.job)}, {_describe_state(overview, age, is_silent)}"]
-    if overview.cause:
+    if overview.state == "failed":
         lines += overview.cause.split("\n")[:_MOST_LINES_OF_CAUSE]
-    if overview.state != "finished":
+    if overview.state in ("running", "failed"):
         lines += describe_places(overview.places, is_stalled)
     lines += _describe_speed(overview, is_past=is_stalled or not is_running)
     lines += _describe_memory(overview)
@@ -42,7 +42,7 @@ def describe_places(places: Sequence[Place], is_stalled: bool) -> list[str]:
 
     details, room = {}, _MOST_DETAILS
     for place in [*shown, usual]:
-        has_stack = is_usual_a_culprit if place is usual else place.kind not in ("waiting", "finished")
+        has_stack = is_usual_a_culprit if place is usual else place.kind not in ("waiting", "ended")
         details[id(place)] = [*_details(place, has_stack)][:room]
         room -= len(details[id(place)])
 
@@ -66,14 +66,15 @@ def describe_balance(balance: Balance) -> str:
 def _describe_state(overview: Overview, age: float, is_silent: bool) -> str:
     seconds, stall = duration(overview.seconds), duration(overview.seconds_without_progress)
     if overview.state != "running":
-        return f"{overview.state} after {seconds}. These facts are {duration(age)} old."
+        how = {"stopped": f" ({overview.cause})", "ended": ", with no exception. Its exit code is not known"}
+        return f"{overview.state} after {seconds}{how.get(overview.state, '')}. These facts are {duration(age)} old."
     if is_silent:
-        before = f" It had made no progress for {stall}." if _is_stalled(overview) else ""
+        before = f" It had made no progress for {stall}." if has_stalled(overview) else ""
         return f"went silent {duration(age)} ago, after {seconds}: killed, stopped or cut off.{before} Last seen:"
-    return f"running for {seconds}." + (f" No progress for {stall}." if _is_stalled(overview) else "")
+    return f"running for {seconds}." + (f" No progress for {stall}." if has_stalled(overview) else "")
 
 
-def _is_stalled(overview: Overview) -> bool:
+def has_stalled(overview: Overview) -> bool:
     three_steps = 3 / overview.steps_per_second if overview.steps_per_second else 0
     return overview.seconds_without_progress >= max(times.STALLED, three_steps)
 
@@ -92,6 +93,8 @@ def _details(place: Place, has_stack: bool) -> Iterator[str]:
         yield from map(describe_worker, place.workers[:3])
     elif has_stack:
         yield from place.stack[-4:]
+    if place.kind == "silent" and place.pid:
+        yield how_to_look(place.pid)
     yield from place.threads[:2]
 
 

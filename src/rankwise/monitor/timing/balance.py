@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from rankwise.monitor.records import LineCounts, StepTime
+from rankwise.monitor.protocol import StepTime
 
 WORTH_A_REPORT = 0.10
 _WORTH_A_MENTION = 0.05
@@ -102,14 +102,14 @@ def is_beyond_chance(slow: Balance, steps: Sequence[Step]) -> bool:
     return sum(leads) > _BEYOND_CHANCE * math.hypot(*leads)
 
 
-def extra_line(slow: LineCounts, usual: LineCounts, cost: float) -> str:
-    """The line at which the slow rank is most above a usual one. Empty if none explains much of the cost."""
-    if not slow.samples or not usual.samples:
-        return ""
+def extra_line(slow: Mapping[str, int], usual: Mapping[str, int], cost: float) -> str:
+    """The line at which the slow rank was seen most above the others. Empty if none explains much of the cost."""
+    own_samples, other_samples = sum(slow.values()), sum(usual.values())
     excesses = {}
-    for line, count in slow.counts.items():
-        own, other = count / slow.samples, usual.counts.get(line, 0) / usual.samples
-        noise = math.sqrt(own * (1 - own) / slow.samples + other * (1 - other) / usual.samples)
+    for line, count in slow.items() if other_samples else ():
+        own, other = count / own_samples, usual.get(line, 0) / other_samples
+        both = (count + usual.get(line, 0)) / (own_samples + other_samples)
+        noise = math.sqrt(both * (1 - both) * (1 / own_samples + 1 / other_samples))
         if own - other >= max(cost / 4, 3 * noise):
             excesses[line] = own - other
     return max(excesses, key=excesses.__getitem__, default="")

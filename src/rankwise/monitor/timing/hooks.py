@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -32,12 +30,8 @@ class TorchHooks:
             if not torch.compiler.is_compiling():
                 self._count_step(id(optimizer))
 
-        def on_submodule(parent: Module, name: str, child: Module | None) -> None:
-            if isinstance(parent, DistributedDataParallel) and child is not None:
-                self._watch_backward(child)
-
         self._undo.enter_context(register_optimizer_step_post_hook(on_optimizer_step))
-        self._undo.enter_context(register_module_module_registration_hook(on_submodule))
+        self._undo.callback(torch_internals.after_each_ddp(self._watch_backward))
         if times_waits:
             self._undo.callback(torch_internals.wrap_ddps_broadcast(self._as_wait))
 
@@ -75,7 +69,7 @@ class TorchHooks:
         timer = self._timer
 
         def on_last_gradient() -> None:
-            if (timer.needs_waits or timer.step_end <= StepEnd.BACKWARD) and timer.begin_wait():
+            if (timer.is_timing or timer.step_end <= StepEnd.BACKWARD) and timer.begin_wait():
                 torch_internals.call_after_backward(queue_behind_ddp)
 
         def queue_behind_ddp() -> None:

@@ -8,14 +8,14 @@ import collections
 import contextlib
 import enum
 import itertools
-import sys
 import threading
 import time
 from typing import Any, NamedTuple
 
 import torch
 
-from rankwise.monitor.records import StepTime
+from rankwise import torch_internals
+from rankwise.monitor.protocol import StepTime
 
 _GOLDEN_RATIO = 0.6180339887  # Its multiples choose steps evenly, and in no rhythm that a loop could share.
 _STEPS_PER_RESTART = 1_000_003
@@ -54,13 +54,11 @@ class StepTimer:
         self.steps_per_second = 0.0
         self.device_memory = 0
         """The most bytes that tensors have taken."""
-        self.times: collections.deque[StepTime] = collections.deque(maxlen=256)
-        """The monitor takes them out."""
-        self.is_waiting = False
-        self.is_sampled = False
-        """Whether `is_waiting` is needed in every step."""
+        self._times: collections.deque[StepTime] = collections.deque(maxlen=256)
         self.step_end = StepEnd.RANKWISE_CALL
         self._device = device
+        self._is_waiting = False
+        self._has_stages: bool | None = None
         self._module: Any = None if device.index is None else torch.get_device_module(device)
         self._least_interval = self._interval = interval
         self._marks: list[Any] | None = None  # Of a timed step: its start, and each wait's start and end.
@@ -71,33 +69,37 @@ class StepTimer:
         self._main_thread = threading.main_thread().ident
 
     @property
-    def needs_waits(self) -> bool:
-        return self._marks is not None or self.is_sampled
+    def is_timing(self) -> bool:
+        return self._marks is not None
+
+    def take_times(self) -> list[StepTime]:
+        """The steps that were timed since the last call."""
+        return [self._times.popleft() for _ in range(len(self._times))]
 
     def begin_wait(self) -> bool:
         """False inside another wait."""
-        if self.is_waiting:
+        if self._is_waiting:
             return False
-        self.is_waiting = True
+        self._is_waiting = True
         self._mark()
         return True
 
     def end_wait(self) -> None:
-        if self.is_waiting:
-            self.is_waiting = False
+        if self._is_waiting:
+            self._is_waiting = False
             self._mark()
 
-    def begin_call(self, *, is_patient: bool) -> bool:
+    def begin_call(self, *, on_purpose: bool) -> bool:
         """`begin_wait` for one of our collectives. What another thread waits for costs the loop nothing."""
         if threading.get_ident() != self._main_thread:
             return False
-        if is_patient:  # A wait on purpose makes no rank slow.
+        if on_purpose:  # A wait on purpose makes no rank slow.
             self._marks = None
         return self.begin_wait()
 
-    def end_call(self, *, is_of_whole_job: bool, is_patient: bool) -> None:
+    def end_call(self, *, is_of_whole_job: bool, on_purpose: bool) -> None:
         self.end_wait()
-        if is_of_whole_job and is_patient:  # The main rank may have taken steps of its own meanwhile.
+        if is_of_whole_job and on_purpose:  # The main rank may have taken steps of its own meanwhile.
             self._restarts += 1
             self._number = self._restarts * _STEPS_PER_RESTART
         if is_of_whole_job:
@@ -108,7 +110,7 @@ class StepTimer:
         if kind < self.step_end:
             return
         if kind > self.step_end:
-            self.step_end, self._marks = kind, None
+            self.step_end, self._marks, self._has_stages = kind, None, None
             self._counts.clear()
         self._mark()
         if marks := self._marks:
@@ -131,8 +133,9 @@ class StepTimer:
         if spans := spans[:-1] or spans:  # The longest may hold an evaluation.
             rate = sum(steps for _, steps in spans) / sum(seconds for seconds, _ in spans)
             # A pipeline's first stage ends last in every step, and we do not see for whom it has waited.
-            has_stages = "torch.distributed.pipelining" in sys.modules
-            self._share_to_time = 0 if has_stages else 1 / (rate * self._interval)
+            if self._has_stages is None:
+                self._has_stages = torch_internals.has_pipeline_stage()
+            self._share_to_time = 0 if self._has_stages else 1 / (rate * self._interval)
             self.steps_per_second = rate if self.step_end > StepEnd.RANKWISE_CALL else 0.0
         # Not from the monitor's thread, which would hold the GIL while it waits for the allocator's lock.
         with contextlib.suppress(RuntimeError, AttributeError):
@@ -163,7 +166,7 @@ class StepTimer:
                 step, marks = self._unread.popleft()
                 times = [marks[0].elapsed_time(mark) / 1000 for mark in marks] if self._module else marks
                 waits = [end - start for start, end in zip(times[1:-1:2], times[2::2], strict=False)]
-                self.times.append(StepTime(step, len(waits), round(times[-1] - times[0], 6), round(sum(waits), 6)))
+                self._times.append(StepTime(step, len(waits), round(times[-1] - times[0], 6), round(sum(waits), 6)))
                 if self._module:
                     self._interval = max(self._least_interval, len(marks) * _PAUSE_PER_EVENT)
         except (RuntimeError, IndexError):  # A fault on the GPU, or a second thread that trains.

@@ -2,12 +2,11 @@
 
 import collections
 import itertools
-import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rankwise.monitor.records import LineCounts, StepTime
+from rankwise.monitor.protocol import StepTime
 from rankwise.monitor.timing import balance
 from rankwise.monitor.timing.balance import Balance, Culprit, Step
 
@@ -24,6 +23,8 @@ def steps_to_time(size: int) -> int:
 class Period(NamedTuple):
     seconds: float
     steps: Sequence[Step]
+    lines: Mapping[tuple[int, str], int]
+    """How many heartbeats have shown each rank at each line."""
 
 
 class Finding(NamedTuple):
@@ -34,22 +35,18 @@ class Finding(NamedTuple):
 
 class Tracker:
     def __init__(self, size: int, threshold: float) -> None:
-        self.sampled: Sequence[int] = ()
-        """The ranks whose lines are wanted: one that seems slow, and one to compare it with."""
         self._size, self._threshold = size, threshold
         self._hosts: dict[int, str] = {}
         self._incomplete: dict[int, dict[int, StepTime]] = {}  # by step and rank
         self._periods: collections.deque[Period] = collections.deque(maxlen=_MOST_PERIODS)
         self._steps: list[Step] = []  # since the last period
         self._period_start = 0.0
-        self._lines: dict[int, LineCounts] = {}
-        self._suspect: Culprit | None = None
+        self._lines: collections.Counter[tuple[int, str]] = collections.Counter()
         self._reported: dict[Culprit, str] = {}  # with the line
 
-    def add(self, rank: int, host: str, times: Sequence[StepTime], lines: LineCounts | None) -> None:
+    def add(self, rank: int, host: str, times: Sequence[StepTime], line: str) -> None:
         self._hosts[rank] = host
-        if lines and rank in self.sampled:
-            self._lines[rank] = lines
+        self._lines[rank, line] += 1
         for time in times:
             by_rank = self._incomplete.setdefault(time.step, {})
             by_rank[rank] = time
@@ -67,14 +64,14 @@ class Tracker:
         """Call it often. Each slow rank or host is returned once."""
         if not self._steps:
             self._period_start = now
+            self._lines.clear()
         if len(self._steps) < _FEWEST_STEPS or now - self._period_start < self._threshold / _PERIODS:
             return None
-        self._periods.append(Period(now - self._period_start, self._steps))
-        self._steps, self._period_start = [], now
+        self._periods.append(Period(now - self._period_start, self._steps, self._lines))
+        self._steps, self._lines, self._period_start = [], collections.Counter(), now
         finding = self._lasting()
         if finding:
             self._reported[finding.slow.culprit] = finding.slow.line
-        self._choose_sampled()
         return finding
 
     def _lasting(self) -> Finding | None:
@@ -86,22 +83,14 @@ class Tracker:
         costly = _last_costly(slow, self._periods)
         if len(costly) <= _PERIODS or not balance.is_beyond_chance(slow, _steps_in(costly)):
             return None
-        counts = [self._lines[rank] for rank in self.sampled if rank in self._lines]
-        if self._suspect == slow.culprit and len(counts) == 2:
-            of_slow, of_usual = counts
-            slow = replace(slow, line=balance.extra_line(of_slow, of_usual, slow.cost))
-        return Finding(slow, sum(period.seconds for period in costly[:-1]))
+        return Finding(replace(slow, line=self._extra_line(slow, costly)), sum(each.seconds for each in costly[:-1]))
 
-    def _choose_sampled(self) -> None:
-        steps = self._periods[-1].steps
-        slow = balance.suspect(steps)
-        if slow is None or slow.cost <= balance.WORTH_A_REPORT or slow.culprit in self._reported:
-            self._suspect, self.sampled, self._lines = None, (), {}
-        elif self._suspect != slow.culprit:
-            ranks = self.ranks_of(slow)
-            slowest = statistics.mode(step.rank for step in steps if step.rank in ranks)
-            usual = max(self._hosts.keys() - ranks)  # Rank 0 often has more to do.
-            self._suspect, self.sampled, self._lines = slow.culprit, (slowest, usual), {}
+    def _extra_line(self, slow: Balance, periods: Sequence[Period]) -> str:
+        ranks, own, usual = self.ranks_of(slow), collections.Counter[str](), collections.Counter[str]()
+        for period in periods:
+            for (rank, line), count in period.lines.items():
+                (own if rank in ranks else usual)[line] += count
+        return balance.extra_line(own, usual, slow.cost)
 
     def ranks_of(self, slow: Balance) -> set[int]:
         if slow.rank is not None:

@@ -1,12 +1,18 @@
-"""Python stacks, cut down to the lines that a user would look for."""
+"""Reading Python's stacks without harming their threads, and cutting them down to the lines that a user looks for."""
 
+import contextlib
 import functools
+import gc
 import os
 import re
+import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, TypeVar
+
+from rankwise import torch_internals
 
 Frame = tuple[str, int, str]  # file, line, function
 Work = Literal["checkpoint", "joining or leaving", "asking the monitor"]
@@ -16,7 +22,7 @@ _RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = (os.path.dirname(traceback.__file__) + os.sep, "<frozen ")
 _PDB = os.sep + "pdb.py"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")
-_DUMPED = re.compile(r'\s*File "(.*)", line (\d+) in (.*)')
+
 
 _work_by_function: dict[tuple[str, str], Work] = {}
 
@@ -85,12 +91,6 @@ def traceback_outside_rankwise(error: BaseException) -> str:
     return "\nTraceback (most recent call last):\n" + "".join(traceback.format_list(frames[-30:])).rstrip()
 
 
-def frame_in_dump(line: str) -> Frame | None:
-    """Read one line of faulthandler's output."""
-    match = _DUMPED.fullmatch(line)
-    return (match[1], int(match[2]), match[3]) if match else None
-
-
 def condense(frames: Sequence[Frame]) -> list[str]:
     """The user's own frames, then the innermost of the libraries that they called."""
     files = [file for file, _, _ in frames]
@@ -106,14 +106,52 @@ def condense(frames: Sequence[Frame]) -> list[str]:
 
 def site(frames: Sequence[Frame]) -> str:
     """The line that called into rankwise or torch, as in "train.py:88"."""
-    index = index_of_site(frames)
+    index = _index_of_site(frames)
     if index is None:
         return "an unknown line"
     file, line, _ = frames[index]
     return f"{_short(file)}:{line}"
 
 
-def index_of_site(frames: Sequence[Frame]) -> int | None:
+def call_site() -> str:
+    """The line that has called into rankwise, as in "train.py:88"."""
+    frames = frames_in(chain_of(sys._getframe()))
+    tops = other_threads().values() if torch_internals.is_autograd_thread(frames) else ()
+    return site(continued(frames, (frames_in(chain_of_other(top)) for top in tops)))
+
+
+def continued(frames: list[Frame], others: Iterable[list[Frame]]) -> list[Frame]:
+    """On a GPU, backward runs on a thread of its own, whose stack continues that of the thread that called it."""
+    if torch_internals.is_autograd_thread(frames):
+        for other in others:
+            if torch_internals.waiting_call(other) == "backward" and other is not frames:
+                return other + frames
+    return frames
+
+
+def script_frames() -> list[FrameType]:
+    """The running script's top level, which still tells its last line at exit. It keeps no variable alive."""
+    modules = (frame for frame in chain_of(sys._getframe()) if frame.f_code.co_name == "<module>")
+    return [frame for frame in modules if frame.f_globals.get("__name__") == "__main__"]
+
+
+def uncaught_exception() -> BaseException | None:
+    """The exception that has ended the main program, while its threads and `atexit` handlers still run.
+
+    Python leaves it in `sys.last_value`. So does C code that prints an error and goes on, but only an uncaught one has
+    come all the way up, and has ended the main thread.
+    """
+    error: BaseException | None = getattr(sys, "last_value", None)
+    is_at_prompt = hasattr(sys, "ps1") or sys.flags.inspect
+    if is_at_prompt or not isinstance(error, BaseException) or error.__traceback__ is None:
+        return None
+    outermost = error.__traceback__.tb_frame
+    place = outermost.f_globals.get("__name__"), outermost.f_code.co_name
+    is_at_top = outermost.f_back is None and place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
+    return error if is_at_top and not threading.main_thread().is_alive() else None
+
+
+def _index_of_site(frames: Sequence[Frame]) -> int | None:
     for index in reversed(range(len(frames))):
         file, _, _ = frames[index]
         if _library(file) not in ("rankwise", "torch", "python"):
@@ -134,3 +172,60 @@ def _library(file: str) -> str | None:
 def _short(file: str) -> str:
     installed = _INSTALLED.fullmatch(file)
     return installed[1] if installed else os.path.basename(file)
+
+
+# Other threads
+
+_paused_threshold = 0  # The collector's own, while it is paused.
+
+
+def other_threads() -> dict[int, FrameType]:
+    """The innermost frame of each. With this thread's own, they would form a cycle, and keep variables alive."""
+    with _collector_paused():
+        tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return tops
+
+
+def chain_of_other(top: FrameType | None) -> list[FrameType]:
+    """`f_back` allocates. If that ran a finalizer, the thread could go on, and Python 3.11 would read a freed frame."""
+    with _collector_paused():
+        return chain_of(top)
+
+
+def handled_exceptions() -> dict[int, BaseException]:
+    """By thread, for those that are in an `except` or `finally` block."""
+    with _collector_paused():
+        current = sys._current_exceptions()
+    errors = {thread: info[1] if isinstance(info, tuple) else info for thread, info in current.items()}
+    return {thread: error for thread, error in errors.items() if error is not None}
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Before Python 3.12, a collection can start in `sys._current_frames()` and deadlock (CPython issue 106883).
+
+    Not `gc.disable`: training loops call that themselves, and our `gc.enable` could undo it.
+    """
+    global _paused_threshold
+    threshold = gc.get_threshold()[0]
+    if sys.version_info >= (3, 12) or not threshold:
+        yield
+        return
+    _paused_threshold = threshold
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        _resume_collector(threshold)
+
+
+def _resume_collector(threshold: int) -> None:
+    global _paused_threshold
+    if threshold and not gc.get_threshold()[0]:
+        gc.set_threshold(threshold)
+    _paused_threshold = 0
+
+
+if hasattr(os, "register_at_fork"):  # The thread that has paused it does not exist in the child.
+    os.register_at_fork(after_in_child=lambda: _resume_collector(_paused_threshold))
