@@ -16,8 +16,31 @@ from support.processes import eventually
 
 import rankwise as rw
 from rankwise import stacks
-from rankwise import torch_internals as internals
 from rankwise.rendezvous import store
+from rankwise.torch_internals.connections import (
+    break_gloo,
+    gloo_address_key,
+    is_bare_connection_error,
+    is_connection_error,
+    prepare_gloo,
+    seconds_waited,
+)
+from rankwise.torch_internals.frames import call_arguments, waiting_call
+from rankwise.torch_internals.groups import (
+    abort_groups,
+    all_gather_single,
+    all_groups,
+    backend_for,
+    backends_of,
+    chosen_timeout,
+    reduce_scatter_single,
+    sequence_number,
+    store_of,
+)
+from rankwise.torch_internals.hooks import call_after_backward, fsdp_is_loaded, wrap_ddps_broadcast, wrap_fsdps_waits
+from rankwise.torch_internals.models import is_compiled
+from rankwise.torch_internals.recorder import gloo_progress, recorded_gloo_calls
+from rankwise.torch_internals.state import module_versions, refused_global
 
 records_by_default = pytest.mark.skipif(torch.__version__ < "2.11", reason="the flight recorder is off by default")
 
@@ -27,7 +50,7 @@ def test_no_other_module_reaches_into_torch():
         r"torch\.__version__ *[<>=]|(torch|dist|distributed|group|backend)\._[a-zA-Z]|distributed_c10d"
     )
     files = Path(rw.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if private.search(file.read_text())] == ["torch_internals.py"]
+    assert {file.parent.name for file in files if private.search(file.read_text())} == {"torch_internals"}
 
 
 def test_a_feature_that_stops_working_says_so_once_and_the_job_goes_on(jobs):
@@ -48,15 +71,15 @@ def test_a_feature_that_stops_working_says_so_once_and_the_job_goes_on(jobs):
 @pytest.mark.ranks(2)
 def test_groups():
     alone, patient = dist.new_group([0]), dist.new_group(timeout=timedelta(hours=3))
-    assert set(internals.all_groups()) == {dist.group.WORLD, patient, *([alone] if rw.is_main() else [])}
-    assert [internals.chosen_timeout(group) for group in (dist.group.WORLD, patient)] == [None, 3 * 3600]
-    assert internals.backend_for(patient, "cpu") == "gloo"
-    assert internals.store_of(patient).add("visits", 1) in (1, 2)
-    before = internals.sequence_number(internals.backends_of(patient)["gloo"])
+    assert set(all_groups()) == {dist.group.WORLD, patient, *([alone] if rw.is_main() else [])}
+    assert [chosen_timeout(group) for group in (dist.group.WORLD, patient)] == [None, 3 * 3600]
+    assert backend_for(patient, "cpu") == "gloo"
+    assert store_of(patient).add("visits", 1) in (1, 2)
+    before = sequence_number(backends_of(patient)["gloo"])
     dist.barrier(patient)
-    assert internals.sequence_number(patient) == before + 1
+    assert sequence_number(patient) == before + 1
     rw.barrier()
-    internals.abort_groups()
+    abort_groups()
     assert not dist.is_initialized()
 
 
@@ -69,18 +92,18 @@ def test_the_flight_recorder_numbers_collectives_alike_on_all_ranks():
     calls = [
         (True, lambda: dist.all_reduce(one, group=group)),
         (True, lambda: dist.barrier(group)),
-        (True, lambda: internals.all_gather_single(two, one, group)),
-        (True, lambda: internals.reduce_scatter_single(one, two, group)),
+        (True, lambda: all_gather_single(two, one, group)),
+        (True, lambda: reduce_scatter_single(one, two, group)),
         (True, lambda: dist.all_to_all_single(two, two.clone(), group=group)),
         (False, lambda: dist.broadcast(one, 0, group)),
         (False, lambda: dist.reduce(one, 0, group=group)),
     ]
     for number, (needs_every_member, call) in enumerate(calls, 1):
         call()
-        last = internals.recorded_gloo_calls()[0][-1]
+        last = recorded_gloo_calls()[0][-1]
         assert (last.group_name, last.number, last.thread) == (group.group_name, number, threading.get_ident())
         assert last.needs_every_member == needs_every_member
-        assert internals.sequence_number(group) == number + 3  # So that count is never too low.
+        assert sequence_number(group) == number + 3  # So that count is never too low.
 
 
 @records_by_default
@@ -88,13 +111,13 @@ def test_the_flight_recorder_numbers_collectives_alike_on_all_ranks():
 def test_the_flight_recorder_shows_an_unfinished_call():
     if rw.is_main():
         work = dist.all_reduce(torch.ones(3, 4), async_op=True)
-        last = internals.recorded_gloo_calls()[0][-1]
-        started, done = internals.gloo_progress()[last.backend_id]
+        last = recorded_gloo_calls()[0][-1]
+        started, done = gloo_progress()[last.backend_id]
         assert (last.name, last.is_done, last.elements, started == done) == ("all_reduce", False, 24, False)
         rw.barrier()
         work.wait()
-        assert eventually(lambda: internals.recorded_gloo_calls()[0][-1].is_done)
-        assert internals.gloo_progress()[last.backend_id] == (started, started)
+        assert eventually(lambda: recorded_gloo_calls()[0][-1].is_done)
+        assert gloo_progress()[last.backend_id] == (started, started)
     else:
         rw.barrier()
         dist.all_reduce(torch.ones(3, 4))
@@ -107,21 +130,21 @@ def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
     if rw.is_main():
         with ThreadPoolExecutor(1) as pool:
             waiting = pool.submit(dist.recv, torch.ones(1), 1, group)
-            assert internals.break_gloo(internals.backends_of(group)["gloo"], [1])
+            assert break_gloo(backends_of(group)["gloo"], [1])
             error = waiting.exception()
-        assert not internals.break_gloo(internals.backends_of(group)["gloo"], [1])
+        assert not break_gloo(backends_of(group)["gloo"], [1])
         chain = stacks.chain_of_error(error)
-        assert internals.waiting_call(stacks.frames_in(chain)) == "torch.distributed.recv"
-        assert internals.call_arguments(chain) == (group, [1])
+        assert waiting_call(stacks.frames_in(chain)) == "torch.distributed.recv"
+        assert call_arguments(chain) == (group, [1])
     else:
         with pytest.raises(RuntimeError) as caught:
             dist.barrier(group)
         error = caught.value
-        assert internals.call_arguments(stacks.chain_of_error(error)) == (group, None)
-    assert internals.is_bare_connection_error(error)
-    assert not internals.is_bare_connection_error(RuntimeError(f"step 17: {error}"))
-    assert internals.seconds_waited(error) is None
-    assert not internals.is_connection_error(RuntimeError("out of memory"))
+        assert call_arguments(stacks.chain_of_error(error)) == (group, None)
+    assert is_bare_connection_error(error)
+    assert not is_bare_connection_error(RuntimeError(f"step 17: {error}"))
+    assert seconds_waited(error) is None
+    assert not is_connection_error(RuntimeError("out of memory"))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +160,7 @@ def test_breaking_a_group_wakes_its_calls_with_errors_that_we_know():
     ],
 )
 def test_only_a_lost_connection_is_another_ranks_nccl_error(text, is_anothers):
-    assert internals.is_connection_error(RuntimeError(text)) == is_anothers
+    assert is_connection_error(RuntimeError(text)) == is_anothers
 
 
 @pytest.mark.ranks(2)
@@ -146,15 +169,15 @@ def test_a_timeout_tells_its_length():
     if rw.is_main():
         with pytest.raises(RuntimeError) as caught:
             dist.irecv(torch.ones(1), 1, group).wait(timedelta(milliseconds=20))
-        assert (internals.is_connection_error(caught.value), internals.seconds_waited(caught.value)) == (True, 0.02)
+        assert (is_connection_error(caught.value), seconds_waited(caught.value)) == (True, 0.02)
     rw.barrier()
 
 
 @pytest.mark.ranks(1)
 def test_gloo_puts_its_address_where_we_look():
     addresses = dist.HashStore()
-    internals.prepare_gloo(addresses, 0, 1, lazy=True)()
-    assert addresses.check([internals.gloo_address_key(0)])
+    prepare_gloo(addresses, 0, 1, lazy=True)()
+    assert addresses.check([gloo_address_key(0)])
     assert store._ping_is_understood()
 
 
@@ -164,18 +187,18 @@ def test_backward_is_known_by_its_frames():
     x = torch.ones(1, requires_grad=True)
     x.register_hook(lambda _: seen.extend(stacks.frames_in(stacks.chain_of(sys._getframe(1)))))
     x.backward()
-    assert internals.waiting_call(seen) == "backward"
+    assert waiting_call(seen) == "backward"
 
 
 @pytest.mark.ranks(1)
 def test_models_and_checkpoints():
     model = torch.nn.BatchNorm1d(1)
-    assert [internals.is_compiled(each) for each in (model, torch.compile(model, backend="eager"))] == [False, True]
-    assert internals.module_versions(model.state_dict()) == {"": {"version": 2}}
+    assert [is_compiled(each) for each in (model, torch.compile(model, backend="eager"))] == [False, True]
+    assert module_versions(model.state_dict()) == {"": {"version": 2}}
     torch.save(Path("x"), file := io.BytesIO())
     with pytest.raises(pickle.UnpicklingError) as caught:
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert internals.refused_global(caught.value).endswith("Path")
+    assert refused_global(caught.value).endswith("Path")
 
 
 def test_a_call_that_is_asked_for_after_backward_comes_last():
@@ -183,8 +206,8 @@ def test_a_call_that_is_asked_for_after_backward_comes_last():
     x = torch.ones(1, requires_grad=True)
 
     def on_gradient(_):
-        internals.call_after_backward(lambda: internals.call_after_backward(lambda: order.append("behind")))
-        internals.call_after_backward(lambda: order.append("first"))
+        call_after_backward(lambda: call_after_backward(lambda: order.append("behind")))
+        call_after_backward(lambda: order.append("first"))
 
     x.register_hook(on_gradient)
     x.backward()
@@ -205,7 +228,7 @@ def noting_in(called):
 @pytest.mark.ranks(2)
 def test_ddp_broadcasts_its_buffers_in_the_method_that_we_wrap():
     model, called = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1)), set()
-    undo = internals.wrap_ddps_broadcast(noting_in(called))
+    undo = wrap_ddps_broadcast(noting_in(called))
     model(torch.ones(2, 1)).sum().backward()
     undo()
     assert called == {"_sync_buffers"}
@@ -220,29 +243,29 @@ def test_fsdp_waits_in_the_methods_that_we_wrap():
     from torch.distributed.fsdp import fully_shard
 
     model, called = fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (2,))), set()
-    undo = internals.wrap_fsdps_waits(noting_in(called))
+    undo = wrap_fsdps_waits(noting_in(called))
     (model(torch.ones(2, 2)) * 2).sum().backward()
     undo()
-    assert internals.fsdp_is_loaded()
+    assert fsdp_is_loaded()
     assert called == {"pre_forward", "pre_backward", "post_backward", "_root_post_backward_final_callback"}
 
 
 def test_a_wait_for_a_loader_is_known_by_its_frames(jobs):
     source = """
         import multiprocessing, os, sys, threading, time, torch
-        from rankwise import torch_internals as internals
+        from rankwise.torch_internals.loaders import awaited_workers, frames_of_loading
         from rankwise import stacks
         may_go_on = multiprocessing.Event()
         def collate(batch):
             if batch == [1]:
                 may_go_on.wait()
-            frames = internals.frames_of_loading(stacks.frames_in(stacks.chain_of(sys._getframe())))
+            frames = frames_of_loading(stacks.frames_in(stacks.chain_of(sys._getframe())))
             return os.getpid(), [function for _, _, function in frames]
         def look(found):
             while not found:
                 time.sleep(0.01)
                 chain = stacks.chain_of(sys._current_frames()[threading.main_thread().ident])
-                found += internals.awaited_workers(chain)
+                found += awaited_workers(chain)
             may_go_on.set()
         loader = torch.utils.data.DataLoader([0, 1], num_workers=2, collate_fn=collate, multiprocessing_context="fork")
         batches, found = iter(loader), []

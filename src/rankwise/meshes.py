@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from rankwise import torch_internals, world
+from rankwise import world
 from rankwise.errors import RankwiseError
 from rankwise.messages import name_ranks
+from rankwise.torch_internals import instances_of
+from rankwise.torch_internals.models import fsdp_meshes
 
 _checked_calls: set[str] = set()  # Each with its line. Looking through all objects takes 0.1 s.
 
@@ -37,10 +39,8 @@ def require_group_under_tensor_parallelism(call: str) -> None:
 
 
 def _find(kind: type[Any]) -> list[int]:
-    parameters: list[Any] = [
-        each for each in torch_internals.instances_of(kind) if isinstance(each, torch.nn.Parameter)
-    ]
-    if not parameters or (meshes := torch_internals.fsdp_meshes()) is None:
+    parameters: list[Any] = [each for each in instances_of(kind) if isinstance(each, torch.nn.Parameter)]
+    if not parameters or (meshes := fsdp_meshes()) is None:
         return []
     of_fsdp = [ranks for mesh in dict.fromkeys(meshes) for ranks in _lines(mesh)]
     for mesh, placements in dict.fromkeys((each.device_mesh, each.placements) for each in parameters):

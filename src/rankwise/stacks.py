@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
-from rankwise import torch_internals
+from rankwise.torch_internals.frames import is_autograd_thread, waiting_call
 
 Frame = tuple[str, int, str]  # file, line, function
 Work = Literal["checkpoint", "joining or leaving", "asking the monitor"]
@@ -116,15 +116,15 @@ def site(frames: Sequence[Frame]) -> str:
 def call_site() -> str:
     """The line that has called into rankwise, as in "train.py:88"."""
     frames = frames_in(chain_of(sys._getframe()))
-    tops = other_threads().values() if torch_internals.is_autograd_thread(frames) else ()
+    tops = other_threads().values() if is_autograd_thread(frames) else ()
     return site(continued(frames, (frames_in(chain_of_other(top)) for top in tops)))
 
 
 def continued(frames: list[Frame], others: Iterable[list[Frame]]) -> list[Frame]:
     """On a GPU, backward runs on a thread of its own, whose stack continues that of the thread that called it."""
-    if torch_internals.is_autograd_thread(frames):
+    if is_autograd_thread(frames):
         for other in others:
-            if torch_internals.waiting_call(other) == "backward" and other is not frames:
+            if waiting_call(other) == "backward" and other is not frames:
                 return other + frames
     return frames
 

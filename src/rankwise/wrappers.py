@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise import torch_internals
+from rankwise.torch_internals.models import is_compiled
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -44,6 +44,6 @@ def _layers(model: Module) -> list[Module]:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, DistributedDataParallel | DataParallel):
         return [model, *_layers(model.module)]
-    if torch_internals.is_compiled(model):
+    if is_compiled(model):
         return [model, *_layers(next(model.children()))]
     return [model]

@@ -51,7 +51,7 @@ def test_the_store_waits_as_long_as_the_job(gpu, delay):
     """nccl reads a new group's id from it, which rank 0 writes only at its first call."""
     source = script("""
         rw.init(backend="cpu:gloo,cuda:nccl", timeout=500)
-        from rankwise.torch_internals import store_of
+        from rankwise.torch_internals.groups import store_of
         print(store_of(dist.group.WORLD).timeout.total_seconds())
         group, x = dist.new_group(), torch.ones(1, device="cuda")
         time.sleep(int(sys.argv[1]) if rw.is_main() else 0)
@@ -189,7 +189,7 @@ def test_ranks_share_a_gpu_only_when_asked_to(gpu):
 def test_a_group_that_someone_else_made_is_adopted_with_its_device(gpu):
     source = script("""
         from rankwise.rendezvous.devices import sharing_variables
-        from rankwise.torch_internals import should_bind_nccl
+        from rankwise.torch_internals.groups import should_bind_nccl
         rank = int(os.environ["RANK"])
         if "RANKWISE_SHARE_GPU" in os.environ:
             os.environ.update(sharing_variables(rank, 1, os.environ))

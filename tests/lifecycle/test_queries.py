@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise import torch_internals
+from rankwise.torch_internals.groups import splits_new_groups
 
 EXPORTED = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "GLOO_SOCKET_IFNAME")
 
@@ -114,7 +114,7 @@ def test_where_each_new_group_would_be_a_split_the_nodes_take_one(monkeypatch):
         return real(split_ranks=split_ranks, timeout=timeout) if can_split_gloo else dist.new_group(split_ranks[0])
 
     splits = []
-    assert not torch_internals.splits_new_groups(dist.group.WORLD)
-    monkeypatch.setattr(torch_internals, "splits_new_groups", lambda group: True)
+    assert not splits_new_groups(dist.group.WORLD)
+    monkeypatch.setattr("rankwise.collectives.groups.splits_new_groups", lambda group: True)
     monkeypatch.setattr(dist, "split_group", split_group)
     assert (rw.all_reduce(1, group=rw.node_group()), splits) == (2, [[[0, 1]]])

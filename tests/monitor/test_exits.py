@@ -107,16 +107,16 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(job):
 @with_job(
     2,
     """
-    from rankwise import runtime, torch_internals
-    from rankwise.monitor import times
-    break_gloo = torch_internals.break_gloo
+    from rankwise import runtime
+    from rankwise.monitor import times, torch_groups
+    break_gloo = torch_groups.break_gloo
 
     def break_and_hold_the_monitor(*arguments):
         is_broken = break_gloo(*arguments)
         until("looked")
         return is_broken
 
-    patch(torch_internals, "break_gloo", break_and_hold_the_monitor)
+    patch(torch_groups, "break_gloo", break_and_hold_the_monitor)
     patch(times, "LINGER", 100)  # Rank 1 keeps its connections open.
     if rw.init().rank == 0:
         try:

@@ -15,12 +15,13 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from rankwise import torch_internals
 from rankwise.checkpoints import folders, pickles
 from rankwise.checkpoints.files import creating
 from rankwise.checkpoints.folders import Checksum, DamagedError, Manifest
 from rankwise.checkpoints.trees import Place
 from rankwise.errors import RankwiseError
+from rankwise.torch_internals.models import is_dtensor
+from rankwise.torch_internals.state import PORTABLE_TENSOR_PROPERTIES, dtensor_chunks, storage_info
 
 _MOST_OPEN_FILES = 64
 
@@ -93,9 +94,9 @@ def local_chunks(tensor: torch.Tensor) -> list[Chunk]:
     tensor = tensor.detach()
     if not tensor.numel():  # It needs an entry all the same.
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    if not torch_internals.is_dtensor(tensor):
+    if not is_dtensor(tensor):
         return [Chunk((0,) * tensor.dim(), tensor)]
-    return [Chunk(offsets, values) for offsets, values in torch_internals.dtensor_chunks(tensor) if values.numel()]
+    return [Chunk(offsets, values) for offsets, values in dtensor_chunks(tensor) if values.numel()]
 
 
 # Writing
@@ -135,7 +136,7 @@ def write_metadata(folder: Path, parts: Sequence[Part]) -> dict[str, Checksum]:
             entries[key] = tensor or metadata.BytesStorageMetadata()
         for block in blocks:
             if (index := metadata.MetadataIndex(key, block.offsets if dtype else None)) not in stored:
-                stored[index] = torch_internals.storage_info(block.file, block.start, block.length)
+                stored[index] = storage_info(block.file, block.start, block.length)
                 if dtype:
                     extent = torch.Size(block.offsets), torch.Size(block.shape)
                     entries[key].chunks.append(metadata.ChunkStorageMetadata(*extent))
@@ -163,7 +164,7 @@ class _MetadataPickler(pickle.Pickler):
         if type(value).__name__ != "TensorProperties":
             return NotImplemented
         make, arguments, state, *_ = value.__reduce_ex__(4)
-        return make, arguments, state[: torch_internals.PORTABLE_TENSOR_PROPERTIES]
+        return make, arguments, state[:PORTABLE_TENSOR_PROPERTIES]
 
 
 # Reading

@@ -8,10 +8,10 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from rankwise import torch_internals
 from rankwise.checkpoints.state_dicts import Owner, ParameterNames, named_parameters, plain_key
 from rankwise.checks import complete
 from rankwise.collectives.structure import Field
+from rankwise.torch_internals.state import is_zero
 from rankwise.wrappers import unwrap
 
 _KEPT_BY_WRAPPERS = ("min_val", "max_val", "_num_vals_seen")  # MinMaxMetric and Running do not declare these as states.
@@ -97,7 +97,7 @@ def _optimizers_in(
     for path, inner in complete.held_by(owner.value) if hasattr(type(owner.value), "step") else ():
         if isinstance(inner, Optimizer) and id(inner) not in seen:
             seen.add(id(inner))
-            is_own = owner.is_own or any(torch_internals.is_zero(each.value) for each in optimizers)
+            is_own = owner.is_own or any(is_zero(each.value) for each in optimizers)
             optimizers.append(part := Owner(owner.root, (*owner.path, *path), inner, is_own))
             if saved is None or not complete.is_saved(inner, saved):
                 yield part

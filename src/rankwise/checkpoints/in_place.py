@@ -10,10 +10,10 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from rankwise import torch_internals
 from rankwise.checkpoints import trees
 from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path
+from rankwise.torch_internals.models import is_dtensor
 
 
 class _Memory(NamedTuple):
@@ -40,7 +40,7 @@ def blocks_to_reuse(owner: Any, parts: Mapping[Path, Any]) -> dict[Path, Any]:
     blocks = {path: each for path, each in parts.items() if _is_block(each)}
     if not isinstance(owner, dict):
         return {path: each for path, each in blocks.items() if isinstance(each, torch.Tensor)}
-    memory = {path: _memory_of(each) for path, each in blocks.items() if not torch_internals.is_dtensor(each)}
+    memory = {path: _memory_of(each) for path, each in blocks.items() if not is_dtensor(each)}
     filled: Counter[int] = Counter()
     for storage, _, nbytes in {(each.storage, each.start, blocks[path].nbytes) for path, each in memory.items()}:
         filled[storage] += nbytes
@@ -56,7 +56,7 @@ class MemoryInUse:
 
     def may_overwrite(self, owner: Any, block: Any) -> bool:
         """Not if it overlaps an earlier block, or if an unknown `load_state_dict` would be handed its own memory."""
-        local = block.detach().to_local() if torch_internals.is_dtensor(block) else block
+        local = block.detach().to_local() if is_dtensor(block) else block
         is_array = isinstance(local, np.ndarray)
         is_shared = not self._take("cpu" if is_array else local.device.type, *_memory_of(local)[:2])
         strides = local.strides if is_array else local.stride()
@@ -112,7 +112,7 @@ def update(own: Any, saved: Any, seen: set[int]) -> Any:
 
 def _is_block(value: Any) -> bool:
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not buffers.obstacle(value)
-    return is_plain or type(value) is np.ndarray or torch_internals.is_dtensor(value)
+    return is_plain or type(value) is np.ndarray or is_dtensor(value)
 
 
 def _memory_of(block: Any) -> _Memory:

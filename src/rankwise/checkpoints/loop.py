@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankwise import seeds, torch_internals
+from rankwise import seeds
 from rankwise.checkpoints.capture import Position
 from rankwise.checkpoints.folders import Score
 from rankwise.checkpoints.rehearsal import Rehearsal
@@ -22,6 +22,7 @@ from rankwise.data.loader import TrainLoader
 from rankwise.data.seeded import keeping_streams
 from rankwise.data.uneven import until_shortest
 from rankwise.errors import RankwiseError
+from rankwise.torch_internals.state import times_changed
 
 _MOST_PASSES_TO_A_STEP = 1024  # No hook sees the steps that a CUDA graph replays.
 
@@ -97,7 +98,7 @@ class Loop:
 
     def ask_for_save(self, score: Score | None = None) -> None:
         groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
-        versions = [torch_internals.times_changed(parameter) for group in groups for parameter in group["params"]]
+        versions = [times_changed(parameter) for group in groups for parameter in group["params"]]
         self.request = _Request(score or (self.request.score if self.request else None), versions)
 
     def finish(self) -> None:

@@ -11,10 +11,10 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from rankwise import torch_internals
 from rankwise.collectives.payloads import culprit
 from rankwise.collectives.structure import Path, name_path
 from rankwise.messages import summarize
+from rankwise.torch_internals.state import refused_global
 
 
 class _Pickler(pickle.Pickler):
@@ -80,4 +80,4 @@ def explain(error: Exception, value: Any, path: Path, root: str, *, must_load: b
 
 
 def refused_in(error: pickle.UnpicklingError) -> str:
-    return torch_internals.refused_global(error) or "a value"
+    return refused_global(error) or "a value"

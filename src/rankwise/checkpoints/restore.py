@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from rankwise import seeds, torch_internals, world
+from rankwise import seeds, world
 from rankwise.allowed import way_out
 from rankwise.checkpoints import dcp, folders, hidden, in_place, state_dicts, trees
 from rankwise.checkpoints.capture import Position, own_buffer_key, part_name, stored_path
@@ -29,6 +29,7 @@ from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path, name_path
 from rankwise.errors import PeerError, RankwiseError, RankwiseWarning
 from rankwise.messages import MOST_ROWS
+from rankwise.torch_internals.models import is_dtensor
 from rankwise.training import models
 
 
@@ -327,7 +328,7 @@ class _Restoration:
         if parameter is not None and parameter.shape == entry.shape and path[-1] != "step":
             return torch.empty_like(parameter, dtype=entry.dtype)
         whole = empty(entry, buffers.own_device(device_kind))
-        if kind == "sharded" and torch_internals.is_dtensor(parameter):  # Such as Adafactor's sums over rows.
+        if kind == "sharded" and is_dtensor(parameter):  # Such as Adafactor's sums over rows.
             from torch.distributed.tensor import DTensor, Replicate
 
             mesh = parameter.device_mesh  # type: ignore[union-attr]

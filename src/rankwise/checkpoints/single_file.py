@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from rankwise import runtime, seeds, torch_internals, world
+from rankwise import runtime, seeds, world
 from rankwise.allowed import allowed
 from rankwise.checkpoints import files, folders, pickles, plain, storages
 from rankwise.checkpoints.save import Refusal, meet
@@ -34,6 +34,7 @@ from rankwise.messages import summarize
 from rankwise.paths import local_path, path_to_read, path_to_write
 from rankwise.stacks import call_site, labelled
 from rankwise.timeouts import FOREVER
+from rankwise.torch_internals.state import refused_global
 
 _FORMAT = "rankwise_checkpoint"
 _VERSION = 1
@@ -261,7 +262,7 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
         except (ImportError, AttributeError) as error:
             raise RankwiseError(f"{path} needs code that this program lacks ({summarize(error)})") from error
         except Exception as error:
-            if isinstance(error, pickle.UnpicklingError) and torch_internals.refused_global(error):
+            if isinstance(error, pickle.UnpicklingError) and refused_global(error):
                 raise RankwiseError(
                     f"{path} holds {pickles.refused_in(error)}, and loading that could run code. If you trust the "
                     "file, pass weights_only=False."

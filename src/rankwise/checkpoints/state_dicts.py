@@ -11,10 +11,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankwise import torch_internals
 from rankwise.checkpoints import in_place
 from rankwise.checks.complete import held_by
 from rankwise.collectives.structure import Path, name_path
+from rankwise.torch_internals.models import fsdp2_modules, ignored_by_ddp
+from rankwise.torch_internals.state import is_zero, keeping_optimizer_dtypes, module_versions, set_module_versions
 from rankwise.wrappers import unwrap
 
 OURS = "rankwise"
@@ -64,7 +65,7 @@ def parameter_names(owners: Sequence[Owner]) -> ParameterNames:
     names: dict[torch.Tensor, tuple[str, str]] = {}
     modules = [(str(each.path[0]), each.value) for each in owners if isinstance(each.value, Module)]
     for name, module in sorted(modules, key=lambda each: each[0]):
-        for part in torch_internals.fsdp2_modules(module):
+        for part in fsdp2_modules(module):
             part.reshard()  # After an evaluation, its parameters are not those of the optimizer.
         for key, parameter in unwrap(module).named_parameters():
             names.setdefault(parameter, (name, plain_key(key)))
@@ -75,12 +76,12 @@ def state_dict_of(owner: Any, names: ParameterNames) -> Any:
     if isinstance(owner, Module):
         own = unwrap(owner).state_dict()
         state = OrderedDict((plain_key(key), value) for key, value in own.items())
-        versions = torch_internals.module_versions(own)
-        torch_internals.set_module_versions(state, {plain_key(key): version for key, version in versions.items()})
+        versions = module_versions(own)
+        set_module_versions(state, {plain_key(key): version for key, version in versions.items()})
         return state
     if isinstance(owner, Optimizer):
         # ZeRO's own call needs all state on one rank. Its groups are saved here, and its state as a hidden part.
-        numbered = Optimizer.state_dict(owner) if torch_internals.is_zero(owner) else owner.state_dict()
+        numbered = Optimizer.state_dict(owner) if is_zero(owner) else owner.state_dict()
         return _renumbered(numbered, [*named_parameters(owner, names)])
     return owner.state_dict() if hasattr(owner, "load_state_dict") else dict(owner)
 
@@ -140,7 +141,7 @@ def ignored_paths(owners: Sequence[Owner], names: ParameterNames) -> Iterator[tu
     """Where the state dicts have the parameters that DDP ignores, and their optimizers' state. They differ by rank."""
     ignored: set[torch.Tensor] = set()
     for owner in (each for each in owners if isinstance(each.value, Module) and not each.is_own):
-        for key, parameter in torch_internals.ignored_by_ddp(unwrap(owner.value)).items():
+        for key, parameter in ignored_by_ddp(unwrap(owner.value)).items():
             ignored.add(parameter)
             yield owner, (plain_key(key),)
     for owner in (each for each in owners if ignored and isinstance(each.value, Optimizer) and not each.is_own):
@@ -187,16 +188,16 @@ def _renumbered(state: Any, new_keys: list[Any]) -> Any:
 
 def _load_module(module: Module, saved: Mapping[str, Any]) -> None:
     own = module.state_dict()
-    state, versions = OrderedDict((key, saved[plain_key(key)]) for key in own), torch_internals.module_versions(saved)
-    wrapped = torch_internals.module_versions(own)
-    torch_internals.set_module_versions(state, {key: versions.get(plain_key(key), {}) for key in wrapped})
+    state, versions = OrderedDict((key, saved[plain_key(key)]) for key in own), module_versions(saved)
+    wrapped = module_versions(own)
+    set_module_versions(state, {key: versions.get(plain_key(key), {}) for key in wrapped})
     module.load_state_dict(state)
 
 
 def _load_optimizer(optimizer: Optimizer, saved: Any) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     numbered = _renumbered(saved, [*range(len(parameters))])
-    with torch_internals.keeping_optimizer_dtypes():
+    with keeping_optimizer_dtypes():
         optimizer.load_state_dict(numbered)
     if numbered is saved:  # It is not laid out as torch's are.
         return

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rankwise import torch_internals
 from rankwise.checkpoints import pickles
 from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path
+from rankwise.torch_internals.models import is_dtensor
+from rankwise.torch_internals.state import module_versions, set_module_versions
 
 Node = tuple[str, Any, Any]
 """A kind, its content, and more:
@@ -66,7 +67,7 @@ def _flatten(value: Any, path: Path, place: Place, leaves: dict[str, Leaf], else
         if isinstance(value, dict):
             items = ((_loadable(key.item() if isinstance(key, np.generic) else key, path), value[key]) for key in value)
             pairs = [(key, _flatten(item, (*path, key), (*place, str(key)), leaves, elsewhere)) for key, item in items]
-            versions = torch_internals.module_versions(value) or None
+            versions = module_versions(value) or None
             _loadable([each for each in (versions or {}).values() if set(each) - {"version"}] or None, path)
             return type(value).__name__, pairs, versions
         nodes = [_flatten(item, (*path, at), (*place, at), leaves, elsewhere) for at, item in enumerate(value)]
@@ -109,7 +110,7 @@ def rebuild(node: Node, entries: Mapping[str, Any]) -> Any:
     if kind in _CONTAINERS:
         rebuilt = _CONTAINERS[kind]((key, rebuild(child, entries)) for key, child in content)
         if more:
-            torch_internals.set_module_versions(rebuilt, more)
+            set_module_versions(rebuilt, more)
         return rebuilt
     value = entries.get(content)
     if kind in ("array", "scalar") and isinstance(value, torch.Tensor):
@@ -179,7 +180,7 @@ def _kind_of(value: Any) -> str:
         return "value"
     if type(value) in (torch.Tensor, torch.nn.Parameter) and not buffers.obstacle(value):
         return "tensor"
-    if torch_internals.is_dtensor(value):
+    if is_dtensor(value):
         return "sharded"
     if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.char in "?bBhHiIlLefdFD":
         return "array" if isinstance(value, np.ndarray) else "scalar"

@@ -10,9 +10,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankwise import torch_internals
 from rankwise.checks.finite import plain_values
 from rankwise.collectives.structure import Field, Path
+from rankwise.torch_internals import instances_of
+from rankwise.torch_internals.state import storage_id, times_changed
 
 Changes = weakref.WeakKeyDictionary[Optimizer, int]
 """For each optimizer that has a state, a number that its steps change."""
@@ -78,7 +79,7 @@ def held_by(owner: object) -> Iterator[tuple[Path, Any]]:
 def address_of(tensor: torch.Tensor) -> int:
     """Where this rank's values begin, or what stands for that if its shard is empty. 0 if they cannot be read."""
     values = plain_values(tensor)
-    return 0 if values is None else values.data_ptr() or torch_internals.storage_id(values)
+    return 0 if values is None else values.data_ptr() or storage_id(values)
 
 
 def moments_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -103,10 +104,8 @@ def _attributes(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _changes() -> Changes:
-    moments = ((each, moments_of(each)) for each in torch_internals.instances_of(Optimizer))
-    return weakref.WeakKeyDictionary(
-        (each, sum(map(torch_internals.times_changed, tensors))) for each, tensors in moments if tensors
-    )
+    moments = ((each, moments_of(each)) for each in instances_of(Optimizer))
+    return weakref.WeakKeyDictionary((each, sum(map(times_changed, tensors))) for each, tensors in moments if tensors)
 
 
 def _optimizer_left_out(held: Sequence[object], addresses: Collection[int], before: Changes) -> str | None:

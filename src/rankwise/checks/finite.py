@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch.nn import Module, Parameter
 
-from rankwise import torch_internals
 from rankwise.allowed import way_out
 from rankwise.checks.digests import can_compute_in, pieces
 from rankwise.collectives import accelerator, buffers, structure
@@ -21,6 +20,9 @@ from rankwise.comm.call import Call
 from rankwise.errors import NonFiniteError
 from rankwise.messages import name_ranks, rank_table
 from rankwise.stacks import call_site
+from rankwise.torch_internals import instances_of
+from rankwise.torch_internals.models import is_dtensor
+from rankwise.torch_internals.state import largest_magnitudes
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -62,7 +64,7 @@ def non_finite(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
         else:
             by_device.setdefault(tensor.device, []).extend((index, extreme) for extreme in _extremes(tensor))
     for (device, _), indices in alike.items():
-        largest = torch_internals.largest_magnitudes([tensors[index].detach() for index in indices])
+        largest = largest_magnitudes([tensors[index].detach() for index in indices])
         by_device.setdefault(device, []).extend(zip(indices, largest, strict=True))
     found: dict[int, str] = {}
     for extremes in filter(None, by_device.values()):
@@ -86,7 +88,7 @@ def non_finite(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The numbers that this rank holds of any kind of tensor, as a plain one. None if it holds none."""
-    if torch_internals.is_dtensor(tensor):
+    if is_dtensor(tensor):
         return stored_values(tensor.detach().to_local())  # type: ignore[attr-defined]
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
         return None
@@ -195,7 +197,7 @@ def divergence_error(call: str, findings: Sequence[str | None]) -> NonFiniteErro
 
 def plain_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """`stored_values`, for checks that nobody has asked for. None for a freed tensor, or a library's own kind."""
-    local = tensor.detach().to_local() if torch_internals.is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    local = tensor.detach().to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
     values = stored_values(local) if type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else None
     return None if values is None or (values.numel() and not values.untyped_storage().nbytes()) else values
 
@@ -229,7 +231,7 @@ def _spoilers_of(weight: torch.Tensor) -> tuple[str, ...]:
 
 def _parameters_by_address() -> dict[int, tuple[str, ...]]:
     """A state dict does not say which of its tensors are parameters, but it shares their memory."""
-    pairs = ((plain_values(each), each) for each in torch_internals.instances_of(Parameter))
+    pairs = ((plain_values(each), each) for each in instances_of(Parameter))
     return {values.data_ptr(): _spoilers_of(each) for values, each in pairs if values is not None}
 
 

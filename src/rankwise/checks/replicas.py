@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise import torch_internals
 from rankwise.allowed import way_out
 from rankwise.checks import same
 from rankwise.checks.digests import checksum, checksums
@@ -24,6 +23,8 @@ from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
 from rankwise.comm.headers import DisagreementError, short_hash
 from rankwise.errors import MismatchError
+from rankwise.torch_internals.groups import all_groups
+from rankwise.torch_internals.models import fsdp_shards, ignored_by_ddp, is_compiled, is_dtensor, is_fsdp
 from rankwise.wrappers import group_of, unwrap
 
 Holders = str | None
@@ -204,7 +205,7 @@ def _blocks_of(key: ModelKey, model: Module) -> Blocks:
     walk, seen = _Walk(model), set()
     for name, parameter, holders in walk.parameters(model, "", walk.outermost):
         tensor = parameter
-        if torch_internals.is_dtensor(parameter):
+        if is_dtensor(parameter):
             holders, tensor = walk.holders_of(parameter), parameter.detach().to_local()
         has_values = not torch.nn.parameter.is_lazy(tensor) and not buffers.obstacle(tensor)
         if holders is not None and has_values and id(parameter) not in seen:
@@ -224,10 +225,10 @@ class _Context(NamedTuple):
 class _Walk:
     def __init__(self, model: Module) -> None:
         self._wrappers = {id(wrapper.module): wrapper for wrapper in _wrappers}
-        self._shards = torch_internals.fsdp_shards(model)
+        self._shards = fsdp_shards(model)
         self._holders: dict[Any, Holders] = {}
         # The ranks outside a mesh may be other stages of a pipeline.
-        meshes = (each.device_mesh for each in model.parameters() if torch_internals.is_dtensor(each))  # type: ignore[attr-defined]
+        meshes = (each.device_mesh for each in model.parameters() if is_dtensor(each))  # type: ignore[attr-defined]
         mesh = next(meshes, None)
         self.outermost = _Context(_EVERY_RANK if mesh is None else name_holders(mesh.mesh.flatten().tolist()))
 
@@ -237,7 +238,7 @@ class _Walk:
             is_own = id(parameter) in context.ignored or getattr(parameter, "tensor_model_parallel", False)  # Megatron
             shard = self._shards.get((id(module), name), parameter)
             yield prefix + name, shard, None if is_own else context.holders
-        is_wrapper = isinstance(module, DistributedDataParallel) or torch_internals.is_compiled(module)
+        is_wrapper = isinstance(module, DistributedDataParallel) or is_compiled(module)
         for name, child in module.named_children():
             yield from self.parameters(child, prefix if is_wrapper else f"{prefix}{name}.", context)
 
@@ -252,12 +253,12 @@ class _Walk:
         return self._holders[key]
 
     def _inside(self, module: Module, context: _Context) -> _Context:
-        if torch_internals.is_fsdp(module):  # What it has not made a DTensor, it ignores, or has flattened.
+        if is_fsdp(module):  # What it has not made a DTensor, it ignores, or has flattened.
             return _Context(None)
         wrapper = module if isinstance(module, DistributedDataParallel) else self._wrappers.get(id(module))
-        ignored = context.ignored | {id(each) for each in torch_internals.ignored_by_ddp(wrapper or module).values()}
+        ignored = context.ignored | {id(each) for each in ignored_by_ddp(wrapper or module).values()}
         if wrapper is None:
             return context._replace(ignored=ignored)
-        if wrapper.process_group not in torch_internals.all_groups():  # It has been destroyed.
+        if wrapper.process_group not in all_groups():  # It has been destroyed.
             return _Context(None)
         return _Context(name_holders(dist.get_process_group_ranks(wrapper.process_group)), ignored)

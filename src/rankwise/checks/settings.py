@@ -14,10 +14,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rankwise import torch_internals
 from rankwise.checks.complete import held_by
 from rankwise.collectives.structure import name_path
 from rankwise.messages import table
+from rankwise.torch_internals.state import scheduled_rates
 
 Record = dict[str, dict[str, Any]]
 """For each parameter group and scheduler, by its name in messages: its settings, as plain data."""
@@ -81,7 +81,7 @@ def apply(edits: list[Edit], states: Sequence[Mapping[str, Any]]) -> None:
             values["base_lrs"] = [group.get("initial_lr", group["lr"]) for group in groups]
         if any(each.owner is scheduler and each.key in _LENGTHS and scheduler.last_epoch >= each.old for each in edits):
             # The rate has reached the end of the old schedule, and would stay there.
-            for group, rate in zip(groups, torch_internals.scheduled_rates(scheduler) or (), strict=False):
+            for group, rate in zip(groups, scheduled_rates(scheduler) or (), strict=False):
                 group["lr"] = group["lr"] * 0 + rate  # A tensor stays one.
         values["_last_lr"] = [copy.copy(group["lr"]) for group in groups]
 

@@ -10,7 +10,6 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from rankwise import torch_internals
 from rankwise.collectives.buffers import as_bytes, dense, own_device
 from rankwise.collectives.groups import Group, communicator_for, run
 from rankwise.comm import headers
@@ -19,6 +18,13 @@ from rankwise.comm.communicator import Communicator
 from rankwise.comm.headers import DisagreementError
 from rankwise.messages import summarize
 from rankwise.timeouts import within
+from rankwise.torch_internals.groups import (
+    all_gather_single,
+    backend_for,
+    nccl_backends,
+    nccl_error,
+    reduce_scatter_single,
+)
 
 Value = TypeVar("Value")
 
@@ -29,7 +35,7 @@ _LARGEST_PACKED = 256 << 10
 
 def travels_as(call: Call, kind: str) -> str:
     """The kind of device on which a tensor of this kind travels."""
-    if kind in ("cpu", "numpy") or call.size == 1 or torch_internals.backend_for(call.group, kind) != "gloo":
+    if kind in ("cpu", "numpy") or call.size == 1 or backend_for(call.group, kind) != "gloo":
         return kind
     return "cpu"
 
@@ -101,7 +107,7 @@ def combine(
 
 def finish_queued_work(seconds: float) -> str | None:
     """After a failure, a collective may never end. Returns why the device is not idle."""
-    if torch_internals.nccl_backends():
+    if nccl_backends():
         stream = torch.cuda.current_stream(own_device("cuda"))  # Another may hold an `irecv` that is sent to later.
         try:
             within(seconds, stream.synchronize)
@@ -112,7 +118,7 @@ def finish_queued_work(seconds: float) -> str | None:
 
 def aborted_work() -> str | None:
     """An aborted collective leaves garbage, which later kernels go on with. Ask once the device has finished."""
-    error = torch_internals.nccl_error()
+    error = nccl_error()
     return error and f"nccl has aborted a collective ({error}), so the values on the GPU may be garbage"
 
 
@@ -126,11 +132,11 @@ def gather(call: Call, output: torch.Tensor, own: torch.Tensor | None, rows: Seq
         parts[call.rank].copy_(mine)
         spread(call, [[part] for part in parts])
     elif len(set(sizes)) == 1:
-        torch_internals.all_gather_single(whole, mine, call.group)
+        all_gather_single(whole, mine, call.group)
     else:
         padded, slots = whole.new_empty(max(sizes)), whole.new_empty(len(sizes), max(sizes))
         padded[: len(mine)].copy_(mine)
-        torch_internals.all_gather_single(slots.view(-1), padded, call.group)
+        all_gather_single(slots.view(-1), padded, call.group)
         torch.cat([slot[:size] for slot, size in zip(slots, sizes, strict=True)], out=whole)
 
 
@@ -198,11 +204,11 @@ def reduce(call: Call, flat: torch.Tensor, op: str, shares: Sequence[int] | None
 def _reduce_scatter(call: Call, values: torch.Tensor, sizes: list[int]) -> None:
     parts, most = values.split(sizes), max(sizes)
     if min(sizes) == most:
-        torch_internals.reduce_scatter_single(parts[call.rank], values, call.group)
+        reduce_scatter_single(parts[call.rank], values, call.group)
         return
     zeros, total = values.new_zeros(most), values.new_empty(most)
     padded = torch.cat([piece for part in parts for piece in (part, zeros[len(part) :])])
-    torch_internals.reduce_scatter_single(total, padded, call.group)
+    reduce_scatter_single(total, padded, call.group)
     parts[call.rank].copy_(total[: sizes[call.rank]])
 
 

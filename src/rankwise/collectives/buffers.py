@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from rankwise import torch_internals
+from rankwise.torch_internals.models import is_dtensor
 from rankwise.world import joined_world
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -42,19 +42,19 @@ def obstacle(tensor: torch.Tensor) -> str | None:
         return "on the meta device, and has no values. Load or initialise it first"
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         return None
-    if torch_internals.is_dtensor(tensor):
+    if is_dtensor(tensor):
         return "a DTensor. Call .full_tensor() for the whole, or .to_local() for this rank's part"
     return f"a {type(tensor).__name__}. Pass a plain tensor"
 
 
 def or_as_object(tensor: torch.Tensor) -> str:
     """To follow an obstacle. A DTensor belongs to its own rank's mesh."""
-    return "" if torch_internals.is_dtensor(tensor) else ", or use all_gather_object"
+    return "" if is_dtensor(tensor) else ", or use all_gather_object"
 
 
 def is_only_a_part(value: Any) -> bool:
     """Whether it is a DTensor of which this rank has a part or a summand, which is all that `.item()` would read."""
-    if not torch_internals.is_dtensor(value):
+    if not is_dtensor(value):
         return False
     return any(not each.is_replicate() and value.device_mesh.size(dim) > 1 for dim, each in enumerate(value.placements))
 

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, ParamSpec, TypeAlias, TypeVar, Union
 import torch
 import torch.distributed as dist
 
-from rankwise import runtime, torch_internals, world
+from rankwise import runtime, world
 from rankwise.collectives import splits
 from rankwise.comm.call import ON_PURPOSE, USUAL, Call, Wait
 from rankwise.comm.communicator import Communicator
 from rankwise.errors import RankwiseError
 from rankwise.rendezvous.roll_call import read_nodes
+from rankwise.torch_internals.groups import splits_new_groups
+from rankwise.torch_internals.models import compiler_is_loaded
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -90,7 +92,7 @@ def node_group() -> dist.ProcessGroup:
     if current.node_group is None:
         timeout = timedelta(seconds=current.communicators.timeout)
         nodes, default = [*map(sorted, read_nodes(current.meeting.store))], runtime.default_group()
-        if default and torch_internals.splits_new_groups(default):  # Then one split for all, and not one for each node.
+        if default and splits_new_groups(default):  # Then one split for all, and not one for each node.
             current.node_group = dist.split_group(split_ranks=nodes, timeout=timeout)
         else:
             current.node_group, _ = dist.new_subgroups_by_enumeration(nodes, timeout=timeout)
@@ -106,7 +108,7 @@ def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         nonlocal disabled
         if disabled is None:
-            if not torch_internals.compiler_is_loaded():
+            if not compiler_is_loaded():
                 return function(*args, **kwargs)
             disabled = torch.compiler.disable(function)
         return disabled(*args, **kwargs)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
-from rankwise import torch_internals
 from rankwise.activity import Activity, name_group
 from rankwise.comm import algorithms, transport
 from rankwise.comm.call import Call
@@ -20,6 +19,15 @@ from rankwise.comm.peers import LostPeerError, Peers
 from rankwise.comm.transport import Backend, Transport
 from rankwise.comm.watchdog import Watchdog
 from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline, in_background
+from rankwise.torch_internals.connections import HAS_HASH_STORE, break_gloo
+from rankwise.torch_internals.groups import (
+    backends_of,
+    chosen_timeout,
+    keep_forever,
+    nccl_counter,
+    never_destroy,
+    store_of,
+)
 
 SECONDS_TO_CONNECT = 60.0
 
@@ -56,7 +64,7 @@ class Communicators:
 
         With two ranks, no group lacks the one that holds the store.
         """
-        if call.size > 2 and torch_internals.HAS_HASH_STORE:
+        if call.size > 2 and HAS_HASH_STORE:
             self._directory = transport.exchange_addresses(
                 lambda own: call.agree(detail=own).details, call.rank, call.size, lazy=True
             )
@@ -69,7 +77,7 @@ class Communicators:
         with self._lock:
             if group not in self._by_group:
                 communicator = self._for_group(group, "")
-                communicator.count_nccl_calls = torch_internals.nccl_counter(group)
+                communicator.count_nccl_calls = nccl_counter(group)
                 self._by_group[group] = communicator
             return self._by_group[group]
 
@@ -99,16 +107,16 @@ class Communicators:
         """
         with self._lock:
             self._has_forked = True
-            torch_internals.keep_forever(self._directory)
+            keep_forever(self._directory)
             separate = [each for by_purpose in self._separate.values() for each in by_purpose.values()]
             for each in filter(None, [self.job, *self._by_group.values(), *separate]):
                 if each.transport and transport.is_lazy(each.peers.size):
-                    torch_internals.keep_forever(each.transport.backend)
+                    keep_forever(each.transport.backend)
 
     def leave_to_parent(self) -> None:
         """In a forked child."""
         if dist.is_available():
-            torch_internals.never_destroy((self, [*self._by_group.values(), *self._separate.values()]))
+            never_destroy((self, [*self._by_group.values(), *self._separate.values()]))
 
     def _end_meetings(self) -> None:
         """Of first calls that were given up. A thread that wakes inside torch while Python exits aborts the process."""
@@ -116,7 +124,7 @@ class Communicators:
         self._closed = threading.Event()
         for peers, ended in self._meetings.copy().items():
             if (peer := peers.waiting_for) is not None:
-                in_background(functools.partial(torch_internals.break_gloo, peers.backend, [peers.addresses[peer]]))
+                in_background(functools.partial(break_gloo, peers.backend, [peers.addresses[peer]]))
                 ended.wait(1)
 
     def _meet_over_directory(self, peers: Peers) -> Transport:
@@ -141,15 +149,9 @@ class Communicators:
         if self._directory:
             return functools.partial(self._meet_over_directory, _peers_on(self._directory, rank, members, tag))
         is_partial = size < dist.get_world_size()
-        if (
-            is_partial
-            and torch_internals.HAS_HASH_STORE
-            and (backend := torch_internals.backends_of(group).get("gloo"))
-        ):
+        if is_partial and HAS_HASH_STORE and (backend := backends_of(group).get("gloo")):
             return functools.partial(_connect_over, _peers_on(backend, rank, range(size), tag))
-        return functools.partial(
-            _connect_through_store, torch_internals.store_of(group), name, rank, size, self._closed
-        )
+        return functools.partial(_connect_through_store, store_of(group), name, rank, size, self._closed)
 
     def _add(
         self,
@@ -165,7 +167,7 @@ class Communicators:
 
 
 def _chosen_timeout(group: dist.ProcessGroup | None) -> float | None:
-    return None if group is None else torch_internals.chosen_timeout(group)
+    return None if group is None else chosen_timeout(group)
 
 
 def _peers_on(backend: Backend, rank: int, addresses: Sequence[int], tag: int) -> Peers:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.messages import summarize
 from rankwise.timeouts import in_background, within
+from rankwise.torch_internals.connections import GLOO_CONNECTS_LAZILY, break_gloo, gloo_address_key, prepare_gloo
 
 AllGather = Callable[[bytes], Sequence[bytes]]
 """From this rank's bytes to every rank's."""
@@ -45,12 +45,12 @@ class Transport(NamedTuple):
 
     def close(self, peers: Iterable[int] | None = None) -> bool:
         """Make whoever waits here, or for this rank, raise. It takes an open connection, to one of `peers` if given."""
-        return torch_internals.break_gloo(self.backend, self.connected if peers is None else peers)
+        return break_gloo(self.backend, self.connected if peers is None else peers)
 
 
 def is_lazy(size: int) -> bool:
     """Whether a transport for this many ranks connects on demand."""
-    return torch_internals.GLOO_CONNECTS_LAZILY and size > _MOST_CONNECTED_EAGERLY
+    return GLOO_CONNECTS_LAZILY and size > _MOST_CONNECTED_EAGERLY
 
 
 def steps(size: int) -> list[tuple[int, int]]:
@@ -64,7 +64,7 @@ def connect_through_store(store: dist.Store, rank: int, size: int, patience: flo
 
     def connect() -> Transport:
         _let_new_threads_yield()
-        make = torch_internals.prepare_gloo(store, rank, size, lazy=is_lazy(size))
+        make = prepare_gloo(store, rank, size, lazy=is_lazy(size))
         return _greet_neighbours(make(), rank, size)
 
     try:
@@ -86,9 +86,9 @@ def connect_without_store(all_gather: AllGather, rank: int, size: int) -> Transp
 def exchange_addresses(all_gather: AllGather, rank: int, size: int, *, lazy: bool) -> Backend:
     """A backend that finds every rank's address in this process's own memory."""
     addresses = dist.HashStore()
-    keys = [torch_internals.gloo_address_key(peer) for peer in range(size)]
+    keys = [gloo_address_key(peer) for peer in range(size)]
     try:
-        making = in_background(torch_internals.prepare_gloo(addresses, rank, size, lazy=lazy))
+        making = in_background(prepare_gloo(addresses, rank, size, lazy=lazy))
         for key, address in zip(keys, all_gather(addresses.get(keys[rank])), strict=True):
             addresses.set(key, address)  # type: ignore[arg-type]
         backend: Backend = making.result()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from rankwise import torch_internals
+from rankwise.torch_internals.state import module_versions, set_module_versions
 
 # The model is loaded as a child of this name, which stands for the prefix in what torch reports.
 _SLOT = "<model>"
@@ -27,10 +27,10 @@ def load_state_dict(
         ignore_missing: Substrings, as in "a|b". Missing keys that contain one are printed on a line of their own.
     """
     entries = OrderedDict(_in_slot(state_dict, prefix))
-    saved = torch_internals.module_versions(state_dict)
+    saved = module_versions(state_dict)
     versions = {f"{name}." if name else "": value for name, value in saved.items()}
     in_slot = {name[:-1]: value for name, value in _in_slot(versions, prefix).items()}
-    torch_internals.set_module_versions(entries, in_slot)
+    set_module_versions(entries, in_slot)
 
     # torch judges the shapes, since a module's hooks may adapt them. It raises only once all else is loaded.
     holder = nn.ModuleDict({_SLOT: model})

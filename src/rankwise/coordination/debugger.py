@@ -15,12 +15,13 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-from rankwise import runtime, torch_internals, world
+from rankwise import runtime, world
 from rankwise.collectives.groups import run
 from rankwise.comm.call import Call, Wait
 from rankwise.errors import PeerError
 from rankwise.log import notify
 from rankwise.timeouts import FOREVER, ServiceThread
+from rankwise.torch_internals.groups import all_groups, backends_of, sequence_number
 
 _NAME = "breakpoint"
 _SECONDS_FOR_A_STEP = 10.0  # One that takes longer may wait for the others in a call that is not counted.
@@ -114,10 +115,10 @@ def _sruns_pipe() -> str:
 
 
 def _count_calls() -> int:
-    groups = torch_internals.all_groups() if runtime.default_group() else []
-    backends = (backend for group in groups for backend in torch_internals.backends_of(group).values())
+    groups = all_groups() if runtime.default_group() else []
+    backends = (backend for group in groups for backend in backends_of(group).values())
     ours = sum(runtime.current().activity.started.copy().values())
-    return ours + sum(torch_internals.sequence_number(backend) or 0 for backend in backends)
+    return ours + sum(sequence_number(backend) or 0 for backend in backends)
 
 
 class _Commands:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
-from rankwise import runtime, torch_internals, world
+from rankwise import runtime, world
 from rankwise.collectives.groups import run
 from rankwise.collectives.objects import from_main
 from rankwise.comm.call import ON_PURPOSE, Call, greatest
@@ -19,6 +19,7 @@ from rankwise.coordination import slurm_job, workers
 from rankwise.coordination.held_signal import HeldSignal
 from rankwise.errors import RankwiseError
 from rankwise.log import notify
+from rankwise.torch_internals.loaders import when_loader_worker_starts
 
 _USUAL = ("SIGTERM", "SIGUSR1")  # Windows lacks the second.
 
@@ -145,7 +146,7 @@ class StopSignal:
 
     def _in_forked_child(self) -> None:
         if self._earlier:
-            torch_internals.when_loader_worker_starts(functools.partial(workers.shield, self._signals))
+            when_loader_worker_starts(functools.partial(workers.shield, self._signals))
 
     def _see(self) -> None:
         if self._saves_when_seen is None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import psutil
 
-from rankwise import torch_internals
+from rankwise.torch_internals.loaders import LOADER_WORKER_NAME, loader_workers
 
 _CAN_BLOCK = hasattr(signal, "pthread_sigmask")
 
@@ -69,7 +69,7 @@ def _end_daemons() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for child in daemons:
         child.terminate()
-    known = torch_internals.loader_workers() if daemons else []  # A worker may have changed its name.
+    known = loader_workers() if daemons else []  # A worker may have changed its name.
     while daemons := [child for child in daemons if child.is_alive()]:  # The user's own take the time that they need.
         time.sleep(0.02)
         for child in daemons:
@@ -79,5 +79,5 @@ def _end_daemons() -> None:
 
 def _may_be_a_worker(pid: int | None) -> bool:
     with contextlib.suppress(psutil.Error):
-        return sys.platform != "linux" or psutil.Process(pid).name() == torch_internals.LOADER_WORKER_NAME
+        return sys.platform != "linux" or psutil.Process(pid).name() == LOADER_WORKER_NAME
     return False

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from rankwise import torch_internals
+from rankwise.torch_internals.loaders import hiding_loader_worker, init_function_of_worker, is_worker_loop
 
 
 class StreamShard(IterableDataset[Any]):
@@ -85,10 +85,10 @@ def worker_to_divide_for() -> Any:
     if worker is None or worker.num_workers == 1 or not isinstance(worker.dataset, IterableDataset):
         return None
     frames = [frame for frame, _ in traceback.walk_stack(None)]
-    inside = itertools.takewhile(lambda frame: not torch_internals.is_worker_loop(frame), frames)
+    inside = itertools.takewhile(lambda frame: not is_worker_loop(frame), frames)
     users = [frame for frame in inside if _is_users(frame.f_globals)]
     names = {name for frame in users for name in frame.f_code.co_names}
-    near = [worker.dataset, *vars(worker.dataset).values(), torch_internals.init_function_of_worker(frames)]
+    near = [worker.dataset, *vars(worker.dataset).values(), init_function_of_worker(frames)]
     near += [frame.f_globals.get(name) for frame in users for name in frame.f_code.co_names]
     near += [vars(each).get(name) for each in near if isinstance(each, types.ModuleType) for name in names]
     kinds = {kind for each in near for kind in (each if isinstance(each, type) else type(each)).__mro__}
@@ -113,7 +113,7 @@ def _outside_a_worker(stream: Iterable[Any], first: int, step: int) -> Iterator[
     """Many streams divide themselves among the workers if they see any. Divided twice, they would lose most items."""
     end, items = object(), None
     while True:
-        with torch_internals.hiding_loader_worker():
+        with hiding_loader_worker():
             items = items or itertools.islice(stream, first, None, step)
             item = next(items, end)
         if item is end:

@@ -9,7 +9,7 @@ from rankwise.errors import LaunchError
 from rankwise.lifecycle.options import Options
 from rankwise.rendezvous.devices import UNNUMBERED, choose_kind, survey
 from rankwise.rendezvous.store import StoreConnection
-from rankwise.torch_internals import backend_for, store_of
+from rankwise.torch_internals.groups import backend_for, store_of
 
 
 def connection_of(group: dist.ProcessGroup) -> StoreConnection:

@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Callable
 from types import TracebackType
 
-from rankwise import runtime, torch_internals
+from rankwise import runtime
 from rankwise.errors import Cause, PeerError
 from rankwise.monitor.service import Monitor
 from rankwise.runtime import Runtime
 from rankwise.stacks import uncaught_exception
+from rankwise.torch_internals.connections import is_bare_connection_error
 
 ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
@@ -108,7 +109,7 @@ def with_its_cause(error: BaseException) -> BaseException:
 
 def _cause_of(error: BaseException) -> Cause | None:
     monitor = runtime.current().activity.monitor
-    return monitor.explain_torch_error(error) if monitor and torch_internals.is_bare_connection_error(error) else None
+    return monitor.explain_torch_error(error) if monitor and is_bare_connection_error(error) else None
 
 
 def let_culprit_exit_first() -> None:

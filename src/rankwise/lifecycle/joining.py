@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rankwise import runtime, stacks, torch_internals
+from rankwise import runtime, stacks
 from rankwise.collectives.groups import run
 from rankwise.comm.call import Call
 from rankwise.comm.pool import SECONDS_TO_CONNECT
@@ -30,6 +30,7 @@ from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.meeting import Meeting, meet
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.runtime import Runtime, World
+from rankwise.torch_internals.groups import mute_advice_to_bind, nccl_counter, should_bind_nccl
 
 _SECONDS_TO_OBJECT = 30.0
 
@@ -96,7 +97,7 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
         make_group()
     assert dist.group.WORLD is not None
     assert communicators.job is not None
-    communicators.job.count_nccl_calls = torch_internals.nccl_counter(dist.group.WORLD)
+    communicators.job.count_nccl_calls = nccl_counter(dist.group.WORLD)
     new.joined_group = weakref.ref(dist.group.WORLD)
     if world.size == 1:
         sys.excepthook = users_hook  # torch's would put "[rank0]:" before every line.
@@ -109,9 +110,9 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
 
 def _make_default_group(world: World, store: dist.Store, timeout: float) -> None:
     store.set_timeout(timedelta(seconds=timeout))  # nccl waits in it for a group's first rank, as does gloo.
-    binds = "nccl" in world.backend and torch_internals.should_bind_nccl()
+    binds = "nccl" in world.backend and should_bind_nccl()
     if world.device.index is not None and not binds:
-        torch_internals.mute_advice_to_bind()
+        mute_advice_to_bind()
     dist.init_process_group(
         world.backend,
         store=dist.PrefixStore("default", store),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from rankwise import runtime, stacks, torch_internals
+from rankwise import runtime, stacks
 from rankwise.errors import Cause, PeerError, RankwiseError
 from rankwise.lifecycle import accelerators, exits
 from rankwise.log import notify
@@ -20,6 +20,8 @@ from rankwise.monitor.protocol import Ending, HasLeft
 from rankwise.monitor.service import Monitor
 from rankwise.runtime import Runtime, World
 from rankwise.timeouts import wait_for_abandoned_calls, within
+from rankwise.torch_internals.connections import is_connection_error
+from rankwise.torch_internals.groups import abort_groups, cuda_graphs
 
 _SECONDS_TO_TEAR_DOWN = 10.0
 _SECONDS_FOR_LAST_SENDS = 60.0
@@ -101,7 +103,7 @@ def leave(member: Member, kind: object, raised: BaseException | None, trace: Tra
         _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
         dist.destroy_process_group()
-    if in_trouble and (cause or (error and torch_internals.is_connection_error(error))):
+    if in_trouble and (cause or (error and is_connection_error(error))):
         exits.let_culprit_exit_first()
     if stuck and error is None:
         _tell_of_aborted_work(stuck, can_raise=not exits.is_exiting and not has_error_code)
@@ -127,7 +129,7 @@ def _cause_elsewhere(member: Member, error: BaseException | None) -> Cause | Non
         return member.runtime.activity.fresh_failure
     if isinstance(error, PeerError):
         return error.cause
-    if member.monitor and torch_internals.is_connection_error(error):
+    if member.monitor and is_connection_error(error):
         cause = member.monitor.explain_torch_error(error)
         if cause and member.monitor.is_news(cause):
             notify(str(cause), cause.ranks)  # torch's own error, which names nobody, is the one that goes on.
@@ -157,7 +159,7 @@ def _ending(member: Member, raised: BaseException | None, cause: Cause | None) -
 
 def _end_device_groups(member: Member, plan: Teardown) -> None:
     """Unlike aborting, destroying waits for the host's other ranks. Both wait until CUDA graphs are freed."""
-    graphs = torch_internals.cuda_graphs()
+    graphs = cuda_graphs()
 
     def end(end_groups: Callable[[], None], limit: float, *, is_quiet: bool) -> None:
         def free_graphs_and_end() -> None:
@@ -173,7 +175,7 @@ def _end_device_groups(member: Member, plan: Teardown) -> None:
         limit = member.runtime.communicators.timeout if plan.waits_for_others and not graphs else _SECONDS_TO_TEAR_DOWN
         end(dist.destroy_process_group, limit, is_quiet=exits.is_exiting)
     elif runtime.default_group() is not None:
-        end(torch_internals.abort_groups, _SECONDS_TO_TEAR_DOWN, is_quiet=False)
+        end(abort_groups, _SECONDS_TO_TEAR_DOWN, is_quiet=False)
         wait_for_abandoned_calls(_SECONDS_FOR_ABORTED_WORK)
 
 

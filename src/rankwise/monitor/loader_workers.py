@@ -12,11 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rankwise import stacks, torch_internals
+from rankwise import stacks
 from rankwise.monitor import threads, times
 from rankwise.monitor.connections import NO_SIGPIPE
 from rankwise.monitor.protocol import LoaderWorker
 from rankwise.timeouts import ServiceThread
+from rankwise.torch_internals.loaders import frames_of_loading, when_loader_worker_starts
 
 _MOST_WORKERS = 4
 
@@ -55,7 +56,7 @@ class WorkerStacks:
     def leave_to_parent(self) -> None:
         """In a forked child, which may become a worker."""
         self._receiver.close()
-        torch_internals.when_loader_worker_starts(lambda: send_stacks(self.sender))
+        when_loader_worker_starts(lambda: send_stacks(self.sender))
 
 
 def send_stacks(sender: socket.socket) -> None:
@@ -64,7 +65,7 @@ def send_stacks(sender: socket.socket) -> None:
     def run() -> None:
         while True:
             time.sleep(times.WORKER_STACK)
-            if frames := torch_internals.frames_of_loading(threads.frames_of_main_thread()):
+            if frames := frames_of_loading(threads.frames_of_main_thread()):
                 with contextlib.suppress(OSError):  # The rank may have left the job.
                     message = json.dumps([os.getpid(), stacks.condense(frames)]).encode()
                     sender.send(message, socket.MSG_DONTWAIT | NO_SIGPIPE)

@@ -6,10 +6,12 @@ from collections.abc import Container, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from rankwise import stacks, torch_internals
+from rankwise import stacks
 from rankwise.messages import summarize
 from rankwise.monitor.protocol import Thread
 from rankwise.timeouts import ServiceThread
+from rankwise.torch_internals.frames import CallArguments, call_arguments, waiting_call
+from rankwise.torch_internals.loaders import awaited_workers
 
 _IDLE_IN = tuple(os.sep + name for name in ("threading.py", "selectors.py", os.path.join("futures", "thread.py")))
 _JOINS = {"threading.py": ("join", "_shutdown"), "_base.py": ("result", "exception", "wait", "as_completed")}
@@ -18,7 +20,7 @@ _JOINS = {"threading.py": ("join", "_shutdown"), "_base.py": ("result", "excepti
 class ThreadSample(NamedTuple):
     frames: list[stacks.Frame]
     instruction: int
-    arguments: torch_internals.CallArguments | None
+    arguments: CallArguments | None
     workers: Sequence[tuple[int, int]]
     """The ids and pids of a DataLoader's workers, if it waits for one."""
 
@@ -69,7 +71,7 @@ def frames_of_main_thread() -> list[stacks.Frame]:
 
 def _sample(top: FrameType) -> ThreadSample:
     chain = stacks.chain_of_other(top)
-    arguments, workers = torch_internals.call_arguments(chain), torch_internals.awaited_workers(chain)
+    arguments, workers = call_arguments(chain), awaited_workers(chain)
     return ThreadSample(stacks.frames_in(chain), top.f_lasti, arguments, workers)
 
 
@@ -81,7 +83,7 @@ def _inside(sample: ThreadSample) -> str:
         return "checkpoint"
     if "joining or leaving" in work:
         return "rankwise"
-    return "DataLoader" if sample.workers else torch_internals.waiting_call(frames) or ""
+    return "DataLoader" if sample.workers else waiting_call(frames) or ""
 
 
 def _is_joining(frames: Sequence[stacks.Frame]) -> bool:

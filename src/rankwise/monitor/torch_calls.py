@@ -8,13 +8,16 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rankwise import stacks, torch_internals
+from rankwise import stacks
 from rankwise.activity import Operation
 from rankwise.monitor import threads
 from rankwise.monitor.stopwatch import Stopwatch
 from rankwise.monitor.threads import ThreadSample
 from rankwise.monitor.torch_groups import GroupFacts, Recorder, TorchGroups
-from rankwise.torch_internals import CallArguments, RecordedCall
+from rankwise.torch_internals.connections import is_from_gloo, seconds_waited, torchs_gloo_is_lazy
+from rankwise.torch_internals.frames import CallArguments, call_arguments, waiting_call
+from rankwise.torch_internals.groups import is_nccl
+from rankwise.torch_internals.recorder import RecordedCall
 
 _SOME_CALL = "a torch.distributed call"
 
@@ -82,7 +85,7 @@ class TorchCalls:
             # The thread that started it may have ended, or may be autograd's, which shows no Python.
             thread = call.thread if call.thread in moment.samples else threading.main_thread().ident or 0
             if call.group_name in by_name and thread in moment.samples:
-                name = torch_internals.waiting_call(moment.samples[thread].frames)
+                name = waiting_call(moment.samples[thread].frames)
                 operation = self._operation(name or f"an asynchronous {call.name}", by_name[call.group_name])
                 operation = replace(_numbered(operation, call), certainty="waits" if name else "is unfinished")
                 since = max(self._unchanged_since[call.backend_id], moment.still_since[thread])
@@ -94,7 +97,7 @@ class TorchCalls:
         `is_working` says that this is the thread that runs the program.
         """
         sample = moment.samples[thread]
-        name, arguments = torch_internals.waiting_call(sample.frames), sample.arguments
+        name, arguments = waiting_call(sample.frames), sample.arguments
         candidates = [group for group in moment.groups if not (group.is_gloo and self._recorder.progress)]
 
         def since(group: GroupFacts | None) -> float:
@@ -128,9 +131,9 @@ class TorchCalls:
 
     def failed(self, error: BaseException) -> Operation:
         """The call in which torch has raised a connection error. After `work.wait()`, its group is not known."""
-        frames, seconds = stacks.frames_of_error(error), torch_internals.seconds_waited(error)
-        name = torch_internals.waiting_call(frames)
-        arguments = torch_internals.call_arguments(stacks.chain_of_error(error))
+        frames, seconds = stacks.frames_of_error(error), seconds_waited(error)
+        name = waiting_call(frames)
+        arguments = call_arguments(stacks.chain_of_error(error))
         self._recorder.read_progress()
         self._recorder.read_entries()
         recorded = self._recorder.last
@@ -143,8 +146,8 @@ class TorchCalls:
                 assert last is not None
                 return replace(last, site=stacks.site(frames), seconds=seconds, error="timeout")
 
-        is_from_gloo = torch_internals.is_from_gloo(error)
-        group = next((each for each in self._backends_of_call(name, arguments) if each.is_gloo == is_from_gloo), None)
+        was_on_gloo = is_from_gloo(error)
+        group = next((each for each in self._backends_of_call(name, arguments) if each.is_gloo == was_on_gloo), None)
         peers = arguments.peers if arguments else None
         operation = self._operation(name or _SOME_CALL, group, peers)
         if group and peers is None:
@@ -186,8 +189,8 @@ class TorchCalls:
             owner="torch",
             group=group.name if group else "",
             members=members if peers is None else sorted({self._rank, *peers}),
-            can_be_interrupted=bool(group and group.is_gloo and not torch_internals.torchs_gloo_is_lazy()),
-            is_nccl=bool(group and torch_internals.is_nccl(group.backend)),
+            can_be_interrupted=bool(group and group.is_gloo and not torchs_gloo_is_lazy()),
+            is_nccl=bool(group and is_nccl(group.backend)),
         )
 
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from rankwise import torch_internals
 from rankwise.activity import name_group
-from rankwise.torch_internals import RecordedCall
+from rankwise.torch_internals.connections import break_gloo
+from rankwise.torch_internals.groups import all_groups, backends_of, is_nccl, sequence_number
+from rankwise.torch_internals.recorder import RecordedCall, gloo_progress, nccl_is_in_a_collective, recorded_gloo_calls
 
 Progress = tuple[int, int]
 """Marks of the call that a backend has last started, and of the one that it has last finished."""
@@ -41,7 +42,7 @@ class TorchGroups:
         self._facts: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupFacts] = weakref.WeakKeyDictionary()
 
     def all(self) -> list[GroupFacts]:
-        return [facts for group in torch_internals.all_groups() for facts in self.facts_of(group)]
+        return [facts for group in all_groups() for facts in self.facts_of(group)]
 
     def facts_of(self, group: dist.ProcessGroup) -> list[GroupFacts]:
         """gloo's come first. Empty for a group of one, and for one that is half made, destroyed, or of another job."""
@@ -55,23 +56,19 @@ class TorchGroups:
                 return []
             some = None if len(members) == self._size else sorted(members)
             self._facts[group] = GroupFacts(name_group(group.group_name, members), group.group_name, some, "")
-        common, backends = self._facts[group], torch_internals.backends_of(group) or {"unknown": group}
+        common, backends = self._facts[group], backends_of(group) or {"unknown": group}
         facts = [
-            common._replace(
-                name=f"{common.name}/{name}", backend=name, started=torch_internals.sequence_number(backend)
-            )
+            common._replace(name=f"{common.name}/{name}", backend=name, started=sequence_number(backend))
             for name, backend in backends.items()
         ]
         return sorted(facts, key=lambda each: not each.is_gloo)
 
     def is_in_a_collective(self, facts: GroupFacts) -> bool | None:
         """Whether the GPU has yet to finish one. None if that cannot be told."""
-        group = self._find(facts.name) if torch_internals.is_nccl(facts.backend) else None
+        group = self._find(facts.name) if is_nccl(facts.backend) else None
         if group is None:
             return None
-        return torch_internals.nccl_is_in_a_collective(
-            torch_internals.backends_of(group)[facts.backend], facts.torch_name
-        )
+        return nccl_is_in_a_collective(backends_of(group)[facts.backend], facts.torch_name)
 
     def interrupt(self, name: str, peers: Collection[int] | None) -> bool:
         """Make the calls on one gloo group raise. With `peers`, only if a connection to one of them is still open."""
@@ -81,10 +78,10 @@ class TorchGroups:
         members = dist.get_process_group_ranks(group)
         others = [index for index, rank in enumerate(members) if rank != self._rank]
         chosen = [index for index in others if peers is None or members[index] in peers]
-        return torch_internals.break_gloo(torch_internals.backends_of(group)["gloo"], chosen)
+        return break_gloo(backends_of(group)["gloo"], chosen)
 
     def _find(self, name: str) -> dist.ProcessGroup | None:
-        known = ((group, self._facts.get(group)) for group in torch_internals.all_groups())
+        known = ((group, self._facts.get(group)) for group in all_groups())
         return next((group for group, facts in known if facts and facts.name == name.rpartition("/")[0]), None)
 
 
@@ -100,7 +97,7 @@ class Recorder:
         self._has_all_calls = False
 
     def read_progress(self) -> None:
-        self.progress = torch_internals.gloo_progress()
+        self.progress = gloo_progress()
 
     def is_current(self, backend_id: int) -> bool:
         return self.progress.get(backend_id) == self._progress_when_read.get(backend_id)
@@ -108,7 +105,7 @@ class Recorder:
     def read_entries(self) -> None:
         if self.progress and self.progress == self._progress_when_read:
             return
-        calls, self._has_all_calls = torch_internals.recorded_gloo_calls()
+        calls, self._has_all_calls = recorded_gloo_calls()
         self._progress_when_read, self.last = self.progress, {}
         for call in calls:
             self.last.pop(call.group_name, None)
@@ -117,11 +114,11 @@ class Recorder:
         current = (call for call in calls if call.backend_id == self.last[call.group_name].backend_id)
         self._unfinished = [call for call in current if not call.is_done]
 
-    def count(self, torch_name: str, sequence_number: int) -> int:
-        """How many collectives a group has started. Its sequence number also counts sends and receives."""
+    def count(self, torch_name: str, started: int) -> int:
+        """How many collectives a group has started. gloo's own count, `started`, includes sends and receives."""
         if last := self.last.get(torch_name):
-            return min(sequence_number, last.number)
-        return 0 if self._has_all_calls else sequence_number
+            return min(started, last.number)
+        return 0 if self._has_all_calls else started
 
     def unfinished(self) -> list[RecordedCall]:
         """Of each thread on each group, the first, which holds up the rest."""

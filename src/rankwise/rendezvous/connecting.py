@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, registry
 from rankwise.launchers.current import current_doubt
@@ -28,6 +27,7 @@ from rankwise.rendezvous.address import (
 )
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.timeouts import Deadline
+from rankwise.torch_internals.connections import HAS_HASH_STORE
 
 Hosts = Callable[[], list[str]]
 """The names by which the store's host may be reached, best first. More may turn up while a rank waits."""
@@ -40,7 +40,7 @@ def connect(placement: Placement, deadline: Deadline, cleanup: contextlib.ExitSt
             raise LaunchError(f"The folder of the store file {placement.store_file} does not exist. Create it first.")
         return StoreConnection(dist.FileStore(placement.store_file, -1), placement.host)
     if placement.world_size == 1:
-        return StoreConnection(dist.HashStore() if torch_internals.HAS_HASH_STORE else _private_file_store())
+        return StoreConnection(dist.HashStore() if HAS_HASH_STORE else _private_file_store())
     return _connect_over_tcp(placement, deadline, cleanup)
 
 

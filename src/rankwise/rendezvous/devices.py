@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.messages import name_ranks, summarize, table
+from rankwise.torch_internals.groups import accelerator_kind
 
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl", "mps": "gloo", "cpu": "gloo"}  # ROCm calls itself cuda.
 UNNUMBERED = ("cpu", "mps")
@@ -147,7 +147,7 @@ def _taken(requests: Mapping[int, DeviceRequest], indices: Mapping[int, int | No
 def survey(device: torch.device | None = None, backend: str | None = None) -> Hardware:
     """Count the devices, but only of the kind asked for: a CPU job must not start CUDA."""
     asked = None if device is None else device.type
-    known = [] if asked == "cpu" else [*filter(None, [torch_internals.accelerator_kind(), "cuda", "xpu", "mps"])]
+    known = [] if asked == "cpu" else [*filter(None, [accelerator_kind(), "cuda", "xpu", "mps"])]
     kinds = [kind for kind in known if kind == asked] if asked else [kind for kind in known if kind != "mps"]
     # torch lists some backends only once it has been asked for them.
     backends = dict.fromkeys(

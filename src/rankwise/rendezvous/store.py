@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from rankwise import torch_internals
 from rankwise.errors import LaunchError
 from rankwise.rendezvous.address import endpoint, is_loopback
 from rankwise.rendezvous.network import listen
 from rankwise.timeouts import NOTICE_AFTER, Deadline, within
+from rankwise.torch_internals.connections import LIBUV_TAKES_A_SOCKET, STORE_PING, STORE_PING_REPLY
 
 _OWNER = "rankwise/job"
 # How long something else may hold our only port. It could be the previous job, on its way out.
@@ -192,7 +192,7 @@ def _start_server(listener: socket.socket, local: str) -> dist.TCPStore:
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
-        use_libuv=torch_internals.LIBUV_TAKES_A_SOCKET and os.name != "nt" and os.environ.get("USE_LIBUV") != "0",
+        use_libuv=LIBUV_TAKES_A_SOCKET and os.name != "nt" and os.environ.get("USE_LIBUV") != "0",
     )
 
 
@@ -203,8 +203,8 @@ def _numeric(host: str) -> str:
 def _ping(connection: socket.socket) -> bool | None:
     """Whether the other end answers as a TCPStore does; None if it says nothing."""
     try:
-        connection.sendall(torch_internals.STORE_PING)
-        return connection.recv(64) == torch_internals.STORE_PING_REPLY
+        connection.sendall(STORE_PING)
+        return connection.recv(64) == STORE_PING_REPLY
     except TimeoutError:
         return None
     except OSError:

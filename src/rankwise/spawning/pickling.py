@@ -38,7 +38,7 @@ def receive(file: IO[bytes], device: "torch.device") -> Any:
     """A tensor from the caller's GPU lands on `device`, if that is one of its kind."""
     import torch
 
-    from rankwise.torch_internals import STORAGE_LOADER
+    from rankwise.torch_internals.state import STORAGE_LOADER
 
     moves = {f"{device.type}:{index}": str(device) for index in range(torch.get_device_module(device).device_count())}
 

@@ -33,7 +33,7 @@ def run(
         rankwise.init(device=device, placement=placement)
         work(folder / f"result-{rank}")
     except BaseException as error:
-        from rankwise.torch_internals import is_connection_error
+        from rankwise.torch_internals.connections import is_connection_error
 
         failed_at = time.time()
         is_consequence = isinstance(error, PeerError) or is_connection_error(error)

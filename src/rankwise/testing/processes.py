@@ -18,13 +18,15 @@ import threadpoolctl
 import torch
 
 import rankwise
-from rankwise import seeds, torch_internals
+from rankwise import seeds
 from rankwise.lifecycle.options import SHARE_GPU
 from rankwise.rendezvous import devices
 from rankwise.spawning import supervisor
 from rankwise.spawning.rank import flush_output
 from rankwise.spawning.supervisor import Job
 from rankwise.testing import RANK_TASK
+from rankwise.torch_internals.frames import AUTOGRAD_THREAD_PREFIX
+from rankwise.torch_internals.models import load_compiler
 
 
 class Fork:
@@ -58,7 +60,7 @@ def can_fork(device: str) -> bool:
         return False
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):  # The thread has ended.
-            if name.read_text().startswith(torch_internals.AUTOGRAD_THREAD_PREFIX):
+            if name.read_text().startswith(AUTOGRAD_THREAD_PREFIX):
                 return False
     return True
 
@@ -135,6 +137,6 @@ def _end_openmp_threads() -> None:
 
 def _warm_up() -> None:
     """Import once, here, what each rank would otherwise spend seconds on. DDP loads torch's compiler."""
-    torch_internals.load_compiler()
+    load_compiler()
     for name in dir(rankwise):
         getattr(rankwise, name)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import torch
 from torch.nn import Module
 
-from rankwise import torch_internals
 from rankwise.allowed import allowed
 from rankwise.checks import replicas
 from rankwise.collectives import accelerator, payloads
@@ -16,6 +15,7 @@ from rankwise.collectives.groups import run
 from rankwise.collectives.objects import send_from
 from rankwise.comm.call import Call
 from rankwise.errors import MismatchError
+from rankwise.torch_internals.models import fsdp2_modules
 from rankwise.wrappers import group_of, unwrap
 
 _open_blocks: list[Module] = []
@@ -62,7 +62,7 @@ def evaluating(model: Module) -> Iterator[Module]:
             yield net
     finally:
         _open_blocks.pop()
-        for module in torch_internals.fsdp2_modules(model):
+        for module in fsdp2_modules(model):
             module.reshard()  # With no backward pass, the outermost one would keep its whole parameters.
         _fill(buffers, own)
         for module, training in modes:  # Parents first. Some do work in `train`, such as merging LoRA weights.

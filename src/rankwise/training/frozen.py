@@ -6,7 +6,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise import torch_internals
+from rankwise.torch_internals.models import pass_on_ignored
 
 
 class FrozenDDP(DistributedDataParallel):
@@ -28,5 +28,5 @@ class FrozenDDP(DistributedDataParallel):
 def _with_a_trainable_number(model: Module, device: torch.device) -> Module:
     holder = Module()
     holder.model, holder.unused = model, torch.nn.Parameter(torch.zeros(1, device=device))
-    torch_internals.pass_on_ignored(model, holder, "model.")
+    pass_on_ignored(model, holder, "model.")
     return holder

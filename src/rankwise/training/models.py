@@ -5,11 +5,12 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise import runtime, torch_internals, world
+from rankwise import runtime, world
 from rankwise.checks import replicas
 from rankwise.collectives import accelerator
 from rankwise.errors import RankwiseError
 from rankwise.lifecycle import init
+from rankwise.torch_internals.models import ddp_bucket_order, ignored_by_ddp, set_ddp_bucket_order
 from rankwise.training.frozen import FrozenDDP
 from rankwise.wrappers import ddp_wrappers, unwrap
 
@@ -57,18 +58,18 @@ def bucket_order(model: object) -> list[int] | None:
     From three ranks on, it decides the order in which a gradient is summed, and so its last bits.
     """
     wrapper = _wrapper_with_buckets(model)
-    return None if wrapper is None else torch_internals.ddp_bucket_order(wrapper)
+    return None if wrapper is None else ddp_bucket_order(wrapper)
 
 
 def restore_bucket_order(model: object, order: list[int]) -> None:
     """Give a DDP model that has made no backward pass the buckets of an earlier run. It communicates."""
     wrapper = _wrapper_with_buckets(model)
-    if wrapper is not None and not torch_internals.ddp_bucket_order(wrapper):
-        torch_internals.set_ddp_bucket_order(wrapper, order)
+    if wrapper is not None and not ddp_bucket_order(wrapper):
+        set_ddp_bucket_order(wrapper, order)
 
 
 def _is_trainable(model: Module) -> bool:
-    ignored = {*map(id, torch_internals.ignored_by_ddp(model).values())}
+    ignored = {*map(id, ignored_by_ddp(model).values())}
     return any(parameter.requires_grad and id(parameter) not in ignored for parameter in model.parameters())
 
 

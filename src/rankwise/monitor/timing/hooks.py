@@ -14,8 +14,14 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankwise import torch_internals
 from rankwise.monitor.timing.timer import StepEnd, StepTimer
+from rankwise.torch_internals.hooks import (
+    after_each_ddp,
+    call_after_backward,
+    fsdp_is_loaded,
+    wrap_ddps_broadcast,
+    wrap_fsdps_waits,
+)
 
 
 class TorchHooks:
@@ -31,9 +37,9 @@ class TorchHooks:
                 self._count_step(id(optimizer))
 
         self._undo.enter_context(register_optimizer_step_post_hook(on_optimizer_step))
-        self._undo.callback(torch_internals.after_each_ddp(self._watch_backward))
+        self._undo.callback(after_each_ddp(self._watch_backward))
         if times_waits:
-            self._undo.callback(torch_internals.wrap_ddps_broadcast(self._as_wait))
+            self._undo.callback(wrap_ddps_broadcast(self._as_wait))
 
     def remove(self) -> None:
         self._undo.close()
@@ -45,9 +51,9 @@ class TorchHooks:
             return
         self._counted_optimizer = optimizer
         self._other_optimizers.clear()
-        if self._looks_for_fsdp and torch_internals.fsdp_is_loaded():  # It takes a second to import.
+        if self._looks_for_fsdp and fsdp_is_loaded():  # It takes a second to import.
             self._looks_for_fsdp = False
-            self._undo.callback(torch_internals.wrap_fsdps_waits(self._as_wait))
+            self._undo.callback(wrap_fsdps_waits(self._as_wait))
         self._timer.end_step(StepEnd.OPTIMIZER)
 
     def _as_wait(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,10 +76,10 @@ class TorchHooks:
 
         def on_last_gradient() -> None:
             if (timer.is_timing or timer.step_end <= StepEnd.BACKWARD) and timer.begin_wait():
-                torch_internals.call_after_backward(queue_behind_ddp)
+                call_after_backward(queue_behind_ddp)
 
         def queue_behind_ddp() -> None:
-            torch_internals.call_after_backward(functools.partial(timer.end_step, StepEnd.BACKWARD))
+            call_after_backward(functools.partial(timer.end_step, StepEnd.BACKWARD))
 
         if model not in self._watched:
             self._watched.add(model)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankwise import torch_internals
 from rankwise.monitor.protocol import StepTime
+from rankwise.torch_internals.hooks import has_pipeline_stage
 
 _GOLDEN_RATIO = 0.6180339887  # Its multiples choose steps evenly, and in no rhythm that a loop could share.
 _STEPS_PER_RESTART = 1_000_003
@@ -134,7 +134,7 @@ class StepTimer:
             rate = sum(steps for _, steps in spans) / sum(seconds for seconds, _ in spans)
             # A pipeline's first stage ends last in every step, and we do not see for whom it has waited.
             if self._has_stages is None:
-                self._has_stages = torch_internals.has_pipeline_stage()
+                self._has_stages = has_pipeline_stage()
             self._share_to_time = 0 if self._has_stages else 1 / (rate * self._interval)
             self.steps_per_second = rate if self.step_end > StepEnd.RANKWISE_CALL else 0.0
         # Not from the monitor's thread, which would hold the GIL while it waits for the allocator's lock.
