@@ -9,7 +9,7 @@ from unittest import mock
 
 import rankwise as rw
 from benchmarks import breakdown, checks, collectives, delay, memory, monitor, resuming, scale, startup, status
-from rankwise.monitor.timing.tracker import steps_to_time
+from rankwise.monitor.stragglers import steps_to_time
 
 PARTS = (
     *("collectives", "breakdown", "scheduling", "delay", "memory", "startup", "monitor"),

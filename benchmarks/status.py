@@ -16,10 +16,9 @@ from pathlib import Path
 import torch
 
 import rankwise as rw
+from rankwise.monitor.overview import Job, summarize_job
 from rankwise.monitor.protocol import Snapshot, Thread
-from rankwise.monitor.status.overview import Job, summarize_job
-from rankwise.monitor.timing.hooks import TorchHooks
-from rankwise.monitor.timing.timer import StepTimer
+from rankwise.monitor.step_timer import StepTimer, TorchHooks
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from monitor import slow_jobs

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from rankwise.collectives.agreement import all_ranks as all_ranks
     from rankwise.collectives.agreement import any_rank as any_rank
     from rankwise.collectives.agreement import barrier as barrier
+    from rankwise.collectives.dispatch import node_group as node_group
     from rankwise.collectives.gather import all_gather as all_gather
-    from rankwise.collectives.groups import node_group as node_group
     from rankwise.collectives.metrics import average_metrics as average_metrics
     from rankwise.collectives.objects import all_gather_object as all_gather_object
     from rankwise.collectives.objects import broadcast as broadcast
@@ -51,8 +51,8 @@ if TYPE_CHECKING:
     from rankwise.runtime import World as World
     from rankwise.seeds import seed as seed
     from rankwise.spawning import spawn as spawn
-    from rankwise.training.evaluation import evaluating as evaluating
     from rankwise.training.models import ddp as ddp
+    from rankwise.training.models import evaluating as evaluating
     from rankwise.world import device as device
     from rankwise.world import is_local_main as is_local_main
     from rankwise.world import is_main as is_main
@@ -73,7 +73,7 @@ else:
         "rankwise.checks.same": "assert_same",
         "rankwise.collectives.agreement": "all_ranks any_rank barrier",
         "rankwise.collectives.gather": "all_gather",
-        "rankwise.collectives.groups": "node_group",
+        "rankwise.collectives.dispatch": "node_group",
         "rankwise.collectives.metrics": "average_metrics",
         "rankwise.collectives.objects": "all_gather_object broadcast gather_object",
         "rankwise.collectives.reduce": "all_reduce",
@@ -93,8 +93,7 @@ else:
         "rankwise.runtime": "World",
         "rankwise.seeds": "seed",
         "rankwise.spawning": "spawn",
-        "rankwise.training.evaluation": "evaluating",
-        "rankwise.training.models": "ddp",
+        "rankwise.training.models": "ddp evaluating",
         "rankwise.world": "device is_local_main is_main local_rank local_size node_count node_rank rank world_size",
         "rankwise.wrappers": "unwrap",
     }

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import TypeVar
 
-from rankwise.log import notify
+from rankwise.messages import notify
 
 Result = TypeVar("Result")
 Duration = float | timedelta | str

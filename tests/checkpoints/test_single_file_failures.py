@@ -18,7 +18,7 @@ from support.processes import eventually
 import rankwise as rw
 from rankwise import seeds
 from rankwise.checkpoints import pickles
-from rankwise.comm.peers import Peers
+from rankwise.comm.transport import Peers
 from rankwise.compat import detr
 
 

@@ -17,7 +17,7 @@ from monitor.matrix import script
 from support.processes import eventually
 
 import rankwise as rw
-from rankwise.checkpoints import dcp, folders, location
+from rankwise.checkpoints import dcp, directory, folders
 
 pytestmark = pytest.mark.slow
 
@@ -195,7 +195,7 @@ def test_a_newer_format_is_not_skipped(tmp_path):
 
 @pytest.mark.ranks(3)
 def test_a_directory_that_a_rank_does_not_see_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.setattr(location, "_SECONDS_TO_APPEAR", 0.1)  # On a local disk the file is there at once, or never.
+    monkeypatch.setattr(directory, "_SECONDS_TO_APPEAR", 0.1)  # On a local disk the file is there at once, or never.
     with pytest.raises(rw.RankwiseError, match=r"share the directory.\n +rank 2 \(.*\) +cannot see in .*local"):
         rw.Checkpoints(tmp_path / ("local" if rw.rank() == 2 else "shared"), {}).__enter__()
     rw.barrier()

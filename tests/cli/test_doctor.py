@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from rankwise.cli.diagnosis import Claim, Collective, Facts, RankFacts, diagnose
-from rankwise.cli.report import render_text
+from rankwise.cli.doctor import Claim, Collective, Facts, RankFacts, diagnose, render_text
 
 COMMAND = "import runpy; runpy.run_module('rankwise', run_name='__main__')"
 

@@ -175,13 +175,13 @@ def test_it_can_be_switched_off(jobs):
 @pytest.mark.parametrize("fault", [thorough("no folder"), "full", "dead"])
 def test_a_bad_folder_does_no_harm(jobs, fault):
     source = script("""
-        from rankwise.monitor.status import folder
+        from rankwise.monitor import status_files
         def write(path, text, how):
             touch("tried")
             with open("/dev/full" if sys.argv[1] == "full" else "pipe", "w") as file:
                 file.write("x")
         if sys.argv[1] != "no folder":
-            patch(folder, "_write", write)
+            patch(status_files, "_write", write)
         rw.init()
         sys.argv[1] == "no folder" or until("tried")
         print(rw.all_reduce(1))

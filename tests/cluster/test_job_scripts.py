@@ -15,7 +15,7 @@ PLACE = "import rankwise as rw; world = rw.init(); print(f'<{world.launcher} {wo
 
 HASTY = """
     from unittest import mock
-    mock.patch("rankwise.launchers.leftovers._SECONDS_OF_DOUBT", 8).start()
+    mock.patch("rankwise.launchers.detection._SECONDS_OF_DOUBT", 8).start()
     import probe
 """
 

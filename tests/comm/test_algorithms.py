@@ -7,7 +7,7 @@ import pytest
 from collectives.in_memory import run_ranks
 
 import rankwise as rw
-from rankwise.collectives.groups import run
+from rankwise.collectives.dispatch import run
 
 SIZES = [*range(1, 14), 17, 31, 37]
 

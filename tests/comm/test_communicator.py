@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from rankwise import runtime
-from rankwise.collectives.groups import run
+from rankwise.collectives.dispatch import run
 
 
 class AlarmError(Exception):

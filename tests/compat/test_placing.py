@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from rankwise import LaunchError
-from rankwise.compat.placing import read_request, under_launcher, without_launcher
+from rankwise.compat._join import read_request, under_launcher, without_launcher
 from rankwise.launchers import detect
 from rankwise.rendezvous.address import choose_address, derived_ports
 

@@ -12,7 +12,7 @@ from rankwise import LaunchError
 from rankwise.cli import run
 from rankwise.launchers import current, detect, inherited, slurm, torchrun
 from rankwise.launchers.current import current_doubt
-from rankwise.rendezvous import leftovers, network, routes
+from rankwise.rendezvous import assignment, network, routes
 from rankwise.rendezvous.address import choose_address
 from rankwise.rendezvous.assignment import JoinRequest, arrange
 from rankwise.rendezvous.devices import DeviceRequest
@@ -82,10 +82,13 @@ def check_the_roll_call(tasks, placements, chosen):
         )
         for task, each in zip(tasks, placements, strict=True)
     ]
-    requests = leftovers.in_the_users_order(requests)
+    requests = assignment.in_the_users_order(requests)
     assignments = arrange(requests).assignments
     assert [(each.rank, assignments[each.rank].local_rank) for each in requests] == [(0, 0), (1, 1), (2, 0), (3, 1)]
-    named = {notice.partition("=")[0] for notice in leftovers.notices(requests, assignments, placements[0].launcher)}
+    named = {
+        notice.partition("=")[0]
+        for notice in assignment.notices_of_leftovers(requests, assignments, placements[0].launcher)
+    }
     wrong = {name for name in ("RANK", "LOCAL_RANK", "NODE_RANK") if chosen.get(name, "mirrored") != "mirrored"}
     assert named == wrong | {name for name in ["LOCAL_WORLD_SIZE"] if chosen.get(name) == "stale"}, chosen
 

@@ -115,6 +115,6 @@ def test_where_each_new_group_would_be_a_split_the_nodes_take_one(monkeypatch):
 
     splits = []
     assert not splits_new_groups(dist.group.WORLD)
-    monkeypatch.setattr("rankwise.collectives.groups.splits_new_groups", lambda group: True)
+    monkeypatch.setattr("rankwise.collectives.dispatch.splits_new_groups", lambda group: True)
     monkeypatch.setattr(dist, "split_group", split_group)
     assert (rw.all_reduce(1, group=rw.node_group()), splits) == (2, [[[0, 1]]])

@@ -164,4 +164,4 @@ def test_a_repo_trains_with_the_same_losses_afterwards(jobs):
     *before, old = train()
     assert migrate(jobs.folder, "--write")["code"] == 0
     *after, new = train()
-    assert (after, len(after), old, new) == (before, 6, "module utils", "module rankwise.compat.reductions")
+    assert (after, len(after), old, new) == (before, 6, "module utils", "module rankwise.compat._collectives")

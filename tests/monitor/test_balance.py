@@ -6,8 +6,7 @@ import pytest
 from monitor.matrix import thorough
 
 from rankwise.monitor.protocol import StepTime
-from rankwise.monitor.timing.balance import compare, extra_line
-from rankwise.monitor.timing.tracker import Tracker
+from rankwise.monitor.stragglers import Tracker, compare, extra_line
 
 THRESHOLD = 120
 

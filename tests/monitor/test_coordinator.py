@@ -47,7 +47,7 @@ def stalled(seconds, late=2, serial=0, **fields):
 
 @pytest.fixture(autouse=True)
 def _no_other_handler(monkeypatch):
-    monkeypatch.setattr("rankwise.log._LOGGER.propagate", False)
+    monkeypatch.setattr("rankwise.messages._LOGGER.propagate", False)
 
 
 @pytest.mark.parametrize("size", [2, 30, SIZE])

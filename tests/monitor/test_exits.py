@@ -108,7 +108,8 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(job):
     2,
     """
     from rankwise import runtime
-    from rankwise.monitor import times, torch_groups
+    from rankwise.monitor import times
+    from rankwise.monitor import torch_probe
     break_gloo = torch_groups.break_gloo
 
     def break_and_hold_the_monitor(*arguments):
@@ -116,7 +117,7 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(job):
         until("looked")
         return is_broken
 
-    patch(torch_groups, "break_gloo", break_and_hold_the_monitor)
+    patch(torch_probe, "break_gloo", break_and_hold_the_monitor)
     patch(times, "LINGER", 100)  # Rank 1 keeps its connections open.
     if rw.init().rank == 0:
         try:
@@ -163,8 +164,8 @@ def test_an_error_that_c_code_has_printed_in_the_main_module_is_not_the_ranks_en
 @pytest.mark.slow
 def test_torchrun_names_the_culprit(jobs):
     slow_exit = """
-        import weakref, rankwise.lifecycle.exits
-        patch(rankwise.lifecycle.exits, "_HEAD_START", 100)  # On a busy machine, Python itself takes seconds to exit.
+        import weakref, rankwise.lifecycle.stop
+        patch(rankwise.lifecycle.stop, "_HEAD_START", 100)  # On a busy machine, Python itself takes seconds to exit.
         weakref.finalize(sys, time.sleep, 3 * int(os.environ["RANK"]))
     """
     work = """

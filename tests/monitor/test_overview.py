@@ -9,12 +9,11 @@ import pytest
 from monitor.described import BACKWARD, BARRIER, job, state
 
 from rankwise.errors import Cause
+from rankwise.monitor import status_files
+from rankwise.monitor.overview import Job, describe, summarize_job
 from rankwise.monitor.protocol import Ending, LoaderWorker, Snapshot, Thread
-from rankwise.monitor.status import folder
-from rankwise.monitor.status.folder import Entry
-from rankwise.monitor.status.overview import Job, summarize_job
-from rankwise.monitor.status.text import describe
-from rankwise.monitor.timing.balance import Balance
+from rankwise.monitor.status_files import Entry
+from rankwise.monitor.stragglers import Balance
 
 WAIT = replace(BACKWARD, thread=1)
 
@@ -98,23 +97,23 @@ def test_text_from_the_job_cannot_move_the_cursor():
 
 def test_an_entry_comes_back_from_a_file_that_only_its_user_can_read(tmp_path):
     entry = Entry(overview(job(3, WAIT, at_line(1, 9, workers=[LoaderWorker(0, 5)])), Balance(0.1)), "ab", 5)
-    path = folder.job_folder(tmp_path / "status", "0123abcd") / folder.FIRST
-    folder.write_entry(path, entry)
-    read = folder.read_entry(path)
+    path = status_files.job_folder(tmp_path / "status", "0123abcd") / status_files.FIRST
+    status_files.write_entry(path, entry)
+    read = status_files.read_entry(path)
     assert describe(read.overview, 0, is_silent=True) == describe(entry.overview, 0, is_silent=True)
     assert {each.stat().st_mode & 0o077 for each in tmp_path.rglob("*")} == {0}
 
 
 @pytest.mark.parametrize(("count", "age", "left"), [(3, 8 * 86400, 0), (3, 86400, 3), (120, 3600, 100), (120, 60, 120)])
 def test_old_jobs_are_removed_and_nothing_else(tmp_path, count, age, left):
-    folders = [folder.job_folder(tmp_path, f"{number:08x}") for number in range(count)]
-    others = [tmp_path / "notes", folder.job_folder(tmp_path, "ffffffff")]
+    folders = [status_files.job_folder(tmp_path, f"{number:08x}") for number in range(count)]
+    others = [tmp_path / "notes", status_files.job_folder(tmp_path, "ffffffff")]
     for each in (*folders, *others):
         each.mkdir()
-        (each / folder.FIRST).touch()
+        (each / status_files.FIRST).touch()
     (others[1] / "mine.txt").touch()
     for each in (*folders, *others):
         os.utime(each, (time.time() - (age if each in folders else 30 * 86400),) * 2)
-    folder.remove_old_jobs(tmp_path)
+    status_files.remove_old_jobs(tmp_path)
     assert sum(each.exists() for each in folders) == left
-    assert ((others[0] / folder.FIRST).exists(), (others[1] / "mine.txt").exists()) == (True, True)
+    assert ((others[0] / status_files.FIRST).exists(), (others[1] / "mine.txt").exists()) == (True, True)

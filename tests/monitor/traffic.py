@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
-from rankwise.monitor.connections import EventLoop, Link, accept_all
 from rankwise.monitor.coordinator import Coordinator
 from rankwise.monitor.protocol import Beat, Greeting, Order, RankState, Thread, decode
+from rankwise.monitor.sockets import EventLoop, Link, accept_all
 
 STACK = ("train.py:120 in <module>", "train.py:88 in train_epoch", "torch/nn/modules/linear.py:134 in forward")
 JOB = "rankwise/job"

@@ -1,7 +1,6 @@
 import pytest
 
-from rankwise.process.budget import NodeCores, squeeze, thread_budget
-from rankwise.process.cgroups import cpu_quota, cpuset_size
+from rankwise.process.threads import NodeCores, cpu_quota, cpuset_size, squeeze, thread_budget
 
 BUDGETS = {
     "whole node": (NodeCores(mask=64, pool=64, ranks=4), 0, 16),

@@ -7,23 +7,23 @@ import threadpoolctl
 import torch
 
 import rankwise as rw
-from rankwise.process import cgroups
+from rankwise.process import threads
 
 # Not many real cores are here, so the masks are described. The process tree and the pools are real.
 DESCRIBE = """
 import os
-from rankwise.process import cgroups
+from rankwise.process import threads
 
 os.sched_getaffinity = lambda pid: set(range(12))
-cgroups.cpu_quota = cgroups.cpuset_size = lambda: None
+threads.cpu_quota = threads.cpuset_size = lambda: None
 """
 
 
 @pytest.fixture
 def twelve_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(12)), raising=False)
-    monkeypatch.setattr(cgroups, "cpu_quota", lambda: None)
-    monkeypatch.setattr(cgroups, "cpuset_size", lambda: None)
+    monkeypatch.setattr(threads, "cpu_quota", lambda: None)
+    monkeypatch.setattr(threads, "cpuset_size", lambda: None)
     for name in [name for name in os.environ if "THREAD" in name or name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
 
@@ -35,10 +35,10 @@ def pools(api):
 @pytest.mark.ranks(2)
 @pytest.mark.usefixtures("twelve_cores")
 def test_loaded_pools_and_children_follow_each_call():
-    for workers, threads in ((4, 2), (1, 5)):
-        assert rw.configure_threads(workers=workers) == torch.get_num_threads() == threads
-        assert pools("openblas") | pools("openmp") == {threads}
-        assert subprocess.check_output("echo $OMP_NUM_THREADS", shell=True, text=True) == f"{threads}\n"
+    for workers, count in ((4, 2), (1, 5)):
+        assert rw.configure_threads(workers=workers) == torch.get_num_threads() == count
+        assert pools("openblas") | pools("openmp") == {count}
+        assert subprocess.check_output("echo $OMP_NUM_THREADS", shell=True, text=True) == f"{count}\n"
 
 
 @pytest.mark.ranks(1)
@@ -73,7 +73,7 @@ def test_the_users_setting_wins_even_if_it_came_late(name, value, in_torch, in_b
 @pytest.mark.ranks(4)
 @pytest.mark.usefixtures("twelve_cores")
 def test_a_quota_is_shared(monkeypatch):
-    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 8.0)
+    monkeypatch.setattr(threads, "cpu_quota", lambda: 8.0)
     assert rw.configure_threads() == 2
 
 

@@ -1,5 +1,7 @@
 """Rules that keep the source and the tests safe to change."""
 
+import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -19,3 +21,24 @@ def test_no_test_assigns_a_private_name():
     )
     files = (file for file in TESTS.rglob("*.py") if "simulated_gpu" not in file.parts and "samples" not in file.parts)
     assert [(file.name, found) for file in files for found in assignment.findall(file.read_text())] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions count, and so do those for types."""
+    source = TESTS.parent / "src"
+    files = {
+        ".".join(file.relative_to(source).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in source.rglob("*.py")
+    }
+
+    def imported_by(file):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (
+                    name if (name := f"{node.module}.{each.name}") in files else node.module for each in node.names
+                )
+
+    graph = {name: files.keys() & imported_by(file) for name, file in files.items()}
+    assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(files)

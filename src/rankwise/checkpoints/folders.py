@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from rankwise.checkpoints.files import creating, sync_folder
 from rankwise.errors import RankwiseError
-from rankwise.launchers.attempts import Attempt
+from rankwise.launchers.schedulers import Attempt
 
 METADATA = ".metadata"
 MANIFEST = "rankwise.json"

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from rankwise.errors import RankwiseError
-from rankwise.launchers.attempts import attempt_of, follows
+from rankwise.launchers.schedulers import attempt_of, follows
 from rankwise.messages import printable
 from rankwise.timeouts import Deadline, ServiceThread
 

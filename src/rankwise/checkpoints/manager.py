@@ -16,25 +16,20 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from rankwise import runtime, world
-from rankwise.arguments import integer, optional_integer
+from rankwise.arguments import integer, optional_integer, path_to_write, scratch_folder
 from rankwise.checkpoints import dcp, folders, rehearsal, state_dicts
 from rankwise.checkpoints.capture import Capture, Position, capture
-from rankwise.checkpoints.copies import Copies
-from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere, Keep
+from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere, Keep, checked_directory, require_shared
 from rankwise.checkpoints.folders import Score
-from rankwise.checkpoints.loaders import adopt
-from rankwise.checkpoints.location import checked_directory, require_shared
-from rankwise.checkpoints.loop import Loop, Schedule
+from rankwise.checkpoints.loop import Loop, Schedule, adopt_loader
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.restore import Program, report_skipped, restore
-from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
+from rankwise.checkpoints.save import Copies, Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
-from rankwise.collectives.groups import run
-from rankwise.data.seeded import keeping_streams
+from rankwise.collectives.dispatch import run
+from rankwise.data.loader import keeping_streams
 from rankwise.errors import PeerError
-from rankwise.log import notify
-from rankwise.messages import summarize
-from rankwise.paths import path_to_write, scratch_folder
+from rankwise.messages import notify, summarize
 from rankwise.stacks import labelled
 from rankwise.timeouts import Duration, to_seconds
 from rankwise.wrappers import unwrap
@@ -195,7 +190,9 @@ class Checkpoints:
             self._loop.close()
         self.wait()
         roots, is_resumed = {"state": self._state, "per_rank": self._per_rank}, self in _resumed or self._has_saved
-        adopt(loader, roots, self._position, None if is_resumed else self.restore, counts_epochs=epochs is not None)
+        adopt_loader(
+            loader, roots, self._position, None if is_resumed else self.restore, counts_epochs=epochs is not None
+        )
         self._loop = loop = Loop(loader, self._position, schedule, self._values, self._save)
         passes = schedule.passes_left(loader, loop.step)
         return loop.batches(

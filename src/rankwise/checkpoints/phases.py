@@ -5,10 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from rankwise.collectives.groups import communicator_for, run
+from rankwise.collectives.dispatch import communicator_for, run
 from rankwise.collectives.objects import from_main, outcome_of, to_main
-from rankwise.comm.call import Call, Wait, first_given
-from rankwise.comm.communicator import Communicator
+from rankwise.comm.communicator import Call, Communicator, Wait, first_given
 from rankwise.errors import RankwiseError
 
 Result = TypeVar("Result")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rankwise import seeds, world
+from rankwise.arguments import scratch_folder
 from rankwise.checkpoints import folders
 from rankwise.checkpoints.capture import Capture
 from rankwise.checkpoints.dcp import Chunk
@@ -16,7 +17,6 @@ from rankwise.checkpoints.directory import Directory
 from rankwise.checks.digests import checksums, fingerprints
 from rankwise.collectives.agreement import barrier
 from rankwise.comm.headers import short_hash
-from rankwise.paths import scratch_folder
 
 LEG = "RANKWISE_CHECK_RESUME_LEG"
 UNBROKEN, STOPPED, RESUMED = "unbroken", "stopped", "resumed"

@@ -21,17 +21,17 @@ import torch
 
 from rankwise import runtime, seeds, world
 from rankwise.allowed import allowed
-from rankwise.checkpoints import files, folders, pickles, plain, storages
+from rankwise.arguments import local_path, path_to_read, path_to_write
+from rankwise.checkpoints import files, folders, pickles, plain
 from rankwise.checkpoints.save import Refusal, meet
 from rankwise.checks import finite, replicas
 from rankwise.collectives import accelerator, payloads
-from rankwise.collectives.groups import run
+from rankwise.collectives.dispatch import run
 from rankwise.collectives.objects import outcome_of, scatter_from
-from rankwise.comm.call import Call, first_given
+from rankwise.comm.communicator import Call, first_given
 from rankwise.coordination.main_rank import once
 from rankwise.errors import MismatchError, PeerError, RankwiseError, RankwiseWarning
 from rankwise.messages import summarize
-from rankwise.paths import local_path, path_to_read, path_to_write
 from rankwise.stacks import call_site, labelled
 from rankwise.timeouts import FOREVER
 from rankwise.torch_internals.state import refused_global
@@ -137,15 +137,15 @@ def load_checkpoint(path: str | os.PathLike[str], *, restore_random: bool = True
     state: Any = None
     streams: list[Any] | None = None
 
-    def read() -> tuple[storages.Packed | None, int | None, Mapping[str, Any]]:
+    def read() -> tuple[pickles.Packed | None, int | None, Mapping[str, Any]]:
         nonlocal state, streams
         state, streams = _read(path_to_read(path), weights_only)
-        packed = storages.take_apart(state) if size > 1 else None
+        packed = pickles.take_apart(state) if size > 1 else None
         return (packed, len(streams), streams[0].get("streams", {})) if streams else (packed, None, {})
 
     packed, saved_size, saved_seeds = _on_main("load_checkpoint", read)
     if not world.is_main():
-        state = storages.put_together(packed)
+        state = pickles.put_together(packed)
     if saved_size is not None:
         own = _scatter_random_states(streams or [], size)
         restore_random &= seeds.is_of_this_run(saved_seeds)

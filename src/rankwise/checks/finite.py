@@ -14,9 +14,9 @@ from torch.nn import Module, Parameter
 from rankwise.allowed import way_out
 from rankwise.checks.digests import can_compute_in, pieces
 from rankwise.collectives import accelerator, buffers, structure
-from rankwise.collectives.groups import run, uncompiled
+from rankwise.collectives.dispatch import run, uncompiled
 from rankwise.collectives.structure import Field, Path, name_path
-from rankwise.comm.call import Call
+from rankwise.comm.communicator import Call
 from rankwise.errors import NonFiniteError
 from rankwise.messages import name_ranks, rank_table
 from rankwise.stacks import call_site

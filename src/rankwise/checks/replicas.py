@@ -18,9 +18,9 @@ from rankwise.allowed import way_out
 from rankwise.checks import same
 from rankwise.checks.digests import checksum, checksums
 from rankwise.collectives import accelerator, buffers, payloads
-from rankwise.collectives.groups import run, uncompiled
+from rankwise.collectives.dispatch import run, uncompiled
 from rankwise.collectives.objects import send_from
-from rankwise.comm.call import Call
+from rankwise.comm.communicator import Call
 from rankwise.comm.headers import DisagreementError, short_hash
 from rankwise.errors import MismatchError
 from rankwise.torch_internals.groups import all_groups

@@ -12,9 +12,9 @@ import torch
 from rankwise.checks.digests import can_compute_in, fingerprints, pieces
 from rankwise.collectives import accelerator, payloads
 from rankwise.collectives.buffers import Block, as_bytes, dense
-from rankwise.collectives.groups import Group, run, uncompiled
+from rankwise.collectives.dispatch import Group, run, uncompiled
 from rankwise.collectives.objects import send_from
-from rankwise.comm.call import Call
+from rankwise.comm.communicator import Call
 from rankwise.comm.headers import DisagreementError, short_hash
 
 

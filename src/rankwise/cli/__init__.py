@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rankwise import __version__
 from rankwise.errors import RankwiseError
-from rankwise.log import notify
+from rankwise.messages import notify
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rankwise.arguments import SCRATCH
 from rankwise.checkpoints import rehearsal
 from rankwise.checkpoints.rehearsal import BATCH, RANDOM, RESUMED, STOPPED, UNBROKEN
 from rankwise.errors import RankwiseError
 from rankwise.messages import printable
-from rankwise.paths import SCRATCH
 
 Notes = Sequence[Mapping[str, Any]]
 

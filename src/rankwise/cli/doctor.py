@@ -1,30 +1,33 @@
 """`rankwise doctor`: join the job that a script would join, and gather facts about it."""
 
+from __future__ import annotations
+
 import contextlib
+import json
 import os
 import platform
 import socket
 import statistics
 import sys
+import textwrap
 import time
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 
 import torch
 import torch.distributed as dist
 
 from rankwise import __version__, runtime
-from rankwise.cli.diagnosis import Claim, Collective, Facts, RankFacts, diagnose
-from rankwise.cli.report import render_json, render_text
 from rankwise.collectives.agreement import all_ranks, barrier
 from rankwise.collectives.objects import broadcast, gather_object
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement
+from rankwise.launchers.detection import notice_before_meeting
 from rankwise.launchers.inherited import launcher_placement
-from rankwise.launchers.leftovers import notice_before_meeting
 from rankwise.launchers.registry import claims
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle import accelerators, init
-from rankwise.messages import summarize
+from rankwise.messages import rank_table, ranks_by, summarize, table
 from rankwise.rendezvous import devices, network
 from rankwise.runtime import World
 
@@ -161,3 +164,165 @@ def _time_sum(count: int, repeats: int, job: World) -> tuple[float, bool]:
         return measure()
     limit = runtime.current().communicators.timeout / 2  # At the timeout, nccl ends the process.
     return accelerators.wait_for(runtime.current(), f"to sum {count:,} floats", measure, limit, limit)
+
+
+# What the doctor has found, and what is wrong with it. Pure.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What one launcher's variables say of this process."""
+
+    name: str
+    rank: int
+    world_size: int
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class RankFacts:
+    """What one process knows of itself. The first three are None as far as it could not join."""
+
+    rank: int | None
+    node_rank: int | None
+    device: str | None
+    host: str
+    interface: str | None
+    cores: Sequence[int]
+    versions: Mapping[str, str]
+    settings: Mapping[str, str]
+    device_name: str | None = None
+
+
+@dataclass(frozen=True)
+class Collective:
+    """An all_reduce on the default group."""
+
+    backend: str
+    correct: bool
+    latency_ms: float
+    megabytes_per_second: float | None
+    """None at one rank, where nothing travels."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    launcher: Claim | None
+    """None if the variables make no sense."""
+    overruled: Sequence[Claim]
+    ranks: Sequence[RankFacts]
+    """Only this process, if the job did not form."""
+    interfaces: Mapping[str, Sequence[str]]
+    collective: Collective | None = None
+    complaints: Sequence[str] = ()
+    """What start-up has said. Each holds its own remedy."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    problems: Sequence[str]
+    notes: Sequence[str]
+    """Worth knowing, but the job would run."""
+
+
+def diagnose(facts: Facts) -> Diagnosis:
+    joined = [process for process in facts.ranks if process.device is not None]
+    problems = [*facts.complaints, *_different_versions(joined)]
+    if facts.collective and not facts.collective.correct:
+        problems.append(
+            f"An all_reduce over {facts.collective.backend} gave a wrong sum. Do not train here: "
+            "show this report to whoever runs these machines."
+        )
+    return Diagnosis(problems, _crowded_nodes(joined))
+
+
+def _different_versions(ranks: Sequence[RankFacts]) -> list[str]:
+    hosts = {rank: process.host for rank, process in enumerate(ranks)}
+    problems = []
+    for name in dict.fromkeys(name for process in ranks for name in process.versions):
+        versions = [(rank, process.versions.get(name, "none")) for rank, process in enumerate(ranks)]
+        if len(ranks_by(versions)) > 1:
+            problems.append(
+                f"The ranks have different versions of {name}.\n{rank_table(versions, hosts)}\n"
+                "Use the same environment on every host."
+            )
+    return problems
+
+
+def _crowded_nodes(ranks: Sequence[RankFacts]) -> list[str]:
+    for node in ranks_by((rank, process.node_rank) for rank, process in enumerate(ranks)).values():
+        cores = {core for rank in node for core in ranks[rank].cores}
+        if len(cores) < len(node):  # One note is enough.
+            return [
+                f"{len(node)} ranks share {len(cores)} core(s) on {ranks[node[0]].host}. Ask for more, as with "
+                "srun's --cpus-per-task or mpirun's --bind-to none."
+            ]
+    return []
+
+
+# The doctor's report, as text and as JSON. Pure.
+
+_MOST_RANKS = 64
+_LONGEST_VALUE = 100
+
+
+def render_json(facts: Facts, diagnosis: Diagnosis) -> str:
+    """One line, so that the reports of several processes can be told apart."""
+    found = {name: value for name, value in asdict(facts).items() if name != "complaints"}
+    return json.dumps({"healthy": not diagnosis.problems, **asdict(diagnosis), **found})
+
+
+def render_text(facts: Facts, diagnosis: Diagnosis) -> str:
+    own = facts.ranks[0]
+    shown = facts.launcher.variables if facts.launcher else {}
+    settings = {name: value for name, value in own.settings.items() if name not in shown}
+    sections = [
+        _describe_claim("Launcher", facts.launcher) if facts.launcher else "Launcher: unknown",
+        *(_describe_claim("Overruled", claim) for claim in facts.overruled),
+        "Settings\n" + _variables(settings) if settings else "",
+        "Versions: " + ", ".join(f"{name} {version}" for name, version in own.versions.items()),
+        ("Ranks\n" if own.device else "This process, which could not join a job\n") + _ranks(facts.ranks),
+        _collective(facts.collective) if facts.collective else _interfaces(own.host, facts.interfaces),
+        *(_finding("Note", note) for note in diagnosis.notes),
+        *(_finding("Problem", problem) for problem in diagnosis.problems),
+        "" if diagnosis.problems else "No problem found.",
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _describe_claim(title: str, claim: Claim) -> str:
+    return f"{title}: {claim.name} (rank {claim.rank} of {claim.world_size})\n{_variables(claim.variables)}".rstrip()
+
+
+def _variables(variables: Mapping[str, str]) -> str:
+    return "\n".join(
+        f"  {name}={value[:_LONGEST_VALUE]}{' ...' * (len(value) > _LONGEST_VALUE)}"
+        for name, value in variables.items()
+    )
+
+
+def _ranks(ranks: Sequence[RankFacts]) -> str:
+    named = [f"{each.device} ({each.device_name})" if each.device_name else each.device for each in ranks]
+    rows = [
+        (each.rank, each.host, device, each.interface, len(each.cores))
+        for each, device in zip(ranks, named, strict=True)
+    ]
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    return table([("rank", "host", "device", "interface", "cores"), *cells], most=_MOST_RANKS + 1)
+
+
+def _collective(collective: Collective) -> str:
+    speed = collective.megabytes_per_second
+    return (
+        f"all_reduce over {collective.backend}: the sum is {'right' if collective.correct else 'wrong'}, "
+        f"latency {collective.latency_ms:.2f} ms" + (f", bandwidth {speed:,.0f} MB/s" if speed else "")
+    )
+
+
+def _interfaces(host: str, interfaces: Mapping[str, Sequence[str]]) -> str:
+    rows = [(name, " ".join(addresses)) for name, addresses in interfaces.items() if addresses]
+    return f"Interfaces of {host}\n{table(rows, most=16)}"
+
+
+def _finding(title: str, text: str) -> str:
+    return f"{title}: {textwrap.indent(text, '  ').lstrip()}"

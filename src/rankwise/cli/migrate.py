@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rankwise.log import notify
-from rankwise.messages import printable
+from rankwise.messages import notify, printable
 from rankwise.migration import editing
 from rankwise.migration.hints import ADVICE, Hint, find_hints
 from rankwise.migration.plan import Swap, plan_swaps

@@ -14,18 +14,17 @@ import psutil
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from rankwise.arguments import SCRATCH
 from rankwise.cli.status import read_job
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement, alone
+from rankwise.launchers import Placement, current
 from rankwise.launchers.inherited import inherited_variables, launcher_placement
 from rankwise.launchers.registry import task_claim
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle.options import SHARE_GPU, Options, read_options
-from rankwise.log import notify
-from rankwise.messages import duration, printable
-from rankwise.monitor.status import folder, text
-from rankwise.monitor.status.overview import Exit
-from rankwise.paths import SCRATCH
+from rankwise.messages import duration, notify, printable
+from rankwise.monitor import status_files
+from rankwise.monitor.overview import Exit, describe_places, has_stalled
 from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
 from rankwise.rendezvous.store import StoreConnection
@@ -53,7 +52,7 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, s
         # The static rendezvous shares the store that is already open, so no port is chosen twice.
         "rdzv-backend": "static",
         "rdzv-endpoint": "",
-        "rdzv-id": folder.name_run(job_id),
+        "rdzv-id": status_files.name_run(job_id),
         "master-addr": f"[{connection.host}]" if ":" in (connection.host or "") else connection.host,
         "master-port": connection.port,
     }
@@ -61,7 +60,7 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, s
     parsed = torchrun.parse_args([*flags, *(["--module"] if is_module else []), "script"])
     # Set afterwards, as torchrun's parser would take some words for its own. It reads $$ as $, and expands ${name}.
     parsed.training_script, *parsed.training_script_args = (word.replace("$", "$$") for word in command)
-    own_folder = options.status_folder and folder.job_folder(options.status_folder, job_id)
+    own_folder = options.status_folder and status_files.job_folder(options.status_folder, job_id)
     stalls: list[str] = []
 
     def note_stall() -> None:  # Before the signal reaches the ranks, which then say only how they have ended.
@@ -72,7 +71,7 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, s
     if seen.code:
         notify("\n".join([seen.text, *stalls]))
     if own_folder and (seen.code or node_rank == 0):
-        _in_status_folder(lambda: folder.write_exit(own_folder, seen))
+        _in_status_folder(lambda: status_files.write_exit(own_folder, seen))
     return seen.code
 
 
@@ -84,10 +83,10 @@ def _in_status_folder(work: Callable[[], None]) -> None:
 def _describe_stall(job_folder: Path) -> list[str]:
     """Where the ranks were last seen, if the job had stopped making progress."""
     record = read_job(job_folder)
-    if not record.entries or (overview := record.best.overview).state != "running" or not text.has_stalled(overview):
+    if not record.entries or (overview := record.best.overview).state != "running" or not has_stalled(overview):
         return []
     lead = f"The job was ended during a stall. After {duration(overview.seconds_without_progress)} without progress:"
-    return [lead, *map(printable, text.describe_places(overview.places, is_stalled=True))]
+    return [lead, *map(printable, describe_places(overview.places, is_stalled=True))]
 
 
 def _placement_of_node() -> Placement:
@@ -103,7 +102,7 @@ def _placement_of_node() -> Placement:
     placement = launcher_placement()
     can_fill_its_job = placement.launcher == "none" and env.text("SLURM_JOB_NUM_NODES") == "1"
     if placement.notice and not can_fill_its_job:
-        alone.refuse_if_wasteful(placement, placement.notice, os.environ)
+        current.refuse_if_wasteful(placement, placement.notice, os.environ)
         notify(placement.notice)
     return placement
 

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from rankwise.errors import RankwiseError
 from rankwise.messages import duration, printable, table
-from rankwise.monitor import times
-from rankwise.monitor.status import folder, text
-from rankwise.monitor.status.folder import Entry
-from rankwise.monitor.status.overview import with_exit
+from rankwise.monitor import overview, status_files, times
+from rankwise.monitor.overview import with_exit
+from rankwise.monitor.status_files import Entry
 from rankwise.timeouts import Deadline
 
 _MOST_SECONDS_OVERDUE = 30.0  # A job whose next write is later than this is not asked.
@@ -63,9 +62,9 @@ class Answer(NamedTuple):
 
 def show_status(name: str | None, *, as_json: bool) -> int:
     """Print the job with this id, or a list if it is not clear which job is meant. Returns the exit code."""
-    root = folder.status_folder()
+    root = status_files.status_folder()
     records = _matching(_read_all(root), name, root)
-    now = folder.server_time(root)
+    now = status_files.server_time(root)
     records.sort(key=lambda record: record.state(now) != "running")
     chosen = _choose(records, now, is_named=name is not None)
     if chosen is None:
@@ -79,14 +78,14 @@ def show_status(name: str | None, *, as_json: bool) -> int:
         state = "silent" if is_silent else entry.overview.state
         print(json.dumps({**dataclasses.asdict(entry.overview), "state": state, "age": round(age, 1)}))
     else:
-        print(text.describe(entry.overview, age, is_silent=is_silent))
+        print(overview.describe(entry.overview, age, is_silent=is_silent))
     return 0
 
 
 def _read_all(root: Path) -> list[Record]:
     """The newest first."""
     try:
-        records = [read_job(path) for path in folder.job_folders(root)]
+        records = [read_job(path) for path in status_files.job_folders(root)]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -97,21 +96,21 @@ def _read_all(root: Path) -> list[Record]:
 
 def read_job(path: Path) -> Record:
     entries, damage = [], ""
-    for file in (path / folder.FIRST, path / folder.SECOND):
+    for file in (path / status_files.FIRST, path / status_files.SECOND):
         try:
-            entries.append(_checked(folder.read_entry(file)))
+            entries.append(_checked(status_files.read_entry(file)))
         except FileNotFoundError:
             continue
         except (OSError, ValueError) as error:
             damage = damage or f"{file} cannot be read: {getattr(error, 'strerror', error)}."
-    if seen := folder.read_exit(path):
+    if seen := status_files.read_exit(path):
         entries = [dataclasses.replace(each, overview=with_exit(each.overview, seen), interval=0) for each in entries]
     return Record(path, entries, damage)
 
 
 def _checked(entry: Entry) -> Entry:
     try:
-        text.describe(entry.overview, time.time() - entry.overview.job.started, is_silent=False)
+        overview.describe(entry.overview, time.time() - entry.overview.job.started, is_silent=False)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
         raise ValueError("it is damaged") from None
     return entry
@@ -146,7 +145,7 @@ def _choose(records: Sequence[Record], now: float, *, is_named: bool) -> Record 
 def _ask(record: Record, now: float) -> Answer:
     if record.may_answer(now):
         with contextlib.suppress(OSError):  # A full or read-only folder takes no request.
-            folder.write_request(record.path, os.urandom(8).hex())
+            status_files.write_request(record.path, os.urandom(8).hex())
             return _wait_for_answer(record, now)
     return Answer(record.best, record.age(now), is_silent=record.state(now) == "silent")
 
@@ -176,7 +175,7 @@ def _list_as_text(records: Sequence[Record], now: float) -> str:
     lines = []
     for record in records:
         seen = f"{duration(record.age(now))} ago" if record.entries else ""
-        about = text.name_job(record.best.overview.job) if record.entries else record.damage
+        about = overview.name_job(record.best.overview.job) if record.entries else record.damage
         lines.append([printable(cell) for cell in (record.id, record.state(now), seen, about)])
     lead = f"There are {len(records)} jobs. Name one, as in `rankwise status {printable(records[0].id)}`."
     return f"{lead}\n{table(lines, _MOST_LISTED)}"

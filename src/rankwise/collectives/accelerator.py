@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 
 from rankwise.collectives.buffers import as_bytes, dense, own_device
-from rankwise.collectives.groups import Group, communicator_for, run
+from rankwise.collectives.dispatch import Group, communicator_for, run
 from rankwise.comm import headers
-from rankwise.comm.call import Call
-from rankwise.comm.communicator import Communicator
+from rankwise.comm.communicator import Call, Communicator
 from rankwise.comm.headers import DisagreementError
 from rankwise.messages import summarize
 from rankwise.timeouts import within

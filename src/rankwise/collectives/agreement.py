@@ -3,8 +3,8 @@
 from typing import Any
 
 from rankwise.collectives import accelerator, buffers
-from rankwise.collectives.groups import Group, pass_failure_on, run, uncompiled
-from rankwise.comm.call import USUAL, Call, Wait
+from rankwise.collectives.dispatch import Group, pass_failure_on, run, uncompiled
+from rankwise.comm.communicator import USUAL, Call, Wait
 from rankwise.timeouts import Duration, to_seconds
 
 

@@ -13,7 +13,7 @@ import torch
 
 from rankwise.arguments import one_number
 from rankwise.collectives import accelerator, buffers
-from rankwise.collectives.groups import Group, uncompiled
+from rankwise.collectives.dispatch import Group, uncompiled
 from rankwise.collectives.structure import decode_key, encode_key, name_path
 
 Totals = tuple[str, list[float], list[float]]

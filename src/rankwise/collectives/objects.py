@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from rankwise.collectives import payloads
-from rankwise.collectives.groups import Group, run, uncompiled
-from rankwise.comm.call import Call, Wait, first_given
-from rankwise.comm.communicator import Communicator
+from rankwise.collectives.dispatch import Group, run, uncompiled
+from rankwise.comm.communicator import Call, Communicator, Wait, first_given
 
 Value = TypeVar("Value")
 

@@ -13,7 +13,7 @@ from rankwise.collectives import accelerator, buffers
 from rankwise.collectives.buffers import Block
 from rankwise.collectives.structure import Path, name_path
 from rankwise.comm import algorithms
-from rankwise.comm.call import Call
+from rankwise.comm.communicator import Call
 from rankwise.messages import summarize
 
 Form = tuple[str, str, tuple[int, ...]]

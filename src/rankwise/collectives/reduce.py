@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from rankwise.collectives import accelerator, buffers, gradients, operands, structure, totals
-from rankwise.collectives.groups import Group, run, uncompiled
+from rankwise.collectives import accelerator, autograd, buffers, operands, structure, totals
+from rankwise.collectives.dispatch import Group, run, uncompiled
 from rankwise.collectives.operands import Operand
 from rankwise.collectives.structure import Plan
 from rankwise.comm import algorithms
-from rankwise.comm.call import Call
+from rankwise.comm.communicator import Call
 from rankwise.comm.headers import Replies
 
 _OPS = ("sum", "mean", "min", "max")
@@ -61,7 +61,7 @@ def reduce(name: str, value: Any, op: str, group: Group | None) -> Any:
     differentiable = [number for number, output in enumerate(plan.outputs) if output.needs_grad]
     if differentiable and torch.is_grad_enabled():
         inputs = [combined.leaves[number].to(results[number].device) for number in differentiable]
-        gradients.attach(call, results, differentiable, inputs, lambda name, grads: reduce(name, grads, op, group))
+        autograd.attach(call, results, differentiable, inputs, lambda name, grads: reduce(name, grads, op, group))
     return structure.rebuild(plan.tree, results, value)
 
 

@@ -1,15 +1,17 @@
 """What `all_gather` and `concat_batches` take for rows, and which rows fit together."""
 
 import functools
+import math
+import numbers
 import operator
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rankwise.collectives import buffers, padding, structure
+from rankwise.collectives import buffers, structure
 from rankwise.collectives.structure import Path, Plan, name_kind, name_path, require_same
 from rankwise.comm.headers import DisagreementError
 
@@ -96,7 +98,7 @@ def concatenate(joined: Joined, parts: list[Any]) -> Any:
     if joined.kind in ("list", "strings"):
         return (list if joined.kind == "list" else tuple)(chain.from_iterable(parts))
     if joined.pad is not None:
-        parts = [padding.fill(part, joined.row_shape, joined.pad) for part in parts]
+        parts = [_padded(part, joined.row_shape, joined.pad) for part in parts]
     return turn_back(joined, np.concatenate(parts) if joined.kind == "numpy" else torch.cat(parts))
 
 
@@ -156,7 +158,7 @@ def _describe_rows(block: Any, dtype: str, dim: int, pad: Any, path: Path, needs
         block, shape, dim = block.reshape(0), [0], 0
     if axis := dim % len(shape):
         block = np.moveaxis(block, axis, 0) if isinstance(block, np.ndarray) else block.movedim(axis, 0)
-    own_pad = None if pad is None or not shape[axis] else padding.value_for(pad, path, block)
+    own_pad = None if pad is None or not shape[axis] else _pad_for(pad, path, block)
     shape[axis] = ROWS
     is_blank = is_blank and own_pad is None  # An empty sequence is still a row.
     return (buffers.kind_of(block), dtype, tuple(shape), is_blank, needs_grad, own_pad), block
@@ -237,3 +239,111 @@ def name_dtype(dtype: str) -> str:
 def _information(form: _Form) -> tuple[int, int]:
     """If every leaf is blank, the result is like the one that tells most about its shape and type."""
     return len(form.shape), _BLANKS.index(form.kind) if form.kind in _BLANKS else len(_BLANKS)
+
+
+# The `pad` of `all_gather` and `concat_batches`: which number belongs to a leaf, and filling the leaf with it
+
+
+def _pad_for(pad: Any, path: Path, block: Any) -> str | None:
+    """As text, which compares well even for a NaN. A number counts for all leaves below it."""
+    for key in path:
+        if not isinstance(pad, Mapping | list | tuple) and not structure.is_dataclass(pad):
+            break
+        pad = structure.children_of(pad).get(key)
+    if isinstance(pad, torch.Tensor | np.ndarray | np.generic) and not pad.ndim:
+        pad = pad.item()
+    if pad is None:
+        return None
+    if not isinstance(pad, numbers.Real):
+        raise TypeError(f"pad for {name_path(path)} must be a number, not {type(pad).__name__}.")
+    if block.ndim < 2:  # It has no other dimension.
+        return None
+    if not _fits(pad, block.dtype):
+        raise ValueError(
+            f"pad={pad!r} does not fit {name_path(path)}, which is {block.dtype}. Use another number, or nest pad like "
+            "the value, with one for each part."
+        )
+    return str(math.trunc(pad)) if _is_exact(block.dtype) else repr(float(pad))
+
+
+def _padded(rows: Any, row_shape: Sequence[int], pad: str) -> Any:
+    """A tensor or an array with its rows grown to `row_shape`. The gradient is kept."""
+    if tuple(rows.shape[1:]) == tuple(row_shape):
+        return rows
+    shape, value = (len(rows), *row_shape), int(pad) if _is_exact(rows.dtype) else float(pad)
+    filled = np.full(shape, value, rows.dtype) if isinstance(rows, np.ndarray) else rows.new_full(shape, value)
+    filled[tuple(map(slice, rows.shape))] = rows
+    return filled
+
+
+def _is_exact(dtype: Any) -> bool:
+    return dtype.kind not in "fc" if isinstance(dtype, np.dtype) else not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _fits(pad: Any, dtype: Any) -> bool:
+    """torch would turn -100 into True, or 0.5 into 0, without a word."""
+    is_array = isinstance(dtype, np.dtype)
+    if dtype is torch.bool or (is_array and dtype.kind == "b"):
+        return pad in (0, 1)
+    if is_array and dtype.kind not in "iufc":
+        return False
+    library: Any = np if is_array else torch
+    if _is_exact(dtype):
+        return pad % 1 == 0 and bool(library.iinfo(dtype).min <= pad <= library.iinfo(dtype).max)
+    return not float(library.finfo(dtype).max) < abs(pad) < math.inf
+
+
+# What to do with a list that cannot be gathered as it is. Only calls that work on those very items are named.
+
+
+def advice_on_ambiguous_list(error: AmbiguousListError) -> TypeError:
+    items = error.items
+    are_alike = _are_alike(items)
+    is_ragged = are_alike and len({item.shape for item in items}) > 1
+    library = "torch" if isinstance(items[0], torch.Tensor) else "np"
+    ways = []
+    if _can_join([items]) or (are_alike and not is_ragged and items[0].ndim):
+        ways.append("Pass a tuple if they are fields, as in a DataLoader's [x, y]: tuple(value).")
+    if is_ragged:
+        tensors = "value" if library == "torch" else "[torch.tensor(each) for each in value]"
+        ways.append(f"If each is one sequence, pass pad_sequence({tensors}, batch_first=True), with pad=0.")
+    elif are_alike:
+        ways.append(f"If each is one sample, pass {library}.stack(value).")
+    if is_ragged and items[0].ndim == 1:  # They are most likely sequences, which joining would fuse into one.
+        ways.append(f"If each holds one number a sample, pass {library}.concatenate(value).")
+    elif call := _call_that_joins([items]):
+        ways.append(f"If each is a batch, pass {call}.")
+    ways.append("To keep the list as it is, use all_gather_object.")
+    lead = f"{name_path(error.path)} is a list of tensors or arrays, which could be fields or rows."
+    return TypeError("\n  ".join([lead, *ways]))
+
+
+def advice_on_lost_gradient(lists: Iterable[Sequence[Any]]) -> TypeError:
+    call = _call_that_joins([*lists])
+    return TypeError(
+        "A list holds tensors that require grad, but gradients cannot flow through a list's items. "
+        + (f"If each item is a batch, pass {call}. " if call else "")
+        + "If you need no gradient, gather under torch.no_grad()."
+    )
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """Whether they differ at most in their lengths."""
+    if not all(is_block(item) and (isinstance(item, np.ndarray) or not buffers.obstacle(item)) for item in items):
+        return False
+    return len({(buffers.kind_of(item), item.dtype, item.ndim, item.shape[1:]) for item in items}) == 1
+
+
+def _call_that_joins(lists: Sequence[Sequence[Any]]) -> str | None:
+    for pad, call in (None, "concat_batches(value)"), (0, "concat_batches(value, pad=0)"):
+        if any(_can_join(batches, pad) for batches in lists):
+            return call
+    return None
+
+
+def _can_join(batches: Sequence[Any], pad: Any = None) -> bool:
+    try:
+        plan(tuple({flatten(batch, 0, pad, lists_are_fields=True)[0] for batch in batches}))
+    except (TypeError, ValueError, DisagreementError):
+        return False
+    return bool(batches)

@@ -11,7 +11,7 @@ import torch
 
 from rankwise.collectives import accelerator, buffers
 from rankwise.comm import algorithms
-from rankwise.comm.call import Call
+from rankwise.comm.communicator import Call
 
 Combine = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 

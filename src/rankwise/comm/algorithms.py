@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rankwise.comm.peers import Peers, Pieces
+from rankwise.comm.transport import Peers, Pieces
 
 Memory = Callable[[int, int], Pieces]
 """From a range of ranks, as first and stop, to the memory for their data."""

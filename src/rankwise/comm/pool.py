@@ -7,18 +7,15 @@ import functools
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch.distributed as dist
 
 from rankwise.activity import Activity, name_group
 from rankwise.comm import algorithms, transport
-from rankwise.comm.call import Call
-from rankwise.comm.communicator import Communicator
-from rankwise.comm.peers import LostPeerError, Peers
-from rankwise.comm.transport import Backend, Transport
-from rankwise.comm.watchdog import Watchdog
-from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline, in_background
+from rankwise.comm.communicator import Call, Communicator
+from rankwise.comm.transport import Backend, LostPeerError, Peers, Transport
+from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline, RunningClock, ServiceThread, in_background
 from rankwise.torch_internals.connections import HAS_HASH_STORE, break_gloo
 from rankwise.torch_internals.groups import (
     backends_of,
@@ -193,3 +190,45 @@ def _connect_through_store(store: dist.Store, name: str, rank: int, size: int, c
         if closed.wait(waiting.pause):
             raise LostPeerError(None)
     return transport.connect_through_store(store, rank, size, SECONDS_TO_CONNECT)
+
+
+# The timeout of our own calls. gloo's would count the time in which the job was suspended.
+
+_TICK = 0.2
+
+
+class Watchdog:
+    """It is no part of the monitor, since timeouts hold when that is off."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._stopped = threading.Event()
+        self._waiting_since: dict[Hashable, float] = {}
+        self._thread = ServiceThread(self._run, "rankwise-timeouts")
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.wait_for_end()
+
+    def _run(self) -> None:
+        clock = RunningClock(longest_gap=3 * _TICK)
+        while not self._stopped.wait(_TICK):
+            self._check(clock.read())
+
+    def _check(self, now: float) -> None:
+        before, self._waiting_since = self._waiting_since, {}
+        for call in self._activity.running.copy().values():
+            if not isinstance(call, Call) or not _waits_with_a_limit(call):
+                continue
+            communicator = call.communicator
+            wait = communicator.name, call.number, 0 if call.wait.timeout else call.peers.completed
+            since = self._waiting_since[wait] = before.get(wait, now)
+            if now > since and now - since >= (limit := call.wait.timeout or communicator.timeout()):
+                call.timed_out_after = limit
+                communicator.interrupt()
+
+
+def _waits_with_a_limit(call: Call) -> bool:
+    is_connecting = call.communicator.transport is None and call.size > 1
+    return bool(call.number) and not call.wait.on_purpose and (is_connecting or call.peers.waiting_for is not None)

@@ -1,10 +1,9 @@
 """Drop-ins for the `distributed.py` that research repos paste: `from rankwise.compat import *`, and keep every call."""
 
-from rankwise.compat.gathers import all_gather, barrier, sync_string_across_gpus, sync_tensor_across_gpus
-from rankwise.compat.joining import init_distributed_mode, setup_slurm
-from rankwise.compat.muting import setup_for_distributed
-from rankwise.compat.processes import setup_multi_processes
-from rankwise.compat.queries import (
+from rankwise.compat._collectives import all_gather, barrier, sync_string_across_gpus, sync_tensor_across_gpus
+from rankwise.compat._join import init_distributed_mode, setup_slurm
+from rankwise.compat._print import setup_for_distributed
+from rankwise.compat._queries import (
     get_dist_info,
     get_local_rank,
     get_local_size,
@@ -16,7 +15,8 @@ from rankwise.compat.queries import (
     nodename_to_ip,
     parse_nodelist,
 )
-from rankwise.compat.weights import load_state_dict
+from rankwise.compat._weights import load_state_dict
+from rankwise.compat._workers import setup_multi_processes
 
 __all__ = [
     "all_gather",

@@ -8,22 +8,22 @@ import numpy as np
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.collectives.groups import Group
+from rankwise.collectives.dispatch import Group
 from rankwise.compat import (
+    _collectives,
+    _queries,
     barrier,
-    gathers,
     get_dist_info,
     get_rank,
     get_world_size,
     is_dist_avail_and_initialized,
     is_main_process,
     is_rank_zero,
-    queries,
     setup_slurm,
     sync_string_across_gpus,
     sync_tensor_across_gpus,
 )
-from rankwise.compat.reductions import gather_grad, reduce_dict, reduce_loss_dict, reduce_sum
+from rankwise.compat._collectives import gather_grad, reduce_dict, reduce_loss_dict, reduce_sum
 
 __all__ = [
     "all_gather",
@@ -69,7 +69,7 @@ def all_gather(data: Value, group: Group | None = None) -> list[Value]:
     Returns:
         On every rank, the objects by rank.
     """
-    return gathers.all_gather_objects(data, group)
+    return _collectives.all_gather_objects(data, group)
 
 
 def gather(data: Value, dst: int = 0, group: Group | None = None) -> list[Value]:
@@ -126,14 +126,14 @@ def get_local_rank() -> int:
     """This process's index on its node; 0 without a default group."""
     if not is_dist_avail_and_initialized():
         return 0
-    return queries.get_local_rank() if _LOCAL_PROCESS_GROUP is None else _LOCAL_PROCESS_GROUP.rank()
+    return _queries.get_local_rank() if _LOCAL_PROCESS_GROUP is None else _LOCAL_PROCESS_GROUP.rank()
 
 
 def get_local_size() -> int:
     """The number of ranks on this node; 1 without a default group."""
     if not is_dist_avail_and_initialized():
         return 1
-    return queries.get_local_size() if _LOCAL_PROCESS_GROUP is None else _LOCAL_PROCESS_GROUP.size()
+    return _queries.get_local_size() if _LOCAL_PROCESS_GROUP is None else _LOCAL_PROCESS_GROUP.size()
 
 
 @contextlib.contextmanager
@@ -149,6 +149,6 @@ def wait_for_the_master(local_rank: int | None = None) -> Iterator[None]:
     if get_world_size() == 1:
         yield
         return
-    queries.learn_about_the_node()
+    _queries.learn_about_the_node()
     with rw.main_first(per_node=True):
         yield

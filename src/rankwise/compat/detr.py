@@ -6,26 +6,31 @@ from typing import Any, TypeVar
 import torch
 
 import rankwise as rw
+from rankwise.arguments import path_to_write
 from rankwise.checkpoints.files import replacing
 from rankwise.compat import (
+    _collectives,
+    _join,
     barrier,
-    gathers,
     get_local_rank,
     get_local_size,
     get_rank,
     get_world_size,
     is_dist_avail_and_initialized,
     is_main_process,
-    joining,
     load_state_dict,
     setup_for_distributed,
 )
-from rankwise.compat.fields import set_fields
-from rankwise.compat.gathers import all_gather_batch, all_gather_batch_with_grad
+from rankwise.compat._collectives import (
+    all_gather_batch,
+    all_gather_batch_with_grad,
+    reduce_across_processes,
+    reduce_dict,
+    scaled_all_reduce,
+)
+from rankwise.compat._join import set_fields
+from rankwise.compat._queries import master_only
 from rankwise.compat.meters import MetricLogger, SmoothedValue
-from rankwise.compat.queries import master_only
-from rankwise.compat.reductions import reduce_across_processes, reduce_dict, scaled_all_reduce
-from rankwise.paths import path_to_write
 
 __all__ = [
     "MetricLogger",
@@ -62,9 +67,9 @@ def init_distributed_mode(args: Any = None) -> None:
     Args:
         args: It also gets `gpu_to_work_on`, which is SwAV's name for `gpu`.
     """
-    world = joining.join_and_describe(args)
+    world = _join.join_and_describe(args)
     if args is not None:
-        set_fields(args, gpu_to_work_on=joining.gpu_index(world))
+        set_fields(args, gpu_to_work_on=_join.gpu_index(world))
 
 
 def all_gather(data: Value) -> list[Value]:
@@ -76,7 +81,7 @@ def all_gather(data: Value) -> list[Value]:
     Returns:
         On every rank, the objects by rank.
     """
-    return gathers.all_gather_objects(data)
+    return _collectives.all_gather_objects(data)
 
 
 def all_reduce_mean(x: float) -> float:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rankwise.compat import joining, meters, placing
+from rankwise.compat import _join, meters
+from rankwise.compat._join import set_fields
 from rankwise.compat.detr import (
     all_gather,
     all_reduce_mean,
@@ -15,7 +16,6 @@ from rankwise.compat.detr import (
     save_on_master,
     setup_for_distributed,
 )
-from rankwise.compat.fields import set_fields
 
 __all__ = [
     "MetricLogger",
@@ -44,8 +44,8 @@ def init_distributed_mode(args: Any) -> None:
     Raises:
         LaunchError: `args` contradicts the launcher, or the job cannot start.
     """
-    world, _ = joining.join(placing.read_request(args), getattr(args, "device", None), always_group=True)
-    set_fields(args, rank=world.rank, world_size=world.size, gpu=joining.gpu_index(world))
+    world, _ = _join.join(_join.read_request(args), getattr(args, "device", None), always_group=True)
+    set_fields(args, rank=world.rank, world_size=world.size, gpu=_join.gpu_index(world))
     setup_for_distributed(world.rank == 0)
 
 

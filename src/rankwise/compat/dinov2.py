@@ -5,7 +5,7 @@ import os
 import torch
 
 import rankwise as rw
-from rankwise.compat import is_main_process, joining, queries, setup_for_distributed
+from rankwise.compat import _join, _queries, is_main_process, setup_for_distributed
 from rankwise.compat.comm import get_local_rank, get_local_size
 
 __all__ = [
@@ -18,9 +18,9 @@ __all__ = [
     "is_main_process",
 ]
 
-is_enabled = queries.is_dist_avail_and_initialized
-get_global_rank = queries.get_rank
-get_global_size = queries.get_world_size
+is_enabled = _queries.is_dist_avail_and_initialized
+get_global_rank = _queries.get_rank
+get_global_size = _queries.get_world_size
 
 
 def enable(*, set_cuda_current_device: bool = True, overwrite: bool = False, allow_nccl_timeout: bool = False) -> None:
@@ -39,5 +39,5 @@ def enable(*, set_cuda_current_device: bool = True, overwrite: bool = False, all
     if allow_nccl_timeout:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     keeps_device = not set_cuda_current_device and torch.cuda.is_initialized()
-    world = joining.join_with_group(device=queries.dev() if keeps_device else None)
+    world = _join.join_with_group(device=_queries.dev() if keeps_device else None)
     setup_for_distributed(world.rank == 0)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rankwise.compat import get_rank, get_world_size, joining
+from rankwise.compat import _join, get_rank, get_world_size
 
 __all__ = ["get_rank", "get_world_size", "init", "print0", "should_stop", "update_progress"]
 
@@ -12,7 +12,7 @@ def init() -> None:
 
     Call the repo's own `training_stats.init_multiprocessing` after it.
     """
-    joining.join_with_group()
+    _join.join_with_group()
 
 
 def print0(*args: object, **kwargs: Any) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from rankwise.compat import is_dist_avail_and_initialized, joining
-from rankwise.compat.queries import dev
-from rankwise.compat.reductions import sync_params
+from rankwise.compat import _join, is_dist_avail_and_initialized
+from rankwise.compat._collectives import sync_params
+from rankwise.compat._queries import dev
 
 __all__ = ["dev", "load_state_dict", "setup_dist", "sync_params"]
 
@@ -20,7 +20,7 @@ def setup_dist() -> None:
     If a default group exists already, it does nothing.
     """
     if not is_dist_avail_and_initialized():
-        joining.join_with_group()
+        _join.join_with_group()
 
 
 def load_state_dict(path: str | os.PathLike[str], **kwargs: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rankwise.compat import joining
+from rankwise.compat import _join
+from rankwise.compat._print import replace_print
 from rankwise.compat.detr import (
     MetricLogger,
     SmoothedValue,
@@ -16,7 +17,6 @@ from rankwise.compat.detr import (
     reduce_dict,
     save_on_master,
 )
-from rankwise.compat.muting import replace_print
 
 __all__ = [
     "MetricLogger",
@@ -43,7 +43,7 @@ def init_distributed_mode(args: Any) -> None:
     Args:
         args: As in `rankwise.compat.init_distributed_mode`.
     """
-    setup_for_distributed(joining.join_and_describe(args).rank == 0)
+    setup_for_distributed(_join.join_and_describe(args).rank == 0)
 
 
 def setup_for_distributed(is_master: bool) -> None:

@@ -13,8 +13,8 @@ import torch
 
 import rankwise as rw
 from rankwise.arguments import one_number
-from rankwise.compat.gathers import all_gather_objects
-from rankwise.compat.queries import get_world_size
+from rankwise.compat._collectives import all_gather_objects
+from rankwise.compat._queries import get_world_size
 
 Item = TypeVar("Item")
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 import rankwise as rw
-from rankwise.compat import get_rank, get_world_size, is_dist_avail_and_initialized, joining, queries
+from rankwise.compat import _join, _queries, get_rank, get_world_size, is_dist_avail_and_initialized
+from rankwise.compat._collectives import gather_grad, reduce_loss_dict, reduce_sum
+from rankwise.compat._queries import master_only
 from rankwise.compat.comm import all_gather, gather
-from rankwise.compat.queries import master_only
-from rankwise.compat.reductions import gather_grad, reduce_loss_dict, reduce_sum
 
 __all__ = [
     "all_gather",
@@ -46,17 +46,17 @@ def init_dist(launcher: str, backend: str = "nccl", **kwargs: Any) -> None:
     """
     if launcher not in ("pytorch", "slurm"):
         raise ValueError(f"launcher must be 'pytorch' or 'slurm', not {launcher!r}.")
-    joining.prefer_spawn()
+    _join.prefer_spawn()
     port, timeout = kwargs.pop("port", None), kwargs.pop("timeout", None)
     if launcher == "slurm":
-        joining.meet_at(port)
+        _join.meet_at(port)
     if kwargs and not is_dist_avail_and_initialized():  # Only torch knows them, so it makes the group.
         if torch.cuda.device_count():
             torch.cuda.set_device(rw.local_rank() % torch.cuda.device_count())
-        dist.init_process_group(joining.usable_backend(backend), timeout=timeout, **kwargs)
+        dist.init_process_group(_join.usable_backend(backend), timeout=timeout, **kwargs)
         rw.init(timeout=timeout)
     else:
-        joining.join_with_group(backend, timeout=timeout)
+        _join.join_with_group(backend, timeout=timeout)
 
 
 def setup_distributed(backend: str = "nccl", port: str | int | None = None) -> tuple[int, int]:
@@ -70,8 +70,8 @@ def setup_distributed(backend: str = "nccl", port: str | int | None = None) -> t
         The rank and the world size.
     """
     if "SLURM_JOB_ID" in os.environ:
-        joining.meet_at(port, _DEPTH_ANYTHING_PORT)
-    world = joining.join_with_group(backend)
+        _join.meet_at(port, _DEPTH_ANYTHING_PORT)
+    world = _join.join_with_group(backend)
     return world.rank, world.size
 
 
@@ -86,8 +86,8 @@ def init_dist_slurm(tcp_port: str | int, local_rank: int | None, backend: str = 
     Returns:
         The world size and the rank, in this order.
     """
-    joining.meet_at(tcp_port)
-    world = joining.join_with_group(backend)
+    _join.meet_at(tcp_port)
+    world = _join.join_with_group(backend)
     return world.size, world.rank
 
 
@@ -114,7 +114,7 @@ def get_dist_info(return_gpu_per_machine: bool = False) -> tuple[int, ...]:
     Returns:
         The rank and the world size, and then that number. Without a group they are 0 and 1.
     """
-    rank, size = queries.get_dist_info()
+    rank, size = _queries.get_dist_info()
     return (rank, size, _gpus_per_node()) if return_gpu_per_machine else (rank, size)
 
 
@@ -138,4 +138,4 @@ def merge_results_dist(result_part: list[Result], size: int, tmpdir: object = No
 
 def _gpus_per_node() -> int:
     """Callers divide by it, so on the CPU each rank counts as one."""
-    return torch.cuda.device_count() or (queries.get_local_size() if is_dist_avail_and_initialized() else 1)
+    return torch.cuda.device_count() or (_queries.get_local_size() if is_dist_avail_and_initialized() else 1)

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import torch
 
 import rankwise as rw
-from rankwise.compat import devices, gathers, get_world_size, is_rank_zero
-from rankwise.compat.devices import is_distributed_env, world_info_from_env
-from rankwise.log import notify
+from rankwise.compat import _collectives, _join, get_world_size, is_rank_zero
+from rankwise.compat._join import is_distributed_env, world_info_from_env
+from rankwise.messages import notify
 from rankwise.rendezvous.devices import refuse_to_miss_gpus
 
 __all__ = [
@@ -24,9 +24,9 @@ __all__ = [
 
 Value = TypeVar("Value")
 
-is_master = devices.is_primary
+is_master = _join.is_primary
 is_global_master = is_rank_zero
-is_local_master = devices.is_local_primary
+is_local_master = _join.is_local_primary
 is_using_distributed = is_distributed_env
 
 
@@ -46,7 +46,7 @@ def init_distributed_device(args: Any) -> torch.device:
         if rw.is_main():
             notify(f"args.device is {device!r}, but this process sees no such device, so it runs on the CPU.")
         device = "cpu"
-    return devices.join_on_device(args, device, names_index=not getattr(args, "no_set_device_rank", False))
+    return _join.join_on_device(args, device, names_index=not getattr(args, "no_set_device_rank", False))
 
 
 def broadcast_object(args: Any, obj: Any, src: int = 0) -> Any:
@@ -73,4 +73,4 @@ def all_gather_object(args: Any, obj: Value, dst: int = 0) -> list[Value]:
     Returns:
         On every rank, the objects by rank.
     """
-    return gathers.all_gather_objects(obj)
+    return _collectives.all_gather_objects(obj)

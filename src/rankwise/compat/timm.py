@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 import rankwise as rw
-from rankwise.compat import devices, get_world_size, is_rank_zero, reductions
-from rankwise.compat.devices import is_distributed_env, is_local_primary, is_primary, world_info_from_env
+from rankwise.compat import _collectives, _join, get_world_size, is_rank_zero
+from rankwise.compat._join import is_distributed_env, is_local_primary, is_primary, world_info_from_env
 
 __all__ = [
     "distribute_bn",
@@ -38,7 +38,7 @@ def init_distributed_device(args: Any) -> torch.device:
     device = str(getattr(args, "device", None) or "cuda")
     if not torch.get_device_module(torch.device(device)).is_available():
         raise rw.LaunchError(f"args.device is {device!r}, but this process sees no such device. Set it to 'cpu'.")
-    return devices.join_on_device(args, device)
+    return _join.join_on_device(args, device)
 
 
 def reduce_tensor(tensor: torch.Tensor, n: int | None = None) -> torch.Tensor:
@@ -51,7 +51,7 @@ def reduce_tensor(tensor: torch.Tensor, n: int | None = None) -> torch.Tensor:
     Returns:
         On every rank, the result in a new tensor.
     """
-    return reductions.reduce_sum(tensor) / (get_world_size() if n is None else n)
+    return _collectives.reduce_sum(tensor) / (get_world_size() if n is None else n)
 
 
 def distribute_bn(model: Any, world_size: int, reduce: bool = False) -> None:
@@ -65,8 +65,8 @@ def distribute_bn(model: Any, world_size: int, reduce: bool = False) -> None:
     module = model if isinstance(model, torch.nn.Module) else model.ema  # timm's first ModelEma is no Module.
     buffers = [each for name, each in module.named_buffers() if "running_mean" in name or "running_var" in name]
     if reduce:
-        reductions.sum_in_place(buffers)
+        _collectives.sum_in_place(buffers)
         for buffer in buffers:
             buffer.div_(world_size)
     else:
-        reductions.sync_params(buffers)
+        _collectives.sync_params(buffers)

@@ -16,10 +16,10 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from rankwise import runtime, world
-from rankwise.collectives.groups import run
-from rankwise.comm.call import Call, Wait
+from rankwise.collectives.dispatch import run
+from rankwise.comm.communicator import Call, Wait
 from rankwise.errors import PeerError
-from rankwise.log import notify
+from rankwise.messages import notify
 from rankwise.timeouts import FOREVER, ServiceThread
 from rankwise.torch_internals.groups import all_groups, backends_of, sequence_number
 

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from rankwise.errors import RankwiseError
 from rankwise.launchers import slurm
-from rankwise.launchers.attempts import attempt_of
-from rankwise.launchers.scontrol import scontrol
+from rankwise.launchers.schedulers import attempt_of
+from rankwise.launchers.slurm import scontrol
 from rankwise.launchers.variables import Variables
 
 Reason = Literal["preempted", "time limit", "cancelled", "signal"]

@@ -5,20 +5,22 @@ import functools
 import multiprocessing.util
 import operator
 import os
+import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
 from rankwise import runtime, world
-from rankwise.collectives.groups import run
+from rankwise.collectives.dispatch import run
 from rankwise.collectives.objects import from_main
-from rankwise.comm.call import ON_PURPOSE, Call, greatest
+from rankwise.comm.communicator import ON_PURPOSE, Call, greatest
 from rankwise.coordination import slurm_job, workers
-from rankwise.coordination.held_signal import HeldSignal
 from rankwise.errors import RankwiseError
-from rankwise.log import notify
+from rankwise.messages import notify
 from rankwise.torch_internals.loaders import when_loader_worker_starts
 
 _USUAL = ("SIGTERM", "SIGUSR1")  # Windows lacks the second.
@@ -248,3 +250,39 @@ def _share_reason() -> Any:
     """Only the main rank asks Slurm."""
     reason = slurm_job.ask_reason() if world.is_main() else None
     return from_main("StopSignal.requested", None, reason, ON_PURPOSE)
+
+
+# Slurm's warning, kept for a `StopSignal` block that the program has not reached yet
+
+_REQUEUE_BY_THEMSELVES = ("lightning", "pytorch_lightning")  # They set no handler if they find one.
+
+
+class HeldSignal:
+    has_come = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.has_come = True
+
+
+@contextlib.contextmanager
+def holding_slurms_warning() -> Iterator[None]:
+    """SIGUSR1 would end the process. A handler that someone else has set, or sets later, is left alone."""
+    is_wanted = "SLURM_JOB_ID" in os.environ and sys.modules.keys().isdisjoint(_REQUEUE_BY_THEMSELVES)
+    if not is_wanted or threading.current_thread() is not threading.main_thread() or _is_handled(signal.SIGUSR1):
+        yield
+        return
+    signal.signal(signal.SIGUSR1, held := HeldSignal())
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGUSR1) is held and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+
+
+def _is_handled(number: int) -> bool:
+    """Python does not know of a handler in C, such as faulthandler's."""
+    with contextlib.suppress(OSError):
+        caught = re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())
+        if caught and int(caught[1], 16) >> (number - 1) & 1:
+            return True
+    return signal.getsignal(number) != signal.SIG_DFL

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rankwise.collectives import advice, rows, structure
+from rankwise.collectives import rows, structure
 from rankwise.comm.headers import DisagreementError
 from rankwise.messages import table
 
@@ -38,7 +38,7 @@ def concat_batches(batches: Iterable[Any], *, dim: int = 0, pad: Any = None) -> 
     try:
         specs, leaves = zip(*(rows.flatten(batch, dim, pad, lists_are_fields=True) for batch in batches), strict=True)
     except rows.AmbiguousListError as error:
-        raise advice.for_ambiguous_list(error) from error.__context__
+        raise rows.advice_on_ambiguous_list(error) from error.__context__
     variants = {spec: variant for variant, spec in enumerate(dict.fromkeys(specs))}
     try:
         plan = rows.plan(tuple(variants))

@@ -3,27 +3,28 @@
 import contextlib
 import functools
 import multiprocessing
+import random
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from rankwise import meshes, runtime, seeds, world
 from rankwise.arguments import integer
 from rankwise.checks import complete
-from rankwise.collectives.groups import Group
+from rankwise.collectives.dispatch import Group
 from rankwise.coordination import workers
 from rankwise.coordination.stop import caught_signals
 from rankwise.data.order import Order, Sample
-from rankwise.data.seeded import SeededDataset, keeping_streams
 from rankwise.data.shards import note_split, part_of
 from rankwise.errors import RankwiseError
-from rankwise.log import notify
+from rankwise.messages import notify
 from rankwise.stacks import call_site
-from rankwise.training.evaluation import is_evaluating
+from rankwise.training.models import is_evaluating
 
 _IN_LAST_BATCH = "in_last_batch"  # The code after the `for` loop has yet to run for that epoch.
 
@@ -324,3 +325,46 @@ def _start_method(context: Any) -> str:
     if context is None:  # Asking without `allow_none` would fix it.
         return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     return context if isinstance(context, str) else str(context.get_start_method())
+
+
+# Loading a sample under random streams of its own
+
+
+class SeededDataset:
+    """It stands in for the dataset's attributes too, since `worker_init_fn`s use `get_worker_info().dataset`."""
+
+    def __init__(self, dataset: Any) -> None:
+        vars(self)["_seeded"] = dataset
+
+    def __getitem__(self, sample: Sample) -> Any:
+        index, seed = sample
+        random.seed(seed)
+        # From equal seeds, these two would draw equal numbers.
+        np.random.seed(seed >> 32)
+        torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+        return self._seeded[index]
+
+    def __len__(self) -> int:
+        return len(self._seeded)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_seeded":  # Such as `__getitems__`, which would skip the seeding.
+            raise AttributeError(name)
+        return getattr(self._seeded, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._seeded, name, value)
+
+
+@contextlib.contextmanager
+def keeping_streams() -> Iterator[None]:
+    """Afterwards, the generators that a SeededDataset seeds are as they were."""
+    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        if "key" in of_numpy["state"]:  # NumPy reads a list ten times as fast as its own array.
+            of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
+        np.random.set_state(of_numpy)
+        torch.set_rng_state(of_torch)

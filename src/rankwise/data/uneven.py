@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from rankwise import world
 from rankwise.collectives import payloads
-from rankwise.collectives.groups import Group, run
+from rankwise.collectives.dispatch import Group, run
 from rankwise.collectives.objects import send_from
-from rankwise.comm.call import Call
-from rankwise.log import notify
+from rankwise.comm.communicator import Call
+from rankwise.messages import notify
 
 Item = TypeVar("Item")
 

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from rankwise import allowed
 from rankwise.errors import LaunchError
-from rankwise.launchers import detection, leftovers, registry
+from rankwise.launchers import detection, registry
 from rankwise.launchers.placement import Placement, on_one_host
 from rankwise.launchers.schedulers import HOST_FILES
 from rankwise.launchers.variables import Variables, host_name
@@ -24,9 +25,9 @@ def current_placement(env: Mapping[str, str]) -> Placement:
     return _place_with_host_file(env)
 
 
-def current_doubt(placement: Placement) -> leftovers.Doubt | None:
+def current_doubt(placement: Placement) -> detection.Doubt | None:
     had_rank = f"RANK={placement.rank}" in about_slurms_task(os.environ, "environ")
-    return leftovers.doubt_about(placement, os.environ, is_spawned=is_spawned(), task_had_rank=had_rank)
+    return detection.doubt_about(placement, os.environ, is_spawned=is_spawned(), task_had_rank=had_rank)
 
 
 def is_spawned() -> bool:
@@ -88,3 +89,29 @@ def _hosts_in(file: Path) -> list[str]:
     lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     firsts = (words[0] for line in lines if (words := line.partition("#")[0].split()))
     return list(dict.fromkeys(host_name(re.sub(r"^([^:]+):[0-9]+$", r"\1", first)) for first in firsts))
+
+
+# A launch in which processes run alone, though the allocation was made for one job of several
+
+_OF_INTERACTIVE_JOBS = ("SLURM_PTY_PORT", "LSB_INTERACTIVE", "QRSH_PORT")
+
+
+def refuse_if_wasteful(placement: Placement, notice: str, env: Mapping[str, str]) -> None:
+    """Someone at a prompt sees the notice, and often runs one process on purpose. Nobody reads a batch job's."""
+    if registry.named(placement.launcher).starts_tasks or "running-alone" in allowed.allowed():
+        return
+    if placement.launcher != "none" or not _is_interactive(env):
+        raise LaunchError(f"{notice}\nIf that is what you want, set {allowed.VARIABLE}=running-alone.")
+
+
+def _is_interactive(env: Mapping[str, str]) -> bool:
+    is_at_prompt = (
+        hasattr(sys, "ps1") or "ipykernel" in sys.modules or any(name in env for name in _OF_INTERACTIVE_JOBS)
+    )
+    # A batch script has a task's number and no step. salloc's shell has neither, or both.
+    is_salloc = (
+        "SLURM_JOB_ID" in env
+        and env.get("ENVIRONMENT") != "BATCH"
+        and ("SLURM_PROCID" in env) == ("SLURM_STEP_ID" in env)
+    )
+    return is_at_prompt or is_salloc or env.get("PBS_ENVIRONMENT") == "PBS_INTERACTIVE"

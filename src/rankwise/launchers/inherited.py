@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 from rankwise.launchers import registry, torchrun
 from rankwise.launchers.current import about_slurms_task, current_placement, is_spawned
-from rankwise.launchers.detection import ALONE
-from rankwise.launchers.leftovers import CHOICE, chosen_launcher
+from rankwise.launchers.detection import ALONE, CHOICE, chosen_launcher
 from rankwise.launchers.placement import Placement
 from rankwise.launchers.schedulers import scheduler_job
 from rankwise.launchers.variables import UNSET, Variables

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankwise.errors import LaunchError
-from rankwise.launchers import mpi, platforms, schedulers, slurm, submitit, torchrun
+from rankwise.launchers import mpi, platforms, schedulers, slurm, torchrun
 from rankwise.launchers.placement import Placement
 from rankwise.launchers.variables import Variables
 
@@ -34,7 +34,7 @@ class Launcher:
 LAUNCHERS = (
     Launcher("torchrun", torchrun.torchrun, "torch", prefixes=("TORCHELASTIC_",)),
     Launcher("env", torchrun.bare, "torch", prefixes=("MASTER_", "CROSS_")),
-    Launcher("submitit", submitit.submitit),
+    Launcher("submitit", torchrun.submitit),
     Launcher(
         "jsrun",
         mpi.jsrun,

@@ -1,11 +1,14 @@
 """Slurm: a task of an srun step is a rank; anything else in an allocation is one process."""
 
+import os
 import re
+import signal
 
-from rankwise.errors import LaunchError
+from rankwise.errors import LaunchError, RankwiseError
 from rankwise.launchers.hostlist import expand_hostlist
 from rankwise.launchers.placement import Placement
 from rankwise.launchers.variables import Variables, host_name
+from rankwise.messages import summarize
 
 _LAST_ORDINARY_STEP = 0xFFFFFFF0  # Above it, or negative: the batch script and interactive shells.
 
@@ -92,3 +95,30 @@ def unused_allocation(env: Variables) -> str | None:
                 "tasks, so it runs alone. To use the allocation, put `srun` before the command."
             )
     return None
+
+
+# Calling Slurm's controller
+
+
+def scontrol(*arguments: str, limit: float) -> str:
+    """Returns its output, in which times are seconds since 1970."""
+    import subprocess  # Few jobs come here, and a query such as `rank()` should load little.
+
+    # Slurm signals every process of the job, also when it requeues. scontrol inherits this mask, and so survives.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
+    try:
+        done = subprocess.run(
+            ["scontrol", "--", *arguments],
+            env={**os.environ, "SLURM_TIME_FORMAT": "%s"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=limit,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RankwiseError(f"scontrol cannot be run ({summarize(error)})") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if done.returncode:
+        raise RankwiseError(f"`scontrol {' '.join(arguments)}` has failed ({done.stderr.strip()})")
+    return done.stdout

@@ -9,11 +9,11 @@ import torch
 from rankwise import runtime, seeds, world
 from rankwise.arguments import optional_integer
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement, alone, inherited
-from rankwise.launchers.leftovers import notice_before_meeting
-from rankwise.lifecycle import adoption, joining
-from rankwise.lifecycle.options import Options, read_options
-from rankwise.log import notify
+from rankwise.launchers import Placement, current, inherited
+from rankwise.launchers.detection import notice_before_meeting
+from rankwise.lifecycle import start
+from rankwise.lifecycle.options import Options, connection_of, options_of_group, read_options
+from rankwise.messages import notify
 from rankwise.runtime import World
 from rankwise.stacks import labelled
 from rankwise.timeouts import Duration
@@ -119,11 +119,11 @@ def _join(placement: Placement | None, options: Options) -> World:
     else:
         found = world.group_placement(group.rank(), group.size())
         _check_place(found.rank, found.world_size, placement)
-        placement, options = placement or found, adoption.options_for(group, options)
+        placement, options = placement or found, options_of_group(group, options)
     if notice := notice_before_meeting(placement):
-        alone.refuse_if_wasteful(placement, notice, os.environ)
+        current.refuse_if_wasteful(placement, notice, os.environ)
         notify(notice)
-    return joining.join(placement, options, None if group is None else adoption.connection_of(group))
+    return start.join(placement, options, None if group is None else connection_of(group))
 
 
 def _check_agrees(known: World, options: Options | None, placement: Placement | None) -> None:

@@ -12,8 +12,7 @@ import torch.distributed as dist
 
 from rankwise.errors import Cause, LaunchError
 from rankwise.lifecycle.options import Options
-from rankwise.log import notify
-from rankwise.messages import NCCL_ADVICE, summarize
+from rankwise.messages import NCCL_ADVICE, notify, summarize
 from rankwise.rendezvous import devices
 from rankwise.runtime import Runtime, World
 from rankwise.timeouts import NOTICE_AFTER, Deadline, Result, within

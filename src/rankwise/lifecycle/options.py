@@ -1,15 +1,22 @@
 """The options of `init`: an argument beats RANKWISE_<OPTION>, which beats the default."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from rankwise import allowed
+from rankwise.errors import LaunchError
 from rankwise.launchers.variables import SWITCH, Variables
-from rankwise.monitor.status.folder import status_folder
+from rankwise.monitor.status_files import status_folder
+from rankwise.rendezvous.devices import UNNUMBERED, choose_kind, survey
+from rankwise.rendezvous.store import StoreConnection
 from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Duration, to_seconds
+from rankwise.torch_internals.groups import backend_for, store_of
 
 SHARE_GPU = "RANKWISE_SHARE_GPU"
 _NO_LIMIT = ("-1", "off", "none", "never", "no", "false")
@@ -64,3 +71,32 @@ def _duration(name: str, given: Duration | None, env: Variables) -> float:
         return 0.0 if may_be_zero else FOREVER
     read = env.parse(variable, lambda text: to_seconds(text, name, may_be_zero=may_be_zero))
     return _DEFAULTS[name] if read is None else read
+
+
+# What a default group that someone else made says about the job
+
+
+def connection_of(group: dist.ProcessGroup) -> StoreConnection:
+    store = root = store_of(group)
+    while isinstance(root, dist.PrefixStore):
+        root = root.underlying_store
+    return StoreConnection(store, root.host, root.port) if isinstance(root, dist.TCPStore) else StoreConnection(store)
+
+
+def options_of_group(group: dist.ProcessGroup, options: Options) -> Options:
+    """The group's backend, and the device that its maker chose."""
+    device = options.device or group.bound_device_id
+    kind, _ = choose_kind(device, None, survey(device))
+    backend = str(dist.get_backend(group))
+    if backend == "undefined":  # torch chose it.
+        backend = backend_for(group, kind)
+    if options.backend not in (None, backend):
+        raise LaunchError(
+            f"backend={options.backend!r} was asked for, but a {backend!r} group already exists. "
+            "Leave out the backend, or call rankwise.init() in the place of init_process_group."
+        )
+    if kind not in UNNUMBERED and (device is None or device.index is None):
+        module = torch.get_device_module(kind)
+        if module.is_initialized():
+            device = torch.device(kind, module.current_device())
+    return options._replace(device=device, backend=backend)

@@ -4,8 +4,8 @@ import socket
 from collections.abc import Callable, Sequence
 
 from rankwise.monitor import times
-from rankwise.monitor.connections import EventLoop, Link, Reconnector
 from rankwise.monitor.protocol import Beat, Contact, Ending, Greeting, Order, RankState, StepTime, decode
+from rankwise.monitor.sockets import EventLoop, Link, Reconnector
 
 
 class Heartbeat:

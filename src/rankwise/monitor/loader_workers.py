@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from rankwise import stacks
 from rankwise.monitor import threads, times
-from rankwise.monitor.connections import NO_SIGPIPE
 from rankwise.monitor.protocol import LoaderWorker
+from rankwise.monitor.sockets import NO_SIGPIPE
 from rankwise.timeouts import ServiceThread
 from rankwise.torch_internals.loaders import frames_of_loading, when_loader_worker_starts
 

@@ -18,10 +18,9 @@ from rankwise.messages import summarize
 from rankwise.monitor import threads, times
 from rankwise.monitor.loader_workers import WorkerStacks
 from rankwise.monitor.protocol import Ending, LoaderWorker, RankState
-from rankwise.monitor.stopwatch import Stopwatch
-from rankwise.monitor.timing.timer import StepTimer
-from rankwise.monitor.torch_calls import Moment, TorchCalls
-from rankwise.monitor.torch_groups import GroupFacts, TorchGroups
+from rankwise.monitor.step_timer import StepTimer
+from rankwise.monitor.threads import Stopwatch
+from rankwise.monitor.torch_probe import GroupFacts, Moment, TorchCalls, TorchGroups
 
 _MOST_THREADS = 16
 

@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.messages import name_ranks
-from rankwise.monitor import diagnosis, standstill, times
-from rankwise.monitor.connections import EventLoop
+from rankwise.monitor import diagnosis, overview, policy, times
 from rankwise.monitor.coordinator import Coordinator
+from rankwise.monitor.overview import Job
 from rankwise.monitor.protocol import Beat, Snapshot
-from rankwise.monitor.status import overview
-from rankwise.monitor.status.folder import Entry
-from rankwise.monitor.status.overview import Job
-from rankwise.monitor.status.writer import StatusWriter
-from rankwise.monitor.timing.tracker import Finding, Tracker
+from rankwise.monitor.sockets import EventLoop
+from rankwise.monitor.status_files import Entry, StatusWriter
+from rankwise.monitor.stragglers import Finding, Tracker
 from rankwise.timeouts import notify_in_time
 
 _MOST_STANDSTILLS = 5
@@ -99,7 +97,7 @@ class Reporter:
     def _report_standstill(self, snapshot: Snapshot) -> None:
         if len(self._standstills) >= _MOST_STANDSTILLS or self._settings.is_interactive:
             return
-        notice = standstill.notice_of_standstill(snapshot, self._threshold, is_first=not self._standstills)
+        notice = policy.notice_of_standstill(snapshot, self._threshold, is_first=not self._standstills)
         if notice and notice.topic not in self._standstills:
             self._standstills.add(notice.topic)
             notify_in_time(notice.text)

@@ -12,14 +12,13 @@ from pathlib import Path
 from rankwise.activity import Activity
 from rankwise.launchers.schedulers import job_names
 from rankwise.launchers.variables import Variables
-from rankwise.log import notify
-from rankwise.messages import summarize
+from rankwise.messages import notify, summarize
 from rankwise.monitor import times
+from rankwise.monitor.agent import Monitor
+from rankwise.monitor.overview import Job
 from rankwise.monitor.protocol import Contact, decode, encode
 from rankwise.monitor.reporter import Settings
-from rankwise.monitor.service import Monitor
-from rankwise.monitor.status.folder import id_of_run
-from rankwise.monitor.status.overview import Job
+from rankwise.monitor.status_files import id_of_run
 from rankwise.rendezvous.meeting import Meeting
 from rankwise.rendezvous.network import listen
 from rankwise.runtime import World

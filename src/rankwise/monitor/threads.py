@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -88,3 +88,21 @@ def _inside(sample: ThreadSample) -> str:
 
 def _is_joining(frames: Sequence[stacks.Frame]) -> bool:
     return any(function in _JOINS.get(os.path.basename(file), ()) for file, _, function in frames[-3:])
+
+
+# For how long the probe has seen the same thing
+
+
+class Stopwatch:
+    """Since when each thing has been seen in every sample. A thing that one sample does not ask for starts again."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._seen: dict[Hashable, float] = {}
+        self._seen_before: dict[Hashable, float] = {}
+
+    def next_sample(self, now: float) -> None:
+        self.now, self._seen_before, self._seen = now, self._seen, {}
+
+    def since(self, *thing: Hashable) -> float:
+        return self._seen.setdefault(thing, self._seen_before.get(thing, self.now))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 import socket
 import tempfile
@@ -13,18 +14,15 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from rankwise.arguments import local_path
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, registry
 from rankwise.launchers.current import current_doubt
 from rankwise.launchers.placement import on_one_host
-from rankwise.log import notify
-from rankwise.rendezvous import meeting_file, network, pmi, routes, store
-from rankwise.rendezvous.address import (
-    Address,
-    choose_address,
-    listens_on_loopback,
-    store_is_torchruns,
-)
+from rankwise.launchers.variables import Variables
+from rankwise.messages import notify
+from rankwise.rendezvous import network, pmi, routes, store
+from rankwise.rendezvous.address import Address, choose_address, listens_on_loopback, store_is_torchruns
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.timeouts import Deadline
 from rankwise.torch_internals.connections import HAS_HASH_STORE
@@ -62,7 +60,7 @@ def _connect_over_tcp(placement: Placement, deadline: Deadline, cleanup: context
     served = _open_store(placement, address, hosts) if opens_store else None
 
     announcement = _announcement_of(served) if served and address.channel else None
-    file = meeting_file.path_for(placement.job_id or "") if address.channel == "file" else None
+    file = _meeting_file(placement.job_id or "") if address.channel == "file" else None
     if address.channel == "pmi":
         announcement = pmi.share(announcement, deadline.left)
     elif file and announcement:
@@ -93,7 +91,7 @@ def _find_store(
     """Rank 0's `announcement` has come over PMI, or will appear in `file`, or there is none."""
 
     def candidates() -> list[tuple[str, int]]:
-        announced = _read_announcement(meeting_file.read(file) if file else announcement or "")
+        announced = _read_announcement(_read_file(file) if file else announcement or "")
         return announced + [(host, port) for port in address.ports for host in hosts()]
 
     doubt = current_doubt(placement)
@@ -142,11 +140,39 @@ def _read_announcement(text: str) -> list[tuple[str, int]]:
 
 
 def _announce_in_file(file: Path, announcement: str, cleanup: contextlib.ExitStack) -> None:
-    cleanup.callback(meeting_file.remove, file)
+    cleanup.callback(_remove_file, file)
     try:
-        meeting_file.write(file, announcement)
+        _write_file(file, announcement)
     except OSError as error:  # The scheduler's host list may still lead the others here.
         notify(
             f"cannot write rank 0's address to {file.parent}: {error.strerror}. If the other ranks do not find "
             "rank 0, set RANKWISE_MEETING_DIR to a folder that all hosts share."
         )
+
+
+# Rank 0's address, left in a shared folder, for launchers that offer a job id but no channel
+
+
+def _meeting_file(job_id: str) -> Path:
+    folder = Variables(os.environ).parse("RANKWISE_MEETING_DIR", local_path) or local_path("~/.cache/rankwise")
+    return folder / hashlib.sha256(job_id.encode()).hexdigest()[:24]
+
+
+def _write_file(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def _read_file(path: Path) -> str:
+    try:
+        # Listing the folder makes NFS forget that the file was missing a moment ago.
+        return path.read_text() if path.name in os.listdir(path.parent) else ""
+    except (OSError, ValueError):
+        return ""
+
+
+def _remove_file(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

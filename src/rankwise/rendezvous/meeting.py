@@ -16,7 +16,7 @@ import torch.distributed as dist
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, torchrun
 from rankwise.launchers.current import current_doubt
-from rankwise.launchers.leftovers import IF_MEANT, is_task_with_rank
+from rankwise.launchers.detection import IF_MEANT, is_task_with_rank
 from rankwise.launchers.placement import on_one_host
 from rankwise.launchers.variables import Variables
 from rankwise.rendezvous import connecting, network, pmi, roll_call, routes

@@ -24,9 +24,9 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
-from rankwise.launchers.leftovers import Doubt
-from rankwise.log import notify
-from rankwise.rendezvous import leftovers
+from rankwise.launchers.detection import Doubt
+from rankwise.messages import notify
+from rankwise.rendezvous import assignment
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, absentees, arrange, contradiction, duplicates
 from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.routes import Hint
@@ -70,7 +70,7 @@ def lead(
     requests = [request]
     try:
         _collect(this_round, requests, deadline, hint, doubt)
-        numbered = leftovers.in_the_users_order(requests)
+        numbered = assignment.in_the_users_order(requests)
         result = arrange(numbered)
     except LaunchError as fault:
         this_round.set("verdict", json.dumps({"tickets": len(requests) - 1, "fault": str(fault)}))
@@ -83,7 +83,7 @@ def lead(
     answers["nodes"] = json.dumps(result.nodes)
     answers["verdict"] = json.dumps({"tickets": len(requests) - 1, "fault": None})
     this_round.multi_set(list(answers), list(answers.values()))  # type: ignore[attr-defined]
-    notices = leftovers.notices(numbered, result.assignments, launcher)
+    notices = assignment.notices_of_leftovers(numbered, result.assignments, launcher)
     for notice in notices + result.notices:
         notify(notice)
     return Admission(result.assignments[numbered[0].rank], this_round, numbered[0].rank, notices)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement, registry, slurm
-from rankwise.launchers.leftovers import IF_MEANT, is_task_with_rank
+from rankwise.launchers.detection import IF_MEANT, is_task_with_rank
 from rankwise.launchers.placement import on_one_host
-from rankwise.launchers.scontrol import scontrol
+from rankwise.launchers.slurm import scontrol
 from rankwise.rendezvous import network, store
 from rankwise.rendezvous.address import is_in_a_pod, is_loopback
 from rankwise.rendezvous.store import StoreConnection

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import rankwise
 from rankwise.errors import PeerError
+from rankwise.launchers import Placement
 from rankwise.spawning.pickling import dumps
 from rankwise.spawning.supervisor import Failure
 
@@ -25,12 +25,14 @@ def run(
     folder: Path, device: str | None, work: Callable[[Path], None], describe: Callable[[BaseException], str]
 ) -> int:
     """Join the job, do the `work`, which writes its result to the path it is given, and return an exit code."""
+    from rankwise.lifecycle import init, shutdown
+
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    placement = rankwise.Placement(
+    placement = Placement(
         rank=rank, world_size=size, launcher="spawn", local_rank=rank, local_size=size, store_file=str(folder / "store")
     )
     try:
-        rankwise.init(device=device, placement=placement)
+        init(device=device, placement=placement)
         work(folder / f"result-{rank}")
     except BaseException as error:
         from rankwise.torch_internals.connections import is_connection_error
@@ -42,9 +44,9 @@ def run(
         draft = folder / f"draft-{rank}"
         draft.write_text(json.dumps(vars(failure)))
         draft.replace(folder / f"failure-{rank}")
-        rankwise.shutdown()  # Here, so that it tells the others of the exception.
+        shutdown()  # Here, so that it tells the others of the exception.
         return 1
-    rankwise.shutdown()
+    shutdown()
     return 0
 
 

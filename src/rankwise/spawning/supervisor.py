@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from rankwise.launchers import registry, torchrun
+from rankwise.launchers.detection import CHOICE
 from rankwise.launchers.inherited import PARENT, inherited_variables
-from rankwise.launchers.leftovers import CHOICE
 from rankwise.spawning import reaper
 
 _WAIT_FOR_CAUSE = 5.0

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import rankwise
+from rankwise import world
 from rankwise.messages import summarize
 from rankwise.spawning import pickling, rank
 
@@ -39,8 +39,10 @@ def main() -> None:
         def work(result_file: Path) -> None:
             import torch
 
-            rankwise.configure_threads()
-            fn, args = pickling.receive(file, rankwise.device())
+            from rankwise.process.threads import configure_threads
+
+            configure_threads()
+            fn, args = pickling.receive(file, world.device())
             module = SimpleNamespace(__name__="cloudpickle", Pickler=pickling.ReplyPickler)
             torch.save(fn(*args), result_file, pickle_module=module)
 

@@ -13,8 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from rankwise.log import notify
-from rankwise.messages import summarize
+from rankwise.messages import notify, summarize
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

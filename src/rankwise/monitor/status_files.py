@@ -8,18 +8,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwise.arguments import local_path
 from rankwise.launchers.variables import Variables
+from rankwise.monitor import times
+from rankwise.monitor.overview import Exit, Overview
 from rankwise.monitor.protocol import decode, encode
-from rankwise.monitor.status.overview import Exit, Overview
-from rankwise.paths import local_path
+from rankwise.timeouts import ServiceThread
 
 FIRST, SECOND, REQUEST = "first.json", "second.json", "request"
 _FAILED, _FINISHED = "failed.json", "finished.json"
@@ -149,3 +153,65 @@ def _write(path: Path, text: bytes, how: int) -> None:
 
 def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0), 0o600)  # It could be a pipe.
+
+
+# A coordinator's thread for the status folder. No other thread touches it, so a dead file server stops only this.
+
+
+class StatusWriter:
+    """`on_request` is called from its thread, with the word that an answer must repeat."""
+
+    def __init__(self, root: Path, job_id: str, *, is_first: bool, on_request: Callable[[str], None]) -> None:
+        self._folder, self._is_first, self._on_request = job_folder(root, job_id), is_first, on_request
+        self._newest: Entry | None = None
+        self._has_news = threading.Event()
+        self._busy_since: float | None = None
+        self._seen_request = self._handled_request = ""
+        self._thread = ServiceThread(self._run, "rankwise-status")
+        self._thread.start()
+
+    def publish(self, entry: Entry) -> None:
+        self._newest = entry
+        self._has_news.set()
+
+    def close(self, entry: Entry) -> None:
+        """Write the last entry. That gets a moment, unless the folder has already shown that it is slow."""
+        busy_since = self._busy_since
+        self.publish(dataclasses.replace(entry, interval=0))
+        self._thread.wait_for_end(max(0, times.STATUS_AT_EXIT - (time.monotonic() - busy_since if busy_since else 0)))
+
+    def _run(self) -> None:
+        if self._is_first:
+            self._attempt(lambda: remove_old_jobs(self._folder.parent))
+        written: Entry | None = None
+        next_look = time.monotonic()
+        while written is None or written.interval:
+            self._has_news.wait(next_look - time.monotonic())
+            self._has_news.clear()
+            if (newest := self._newest) and newest is not written:
+                path = self._folder / (FIRST if self._is_first else SECOND)
+                self._attempt(functools.partial(write_entry, path, written := newest))
+            if time.monotonic() >= next_look:
+                self._attempt(self._look_for_request)
+                next_look = time.monotonic() + times.STATUS_LOOK
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        self._busy_since = time.monotonic()
+        with contextlib.suppress(OSError, ValueError):  # The folder is full, read-only or missing, maybe briefly.
+            work()
+        self._busy_since = None
+
+    def _look_for_request(self) -> None:
+        """The second coordinator answers only at its next look, and only if the first has not."""
+        before, self._seen_request = self._seen_request, read_request(self._folder)
+        request = self._seen_request if self._is_first else before
+        if request not in ("", self._handled_request):
+            self._handled_request = request
+            if self._is_first or not self._first_has_answered():
+                self._on_request(self._seen_request)
+
+    def _first_has_answered(self) -> bool:
+        try:
+            return read_entry(self._folder / FIRST).request in (self._handled_request, self._seen_request)
+        except (OSError, ValueError):
+            return False

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankwise.collectives.groups import uncompiled
-from rankwise.comm.call import Call
+from rankwise.collectives.dispatch import uncompiled
+from rankwise.comm.communicator import Call
 
 Tensors = Sequence[torch.Tensor]
 

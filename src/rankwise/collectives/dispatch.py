@@ -14,8 +14,7 @@ import torch.distributed as dist
 
 from rankwise import runtime, world
 from rankwise.collectives import splits
-from rankwise.comm.call import ON_PURPOSE, USUAL, Call, Wait
-from rankwise.comm.communicator import Communicator
+from rankwise.comm.communicator import ON_PURPOSE, USUAL, Call, Communicator, Wait
 from rankwise.errors import RankwiseError
 from rankwise.rendezvous.roll_call import read_nodes
 from rankwise.torch_internals.groups import splits_new_groups

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import multiprocessing.util
 import os
 import sys
+import threading
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType, TracebackType
@@ -13,14 +17,14 @@ import torch.distributed as dist
 
 from rankwise import runtime, stacks
 from rankwise.errors import Cause, PeerError, RankwiseError
-from rankwise.lifecycle import accelerators, exits
-from rankwise.log import notify
-from rankwise.messages import printable, summarize
+from rankwise.lifecycle import accelerators
+from rankwise.messages import notify, printable, summarize
+from rankwise.monitor.agent import Monitor
 from rankwise.monitor.protocol import Ending, HasLeft
-from rankwise.monitor.service import Monitor
 from rankwise.runtime import Runtime, World
+from rankwise.stacks import uncaught_exception
 from rankwise.timeouts import wait_for_abandoned_calls, within
-from rankwise.torch_internals.connections import is_connection_error
+from rankwise.torch_internals.connections import is_bare_connection_error, is_connection_error
 from rankwise.torch_internals.groups import abort_groups, cuda_graphs
 
 _SECONDS_TO_TEAR_DOWN = 10.0
@@ -97,16 +101,16 @@ def leave(member: Member, kind: object, raised: BaseException | None, trace: Tra
     if has_devices:
         together = monitor is not None and monitor.all_leave_together
         uses_network = member.world.node_count > 1 or "NCCL_HOSTID" in os.environ  # as ranks that share a GPU do
-        how = Departure(bool(stuck or cause or error), has_error_code, exits.is_exiting, together, uses_network)
+        how = Departure(bool(stuck or cause or error), has_error_code, is_exiting, together, uses_network)
         _end_device_groups(member, plan_teardown(how))
     elif ends_groups and in_trouble:
         _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
         dist.destroy_process_group()
     if in_trouble and (cause or (error and is_connection_error(error))):
-        exits.let_culprit_exit_first()
+        let_culprit_exit_first()
     if stuck and error is None:
-        _tell_of_aborted_work(stuck, can_raise=not exits.is_exiting and not has_error_code)
+        _tell_of_aborted_work(stuck, can_raise=not is_exiting and not has_error_code)
 
 
 def _tell_of_aborted_work(why: Cause, *, can_raise: bool) -> None:
@@ -138,13 +142,13 @@ def _cause_elsewhere(member: Member, error: BaseException | None) -> Cause | Non
 
 
 def _ending(member: Member, raised: BaseException | None, cause: Cause | None) -> Ending:
-    has_left: HasLeft = "everything" if member.owns_groups or exits.is_exiting else "rankwise"
+    has_left: HasLeft = "everything" if member.owns_groups or is_exiting else "rankwise"
     if (error := _failure_behind(raised)) is not None:
         return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
     if isinstance(raised, SystemExit):
         frames = stacks.frames_of_error(raised)
     else:  # By the time that exit handlers run, Python has dropped the stack.
-        frames = stacks.frames_in(member.script if exits.is_exiting else stacks.chain_of(sys._getframe()))
+        frames = stacks.frames_in(member.script if is_exiting else stacks.chain_of(sys._getframe()))
     activity = member.runtime.activity
     return Ending(
         "left",
@@ -163,7 +167,7 @@ def _end_device_groups(member: Member, plan: Teardown) -> None:
 
     def end(end_groups: Callable[[], None], limit: float, *, is_quiet: bool) -> None:
         def free_graphs_and_end() -> None:
-            for graph in graphs if exits.is_exiting else ():
+            for graph in graphs if is_exiting else ():
                 graph.reset()
             end_groups()
 
@@ -173,7 +177,7 @@ def _end_device_groups(member: Member, plan: Teardown) -> None:
         end(dist.destroy_process_group, _SECONDS_FOR_LAST_SENDS, is_quiet=True)
     if not plan.aborts:
         limit = member.runtime.communicators.timeout if plan.waits_for_others and not graphs else _SECONDS_TO_TEAR_DOWN
-        end(dist.destroy_process_group, limit, is_quiet=exits.is_exiting)
+        end(dist.destroy_process_group, limit, is_quiet=is_exiting)
     elif runtime.default_group() is not None:
         end(abort_groups, _SECONDS_TO_TEAR_DOWN, is_quiet=False)
         wait_for_abandoned_calls(_SECONDS_FOR_ABORTED_WORK)
@@ -187,3 +191,110 @@ def _tear_down(end_groups: Callable[[], None], limit: float, *, is_quiet: bool =
             notify(f"torch has not closed its groups within {limit:g} s, so they are left open.")
     except RuntimeError as error:  # It must not take the place of the user's exception.
         notify(f"torch's groups cannot be closed, and are left open ({summarize(error)}).")
+
+
+# The end of the process: leaving the job after the user's own clean-up, and showing why torch lost a connection
+
+ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
+
+_HEAD_START = 1.0
+is_exiting = False
+"""Whether the program has ended, so that no exception can reach it any more."""
+
+
+def close_at_exit(joined: Runtime) -> Callable[[], None]:
+    """Returns the call that cancels it.
+
+    `atexit` would run us before the handlers that the user registered before `init`, which may still communicate.
+    Finalizers run from one handler, which importing torch has registered, so after all of those.
+    """
+    noted: list[BaseException | None] = []
+
+    def close() -> None:
+        global is_exiting
+        if runtime.current() is joined:  # Not in a forked child.
+            is_exiting = True
+            joined.close(noted[0] if noted else uncaught_exception())
+
+    def end_of_multiprocessing_child() -> None:
+        noted.append(sys.exc_info()[1])  # multiprocessing catches it, and exits with 1.
+        if multiprocessing.get_start_method(allow_none=True) != "spawn":  # A forked one runs no finalizer.
+            _after_other_threads(close)
+
+    last = weakref.finalize(joined, close)
+    in_child = multiprocessing.parent_process() and multiprocessing.util.Finalize(
+        None, end_of_multiprocessing_child, exitpriority=0
+    )
+
+    def cancel() -> None:
+        last.detach()
+        if in_child:
+            in_child.cancel()
+
+    return cancel
+
+
+def _after_other_threads(call: Callable[[], None]) -> None:
+    """Python waits for the threads only later. Waiting here would hang on a pool, which is ended in between."""
+
+    def others() -> list[threading.Thread]:
+        own = threading.current_thread()
+        return [
+            thread for thread in threading.enumerate() if thread is not own and thread.is_alive() and not thread.daemon
+        ]
+
+    def wait_and_call() -> None:
+        while running := others():
+            running[0].join()
+        call()
+
+    if others():
+        threading.Thread(target=wait_and_call, name="rankwise-exit").start()
+    else:
+        call()
+
+
+def install_excepthook(monitor: Monitor | None, *, restores: ExceptHook) -> Callable[[], None]:
+    """Show the first cause in place of torch's "Connection closed by peer". Returns the call that undoes it.
+
+    It only changes what is shown. Programs and C extensions also call the hook for errors that they survive.
+    """
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if monitor and (cause := _cause_of(error)):
+            monitor.is_news(cause)
+            kind, error = PeerError, with_its_cause(error)
+        previous(kind, error, trace)
+
+    def uninstall() -> None:
+        nonlocal previous
+        previous = restores  # If another hook has wrapped ours, that must no longer lead to torch's.
+        if sys.excepthook is hook:
+            sys.excepthook = restores
+
+    sys.excepthook = hook
+    return uninstall
+
+
+def with_its_cause(error: BaseException) -> BaseException:
+    """A PeerError in place of torch's "Connection closed by peer", if the cause is known."""
+    cause = _cause_of(error)
+    if cause is None:
+        return error
+    clearer = cause.as_error().with_traceback(error.__traceback__)
+    clearer.__context__ = error.__context__
+    return clearer
+
+
+def _cause_of(error: BaseException) -> Cause | None:
+    monitor = runtime.current().activity.monitor
+    return monitor.explain_torch_error(error) if monitor and is_bare_connection_error(error) else None
+
+
+def let_culprit_exit_first() -> None:
+    """Launchers take the first process that fails for the cause, and pass on its exit code."""
+    if is_exiting:
+        time.sleep(_HEAD_START)
+    else:
+        weakref.finalize(sys, time.sleep, _HEAD_START)

@@ -14,15 +14,15 @@ import torch
 import torch.distributed as dist
 
 from rankwise import runtime, stacks
-from rankwise.collectives.groups import run
-from rankwise.comm.call import Call
+from rankwise.collectives.dispatch import run
+from rankwise.comm.communicator import Call
 from rankwise.comm.pool import SECONDS_TO_CONNECT
-from rankwise.coordination.held_signal import holding_slurms_warning
+from rankwise.coordination.stop import holding_slurms_warning
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, inherited
-from rankwise.lifecycle import accelerators, exits
-from rankwise.lifecycle.leaving import Member, leave
+from rankwise.lifecycle import accelerators, stop
 from rankwise.lifecycle.options import Options
+from rankwise.lifecycle.stop import Member, leave
 from rankwise.monitor.startup import start_monitor
 from rankwise.rendezvous import devices, network
 from rankwise.rendezvous.assignment import RankAssignment
@@ -60,7 +60,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
             _connect(new, cleanup, meeting, options, adopts=adopted is not None)
         else:
             devices.select(world.device)
-        cleanup.callback(exits.close_at_exit(new))
+        cleanup.callback(stop.close_at_exit(new))
         new.cleanup = cleanup.pop_all()
     new.saves = earlier.saves  # `ddp` joins by itself, perhaps after a restore.
     return world
@@ -102,7 +102,7 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     if world.size == 1:
         sys.excepthook = users_hook  # torch's would put "[rank0]:" before every line.
     else:
-        cleanup.callback(exits.install_excepthook(monitor, restores=users_hook))
+        cleanup.callback(stop.install_excepthook(monitor, restores=users_hook))
     run("init", None, Call.meet)  # Nobody leaves, and takes the store along, while others need it.
     if monitor:
         cleanup.callback(monitor.time_steps())

@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import random
 import socket
+import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from rankwise.activity import Activity, Operation, WaitId, WorkerInit
 from rankwise.errors import Cause
-from rankwise.log import notify
-from rankwise.messages import summarize
+from rankwise.messages import notify, summarize
 from rankwise.monitor import policy, report, times
-from rankwise.monitor.connections import EventLoop, accept_all
 from rankwise.monitor.coordinator import Coordinator
 from rankwise.monitor.heartbeat import Heartbeat
 from rankwise.monitor.loader_workers import send_stacks_and_call
+from rankwise.monitor.overview import Job
 from rankwise.monitor.probe import Probe
 from rankwise.monitor.protocol import Contact, Decision, Ending, Greeting, Order, RankState, Snapshot
-from rankwise.monitor.questions import Questions
 from rankwise.monitor.reporter import Reporter, Settings
-from rankwise.monitor.status.overview import Job
-from rankwise.monitor.timing.hooks import TorchHooks
-from rankwise.monitor.timing.timer import StepTimer
-from rankwise.monitor.timing.tracker import steps_to_time
-from rankwise.timeouts import ServiceThread
+from rankwise.monitor.sockets import EventLoop, accept_all
+from rankwise.monitor.step_timer import StepTimer, TorchHooks
+from rankwise.monitor.stragglers import steps_to_time
+from rankwise.stacks import labelled
+from rankwise.timeouts import Deadline, ServiceThread
 
 
 class _Interruption(NamedTuple):
@@ -292,3 +292,76 @@ def _news_in(state: RankState, is_alert: bool) -> object:
     """What a coordinator must hear at once, even in a job so large that heartbeats are rare."""
     waits = [each.identity for each in state.operations if is_alert and each.seconds >= times.SETTLE]
     return waits, state.ending, list(state.failures)
+
+
+# A thread whose call has failed asks the monitor why, and waits a few seconds for the answer
+
+
+@dataclass(eq=False)
+class _Question:
+    describe: Callable[[], Operation]
+    """Gives the call that has failed. Only the monitor's thread may call it."""
+    operation: Operation | None = None
+    cause: Cause | None = None
+    is_closed: threading.Event = field(default_factory=threading.Event)
+
+
+class Questions:
+    """`ask` is for any thread, and the rest for the monitor's. `wake` wakes that thread."""
+
+    def __init__(self, activity: Activity, seconds_to_answer: float, wake: Callable[[], None]) -> None:
+        self._activity, self._seconds_to_answer, self._wake = activity, seconds_to_answer, wake
+        self._asked: list[_Question] = []
+        self._serials = itertools.count(-1, -1)  # The probe's are positive.
+        self.can_be_answered = False
+        """While the monitor's thread runs."""
+
+    @labelled("asking the monitor")
+    def ask(self, describe: Callable[[], Operation]) -> Cause | None:
+        question, deadline = _Question(describe), Deadline(self._seconds_to_answer)
+        try:
+            self._asked.append(question)
+            self._wake()
+            while self.can_be_answered and deadline.left > 0 and not question.is_closed.wait(0.25):
+                pass
+        finally:
+            self._asked.remove(question)
+        return question.cause
+
+    @property
+    def are_waiting(self) -> bool:
+        return bool(self._asked)
+
+    @property
+    def failed_calls(self) -> list[Operation]:
+        return [question.operation for question in self._asked.copy() if question.operation]
+
+    def review(self) -> bool:
+        """Describe the new ones, and answer those whose group has a known failure. Whether any new one is left."""
+        has_new = False
+        for question in self._asked.copy():
+            is_new = question.operation is None
+            if question.operation is None:
+                question.operation = replace(question.describe(), serial=next(self._serials))
+            if cause := self._activity.failures.get(question.operation.group):
+                self._close(question, question.operation, cause)
+            elif is_new:
+                has_new = True
+        return has_new
+
+    def answer(self, wait: WaitId, cause: Cause) -> None:
+        for question in self._asked.copy():
+            if question.operation and question.operation.identity == wait:
+                self._close(question, question.operation, cause)
+
+    def give_up(self) -> None:
+        """No answer will come, so nobody should wait for one."""
+        for question in self._asked.copy():
+            if question.operation:
+                question.is_closed.set()
+
+    def _close(self, question: _Question, operation: Operation, cause: Cause) -> None:
+        if operation.group and operation.surely_waits:  # The group's first cause is the one that stays.
+            cause = self._activity.failures.setdefault(operation.group, cause)
+        question.cause = cause
+        question.is_closed.set()

@@ -1,1 +1,0 @@
-"""Which rank slows the job down."""
