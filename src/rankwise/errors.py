@@ -55,7 +55,7 @@ class PeerError(RankwiseError):
         super().__init__(message)
         self.ranks = tuple(ranks)
         self.recoverable = recoverable
-        self.cause = Cause(message, self.ranks)
+        self.cause = Cause(str(message), self.ranks)
 
 
 class NonFiniteError(RankwiseError):

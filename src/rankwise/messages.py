@@ -70,7 +70,7 @@ def table(rows: Sequence[Sequence[str]], most: int = MOST_ROWS) -> str:
 
 
 def duration(seconds: float) -> str:
-    """As in "45 s", "6 min" or "3 h 12 min"."""
+    """Writes seconds as "45 s", "6 min" or "3 h 12 min"."""
     minutes = int(seconds // 60)
     if minutes < 2:
         return f"{seconds:.0f} s"
@@ -132,7 +132,7 @@ def is_console(stream: object) -> bool:
 
 
 def handlers_of(first: logging.Logger) -> Iterator[logging.Handler]:
-    """Those that a logger's records go to, in order."""
+    """The handlers that a logger's records go to, in order."""
     logger: logging.Logger | None = first
     while logger:
         yield from list(logger.handlers)

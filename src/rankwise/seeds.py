@@ -27,7 +27,7 @@ class _Streams:
 
     first_seed: int | None = None
     seed: int | None = None
-    """The last one."""
+    """The seed that was set last."""
     was_shared: bool = False
     kind: Literal["shared", "per rank", "by data"] | None = None
     count: int = 0

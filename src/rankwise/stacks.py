@@ -18,7 +18,7 @@ Frame = tuple[str, int, str]  # file, line, function
 Work = Literal["checkpoint", "joining or leaving", "asking the monitor"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_RANKWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RANKWISE = os.path.dirname(__file__) + os.sep
 _STANDARD = (os.path.dirname(traceback.__file__) + os.sep, "<frozen ")
 _PDB = os.sep + "pdb.py"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\](.*)")

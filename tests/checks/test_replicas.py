@@ -263,3 +263,16 @@ def test_ignored_parameters_do_not_restore_on_another_number_of_ranks(jobs):
     """
     assert [rank.returncode for rank in jobs.run_ranks(source, 2)] == [0, 0]
     assert 'each of its 2 ranks had its own state["model"]["bias"]' in jobs.start(source).wait().stderr
+
+
+def test_a_wrapper_and_a_split_of_the_last_job_say_nothing_of_the_next(jobs):
+    source = """
+        import torch, rankwise as rw
+        rw.init()
+        wrapper = rw.ddp(net := torch.nn.Linear(1, 1))
+        rw.shard(range(9 + rw.rank()))
+        rw.shutdown()
+        net.bias.data += rw.init().rank
+        rw.check_replicas(net)
+    """
+    assert all("the replicas of model.bias differ" in rank.stderr for rank in jobs.run_ranks(source, 2))

@@ -19,7 +19,7 @@ def test_sbatch_without_srun(cluster):
     job = cluster.sbatch("rankwise doctor", "-N2", "-n4")
     assert (job.returncode, job.stderr) == (1, ""), job
     assert "Launcher: none (rank 0 of 1)" in job.stdout
-    assert re.search(r"Problem: this Slurm allocation has SLURM_NTASKS=4.*start it with `srun python", job.stdout)
+    assert re.search(r"Problem: this Slurm allocation has SLURM_NTASKS=4.*put `srun` before", job.stdout)
 
 
 def test_an_interface_that_leads_nowhere(cluster):

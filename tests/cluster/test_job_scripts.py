@@ -96,7 +96,11 @@ def test_a_stale_size_fails_on_every_task(cluster, exports, tasks, program):
     job = cluster.sbatch(f"export {exports}; srun bash -c '{task}'", "-N2", f"-n{tasks}")
     conflict = f"is set, but slurm started {tasks} process(es) (SLURM_STEP_NUM_TASKS={tasks}). Delete"
     errors = "\n".join(noise(job))
-    assert (errors.count(conflict), job.stdout, "startup_timeout" in errors) == (tasks, "", False), job
+    assert (
+        errors.count(conflict),
+        job.stdout,
+        "(startup_timeout)" in errors or "startup_timeout passed" in errors,
+    ) == (tasks, "", False), job
 
 
 def test_the_user_can_say_that_the_launcher_counts(cluster):

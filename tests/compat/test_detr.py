@@ -79,7 +79,7 @@ def test_metric_logger_takes_numbers_and_tensors():
     assert not hasattr(logger, "skipped")
     with pytest.raises(TypeError, match=r"acc has shape \[2\]"):
         logger.update(acc=torch.ones(2))
-    with pytest.raises(TypeError, match="acc must be a number, not str"):
+    with pytest.raises(TypeError, match="acc must be a real number, not str"):
         logger.update(acc="high")
     assert list(logger.meters) == ["lr", "loss"]
 

@@ -86,7 +86,7 @@ def test_sbatch_without_srun_runs_alone_only_if_that_is_allowed(jobs):
     assert start(jobs, env).wait().returncode == 1
     process = start(jobs, env | {"RANKWISE_ALLOW": "running-alone"})
     assert seen(process)["distributed"] is False
-    assert process.stderr.count("start it with `srun python") == 1
+    assert process.stderr.count("put `srun` before") == 1
 
 
 def test_a_node_list_never_reaches_a_shell(jobs):

@@ -16,7 +16,7 @@ def run(*names):
     run_marked(*map(importlib.import_module, names))
 
 
-@on_gpus(1, 2, pytest.param(3, marks=pytest.mark.thorough))
+@on_gpus(pytest.param(1, marks=pytest.mark.thorough), 2, pytest.param(3, marks=pytest.mark.thorough))
 def test_replicas_and_values():
     run("checks.test_replicas", "checks.test_values", "checks.test_nonfinite")
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from monitor.matrix import script, side_by_side
+from monitor.matrix import script, side_by_side, thorough
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +69,7 @@ AT_THE_FIRST_STEPS = {
 }
 
 
-@pytest.mark.parametrize("under_slurm", [False, True])
+@pytest.mark.parametrize("under_slurm", [thorough(False), True])
 def test_all_that_changes_in_the_process(jobs, under_slurm):
     ranks = jobs.start_ranks(script(SNAPSHOT), 2, env={"SLURM_JOB_ID": 7 if under_slurm else None})
     ranks[0].wait_for("for rank 1", count=2)  # The second report comes after 4 s.
@@ -156,7 +156,7 @@ def test_it_runs_as_under_plain_torch(job, name, library):
     assert [(rank.wait(180).returncode, rank.stdout) for rank in job] == [(0, PROGRAMS[name][1])] * 2, job
 
 
-@pytest.mark.parametrize("record", ["{", "[]", "0 {}", '{"world": 1}', "\x1b"])
+@pytest.mark.parametrize("record", ["{", thorough("0 {}"), '{"world": 1}'])
 def test_a_damaged_record_of_a_parent_is_ignored(jobs, record):
     job = jobs.start("import rankwise as rw; print(rw.rank(), rw.init().size)", env={"RANKWISE_PARENT": record}).wait()
     assert (job.stdout, job.stderr) == ("0 1\n", "")

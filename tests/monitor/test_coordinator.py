@@ -10,7 +10,7 @@ from support.processes import eventually
 from rankwise.activity import Operation, WaitId
 from rankwise.errors import Cause
 from rankwise.monitor import times
-from rankwise.monitor.protocol import Decision, Ending, Order
+from rankwise.monitor.protocol import Command, Decision, Ending
 
 SIZE = 300
 
@@ -123,12 +123,12 @@ def test_a_coordinator_that_was_frozen_does_not_repeat_the_other(small, reports_
     assert [now for now in (100, 160, 220) if reports_at(now, stalled(400 + now))] == [220]
 
 
-def test_an_order_that_does_not_fit_the_socket_arrives_whole(small):
-    order = Order(wait=WaitId(1, JOB, 1), decision=Decision("answer", Cause("x" * 3_000_000)))
+def test_a_command_that_does_not_fit_the_socket_arrives_whole(small):
+    command = Command(wait=WaitId(1, JOB, 1), decision=Decision("answer", Cause("x" * 3_000_000)))
     small.coordinator.roster.links[1].socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
-    small.coordinator.roster.tell([1], order)
+    small.coordinator.roster.tell([1], command)
     assert small.loop.unsent
-    assert eventually(lambda: small.settle() or small.heard[small.links[1]] == [order])
+    assert eventually(lambda: small.settle() or small.heard[small.links[1]] == [command])
 
 
 def kinds_over(bench, moments):

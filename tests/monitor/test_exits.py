@@ -110,7 +110,7 @@ def test_a_failure_elsewhere_does_not_hide_a_stall(job):
     from rankwise import runtime
     from rankwise.monitor import times
     from rankwise.monitor import torch_probe
-    break_gloo = torch_groups.break_gloo
+    break_gloo = torch_probe.break_gloo
 
     def break_and_hold_the_monitor(*arguments):
         is_broken = break_gloo(*arguments)

@@ -12,7 +12,7 @@ from rankwise.errors import Cause
 from rankwise.monitor import status_files
 from rankwise.monitor.overview import Job, describe, summarize_job
 from rankwise.monitor.protocol import Ending, LoaderWorker, Snapshot, Thread
-from rankwise.monitor.status_files import Entry
+from rankwise.monitor.status_files import StatusFile
 from rankwise.monitor.stragglers import Balance
 
 WAIT = replace(BACKWARD, thread=1)
@@ -96,7 +96,7 @@ def test_text_from_the_job_cannot_move_the_cursor():
 
 
 def test_an_entry_comes_back_from_a_file_that_only_its_user_can_read(tmp_path):
-    entry = Entry(overview(job(3, WAIT, at_line(1, 9, workers=[LoaderWorker(0, 5)])), Balance(0.1)), "ab", 5)
+    entry = StatusFile(overview(job(3, WAIT, at_line(1, 9, workers=[LoaderWorker(0, 5)])), Balance(0.1)), "ab", 5)
     path = status_files.job_folder(tmp_path / "status", "0123abcd") / status_files.FIRST
     status_files.write_entry(path, entry)
     read = status_files.read_entry(path)

@@ -3,9 +3,12 @@
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from monitor.matrix import ended, script, side_by_side, thorough, with_job
+
+from rankwise import stacks
 
 pytestmark = pytest.mark.slow
 started, job = side_by_side()
@@ -198,3 +201,8 @@ def test_only_torchs_own_teardown_has_a_limit(job):
         assert rank.stderr.endswith(
             "the user's\nrankwise: torch has not closed its groups within 10 s, so they are left open.\n"
         )
+
+
+def test_a_script_beside_the_package_is_the_users():
+    beside = str(Path(stacks.__file__).parents[1] / "train.py")
+    assert stacks.site([(beside, 7, "main"), (stacks.__file__, 1, "call_site")]) == "train.py:7"

@@ -24,7 +24,7 @@ started, job = side_by_side(start, at_once=2)
         thorough("ddp", 1, "loader"),
         thorough("plain", 0, "backward"),
         ("buffers", 2, "python"),
-        ("no optimizer", 1, "gil"),
+        thorough("no optimizer", 1, "gil"),
         ("calls", 2, "loader"),
         pytest.param(
             "fsdp", 1, "backward", marks=pytest.mark.skipif(torch.__version__ < "2.8", reason="FSDP2 needs a GPU")

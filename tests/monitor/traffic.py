@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from rankwise.monitor.coordinator import Coordinator
-from rankwise.monitor.protocol import Beat, Greeting, Order, RankState, Thread, decode
+from rankwise.monitor.protocol import Beat, Command, Greeting, RankState, Thread, decode
 from rankwise.monitor.sockets import EventLoop, Link, accept_all
 
 STACK = ("train.py:120 in <module>", "train.py:88 in train_epoch", "torch/nn/modules/linear.py:134 in forward")
@@ -84,7 +84,7 @@ class Bench:
 
     def _on_line(self, link, line):
         self._count(line)
-        message = decode(Order, line)
+        message = decode(Command, line)
         self.heard[link].append(message)
         if message.poll:
             self._polls[link] = message.poll

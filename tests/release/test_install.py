@@ -58,7 +58,7 @@ def from_git(built, tmp_path_factory):
     return install(folder / "env", f"git+{source.as_uri()}")
 
 
-@pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
+@pytest.mark.parametrize("origin", ["from_wheel", pytest.param("from_git", marks=pytest.mark.thorough)])
 @pytest.mark.slow
 def test_both_commands_run_the_example(origin, request, jobs):
     programs = request.getfixturevalue(origin)

@@ -82,5 +82,5 @@ def test_bad_arguments_start_nothing():
     with pytest.raises(TypeError, match="cannot be sent to the ranks: TypeError: cannot pickle"):
         rw.spawn(print, threading.Lock(), nprocs=1)
     for nprocs in (0, -1, 1.0, True, "2"):
-        with pytest.raises(ValueError, match="nprocs must be"):
+        with pytest.raises(ValueError if type(nprocs) is int else TypeError, match="nprocs must be"):
             rw.spawn(sys.exit, nprocs=nprocs)

@@ -108,7 +108,7 @@ class Cluster:
         # `sbatch --wait` would look only after 2, 10 and 42 s.
         command = f"""
             id=$(sbatch --parsable -o {job}/out -e {job}/err {" ".join(options)} {job}/job.sh) || exit
-            while [[ $(squeue -h -j $id) ]]; do sleep 0.1; done
+            while [[ $(squeue -h -j $id) ]]; do sleep 0.3; done
             cat {job}/out; cat {job}/err >&2
             [[ $(scontrol show job $id) =~ \\ ExitCode=([0-9]+):([0-9]+) ]]
             exit $((BASH_REMATCH[2] ? 128 + BASH_REMATCH[2] : BASH_REMATCH[1]))

@@ -31,16 +31,17 @@ def base_environment():
     env["OMP_WAIT_POLICY"] = (
         "PASSIVE"  # With more processes than cores, threads that spin make a step ten times slower.
     )
+    env["PYTHONPATH"] = str(Path(__file__).with_name("site"))
     return env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "LANG": "C.UTF-8"}
 
 
-def eventually(condition, timeout=60):
+def eventually(condition, timeout=60, longest_pause=0.1):
     """Whether `condition()` came true in time."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - start) > timeout:
             return False
-        time.sleep(0.01)
+        time.sleep(min(longest_pause, 0.01 + waited / 20))  # Looking takes time from the job.
     return True
 
 

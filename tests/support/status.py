@@ -20,6 +20,8 @@ def status(jobs, *arguments):
 def shown_with(ask, *texts):
     """What `ask()` prints, once the job has come so far that it holds all `texts`."""
     answers = []
-    if not eventually(lambda: answers.append(ask().stdout) or all(text in answers[-1] for text in texts)):
+    if not eventually(
+        lambda: answers.append(ask().stdout) or all(text in answers[-1] for text in texts), longest_pause=1
+    ):
         pytest.fail(f"The status lacks {texts}:\n{answers[-1]}")
     return answers[-1]

@@ -62,7 +62,7 @@ class Position:
 
 
 class Capture(NamedTuple):
-    """Its tensors are still the program's own."""
+    """Its tensors are not copies, but still the program's own."""
 
     shared: Mapping[str, Shared]
     own: list[Shared]
@@ -72,7 +72,7 @@ class Capture(NamedTuple):
     only_weights: frozenset[str]
     """The names of the contents that have nothing but parameters."""
     addresses: frozenset[int]
-    """Of all tensors that are saved."""
+    """The addresses of all tensors that are saved."""
 
 
 def own_path(rank: int, *rest: str) -> Path:

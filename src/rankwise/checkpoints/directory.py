@@ -34,7 +34,7 @@ class Bookmark(NamedTuple):
     newest: Newest
     """The directory's newest step at that time. If that changes, another job has saved."""
     writers: tuple[str, ...]
-    """Those of that step, and this start of the job."""
+    """The starts of the job that have led to that step, and this one."""
     started_from: int | None = None
     """The step that was passed to `restore` before the first save."""
     has_saved: bool = False

@@ -138,7 +138,7 @@ def still_has(folder: Path, manifest: Manifest) -> bool:
 
 
 def looks_whole(directory: Path, folder: StepFolder) -> bool:
-    """By the sizes of its files."""
+    """Judges a step by the sizes of its files alone."""
     files = folder.manifest.files if folder.manifest else {}
     with contextlib.suppress(OSError):
         return bool(files) and all(

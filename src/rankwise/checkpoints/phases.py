@@ -21,7 +21,7 @@ class Phases(NamedTuple):
     name: str
     rank: int
     communicator: Communicator | None = None
-    """If not the job's own."""
+    """None stands for the job's own communicator."""
 
     def on_all(self, work: Callable[[], Result]) -> Result:
         """If it raises on some ranks, the others raise a PeerError."""

@@ -201,7 +201,7 @@ def _may_have_replicas(leaf: Leaf) -> bool:
 
 
 def _describe(entry: Shared) -> str:
-    """Of a tensor, all but its values."""
+    """For a tensor, this covers all but its values."""
     kind, _, value, _ = entry.leaf
     if entry.role == "buffer":
         return "a buffer"

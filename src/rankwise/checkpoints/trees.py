@@ -166,7 +166,7 @@ def _with_lists(state: Any) -> Any:
 
 
 def _loadable(part: Any, path: Path) -> Any:
-    """For what is stored in the node itself."""
+    """This serves values that are stored in the node itself."""
     if type(part) not in _PLAIN:
         try:
             pickles.dumps(part, must_load=True)

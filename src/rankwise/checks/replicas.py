@@ -100,6 +100,12 @@ def register(wrapper: DistributedDataParallel, name: str) -> None:
     _wrappers[wrapper] = name, group, str(_wrappers_by_group[group])
 
 
+def forget_wrappers() -> None:
+    """Their groups end with the job, so they say nothing of the next one."""
+    _wrappers.clear()
+    _wrappers_by_group.clear()
+
+
 def wrapped_models() -> dict[ModelKey, Module]:
     """The models from `ddp` that are still in use."""
     return {key: wrapper for wrapper, key in _wrappers.items()}
@@ -219,7 +225,7 @@ class _Context(NamedTuple):
 
     holders: Holders
     ignored: frozenset[int] = frozenset()
-    """By id."""
+    """The ids of the parameters that DDP ignores."""
 
 
 class _Walk:

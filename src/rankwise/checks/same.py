@@ -68,10 +68,10 @@ def require_same_texts(
     for path in (path for version in versions for path in version):
         passed = {variant: version.get(path, "missing") for variant, version in enumerate(versions)}
         if len(set(passed.values())) > 1:
+            words = {rank: passed[variant] for rank, variant in enumerate(replies.variants)}
             if blocks is not None and _have_one_layout(call, blocks.get(path)):
-                by_rank = {rank: passed[variant] for rank, variant in enumerate(replies.variants)}
-                passed = by_variant(call, measure(call, by_rank, blocks[path]))
-            raise DisagreementError(f"{path} differs", passed, advice)
+                words = measure(call, words, blocks[path])
+            raise DisagreementError(f"{path} differs", by_variant(call, words), advice)
 
 
 def _have_one_layout(call: Call, own: Block | None) -> bool:

@@ -38,7 +38,7 @@ _first_seen: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.Weak
 class Edit(NamedTuple):
     owner: Optimizer | LRScheduler
     number: int
-    """Of the parameter group. 0 for a scheduler."""
+    """The parameter group's number, or 0 for a scheduler."""
     name: str
     key: str
     old: Any

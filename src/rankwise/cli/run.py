@@ -180,7 +180,7 @@ def _forward_signals(before_ending: Callable[[], None]) -> None:
 
 
 def _describe_failure(error: ChildFailedError) -> Exit:
-    """By the rank that is most likely the cause."""
+    """Takes the exit code of the rank that is most likely the cause."""
     # Ranks that fail because of another exit with 1, and torchrun sends SIGTERM to those that still run.
     order_of_codes = {1: 1, -signal.SIGTERM: 2}
     rank = min(error.failures, key=lambda rank: order_of_codes.get(error.failures[rank].exitcode, 0))

@@ -13,7 +13,7 @@ from rankwise.errors import RankwiseError
 from rankwise.messages import duration, printable, table
 from rankwise.monitor import overview, status_files, times
 from rankwise.monitor.overview import with_exit
-from rankwise.monitor.status_files import Entry
+from rankwise.monitor.status_files import StatusFile
 from rankwise.timeouts import Deadline
 
 _MOST_SECONDS_OVERDUE = 30.0  # A job whose next write is later than this is not asked.
@@ -24,7 +24,7 @@ class Record(NamedTuple):
     """What a job's folder holds."""
 
     path: Path
-    entries: Sequence[Entry]
+    entries: Sequence[StatusFile]
     damage: str = ""
     """Why one of its files cannot be read."""
 
@@ -33,7 +33,7 @@ class Record(NamedTuple):
         return self.path.name.removeprefix("job-")
 
     @property
-    def best(self) -> Entry:
+    def best(self) -> StatusFile:
         """A coordinator that has seen the end knows more, whatever the other wrote later."""
         return max(self.entries, key=lambda entry: (entry.overview.state != "running", entry.written))
 
@@ -54,7 +54,7 @@ class Record(NamedTuple):
 
 
 class Answer(NamedTuple):
-    entry: Entry
+    entry: StatusFile
     """The freshest that there is."""
     age: float
     is_silent: bool
@@ -108,7 +108,7 @@ def read_job(path: Path) -> Record:
     return Record(path, entries, damage)
 
 
-def _checked(entry: Entry) -> Entry:
+def _checked(entry: StatusFile) -> StatusFile:
     try:
         overview.describe(entry.overview, time.time() - entry.overview.job.started, is_silent=False)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):

@@ -33,7 +33,7 @@ class _Contribution(NamedTuple):
     blocks: list[Block | None]
     """For each leaf, its memory; on a device, the leaf as it is. None for one that is made of Python objects."""
     payload: Payload | None
-    """Those other leaves, pickled."""
+    """The pickle of the leaves that are no tensors or arrays."""
 
 
 class _Gathered(NamedTuple):
@@ -328,7 +328,7 @@ Sizes = Sequence[Sequence[int]]
 
 
 class _Sum(NamedTuple):
-    """Of one output's gradients."""
+    """The sum of all ranks' gradients for one output."""
 
     total: torch.Tensor
     """Only this rank's rows of it are right."""

@@ -25,7 +25,7 @@ class _Form(NamedTuple):
     kind: str
     dtype: str
     shape: tuple[int, ...]
-    """With ROWS for the axis to join along."""
+    """The shape has ROWS in the place of the axis to join along."""
     is_blank: bool
     """Whether it has no rows."""
     needs_grad: bool

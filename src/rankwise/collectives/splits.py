@@ -28,9 +28,9 @@ class Split(NamedTuple):
     """Which ranks should have the same: the lowest of them."""
     times: int
     digest: int
-    """The sum over those times."""
+    """The sum of the digests of all those times."""
     description: str
-    """Of the first."""
+    """What the first of those times has split."""
     is_allowed: bool
 
 

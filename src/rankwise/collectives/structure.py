@@ -156,7 +156,7 @@ def require_same(path: Path, what: str, passed: Mapping[int, str], advice: str) 
 
 
 def name_path(path: Path, root: str = "value") -> str:
-    """As in value["boxes"][0].scores."""
+    """Writes a path as in value["boxes"][0].scores."""
     return root + "".join(f".{key}" if isinstance(key, Field) else f"[{_name_key(key)}]" for key in path)
 
 

@@ -58,7 +58,7 @@ class Communicator:
 
     @classmethod
     def alone(cls) -> Communicator:
-        """For one call of a process that has no group."""
+        """A communicator for one call of a process that has no group."""
         return cls("alone", 0, (0,), Activity(), None, lambda: FOREVER)
 
     @property

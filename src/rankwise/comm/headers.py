@@ -38,7 +38,7 @@ class Replies(NamedTuple):
     variants: list[int]
     """Which of them each rank gave."""
     details: list[Any]
-    """By rank."""
+    """Each rank's own detail."""
 
 
 class Whereabouts(NamedTuple):

@@ -32,7 +32,7 @@ SECONDS_TO_CONNECT = 60.0
 class Communicators:
     def __init__(self, activity: Activity) -> None:
         self.job: Communicator | None = None
-        """For all ranks, once `init` has connected them."""
+        """The communicator of all ranks, once `init` has connected them."""
         self.timeout = DEFAULT_TIMEOUT
         """For the groups that were given none of their own."""
         self._activity = activity
@@ -111,7 +111,7 @@ class Communicators:
                     keep_forever(each.transport.backend)
 
     def leave_to_parent(self) -> None:
-        """In a forked child."""
+        """Keeps a forked child from closing its parent's connections."""
         if dist.is_available():
             never_destroy((self, [*self._by_group.values(), *self._separate.values()]))
 

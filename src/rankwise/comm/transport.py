@@ -22,7 +22,7 @@ from rankwise.timeouts import in_background, within
 from rankwise.torch_internals.connections import GLOO_CONNECTS_LAZILY, break_gloo, gloo_address_key, prepare_gloo
 
 AllGather = Callable[[bytes], Sequence[bytes]]
-"""From this rank's bytes to every rank's."""
+"""It takes this rank's bytes, and returns every rank's."""
 
 # Up to here, connecting all pairs at once is cheaper than connecting on demand.
 _MOST_CONNECTED_EAGERLY = 8

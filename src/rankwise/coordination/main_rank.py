@@ -143,7 +143,7 @@ class _News(NamedTuple):
 
 
 class Turns:
-    """Of one outermost block, on one rank."""
+    """How far the ranks are in one outermost block, as one rank knows it."""
 
     def __init__(self, name: str, communicator: Communicator, *, per_node: bool) -> None:
         self._name, self._communicator = name, communicator

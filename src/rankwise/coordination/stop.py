@@ -229,7 +229,7 @@ def own_block() -> Iterator[StopSignal]:
 
 
 def caught_signals() -> Sequence[int]:
-    """Those for which a StopSignal is in use."""
+    """The signals for which a StopSignal is in use."""
     owners = ((each, getattr(signal.getsignal(each), "__self__", None)) for each in signal.Signals)
     return tuple(each for each, owner in owners if isinstance(owner, StopSignal))
 

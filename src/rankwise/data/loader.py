@@ -161,7 +161,7 @@ class TrainLoader:
 
     @property
     def _batches_done(self) -> int:
-        """For `progress`."""
+        """`progress` starts its bar here."""
         return len(self) - len(self._starts(self._place.position)) + self._owes_empty_pass * len(self)
 
     def _identity(self) -> dict[str, int]:

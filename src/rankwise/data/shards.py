@@ -163,7 +163,7 @@ class StreamShard(IterableDataset[Any]):
 
 
 class IteratorShard(StreamShard):
-    """Of an iterator, and so an iterator itself."""
+    """The shard of an iterator is an iterator itself."""
 
     _items: Iterator[Any] | None = None
 

@@ -1,4 +1,4 @@
-"""The placement of this very process: `detect`, and what no environment can tell."""
+"""This very process's launch: its placement, with what `detect` cannot see, and whether it wastes the allocation."""
 
 import os
 import re

@@ -94,15 +94,15 @@ def _alone(env: Variables) -> Placement:
     return replace(ALONE, variables=env.read, notice=notice)
 
 
-# RANK and WORLD_SIZE beside the variables of a launcher that starts tasks. Pure.
+# RANK and WORLD_SIZE beside the variables of a launcher that starts tasks
 #
 # They may be copies of the launcher's, leftovers in a job script, or those of workers that a task has started itself.
 # If their size is the launcher's, the launcher counts. If it is larger, they count. If it is smaller, that is an error.
 # RANKWISE_LAUNCHER overrides this, and a child from multiprocessing goes by its own variables.
 
-CHOICE = "RANKWISE_LAUNCHER"
-DELETE = "Delete the lines that set RANK and WORLD_SIZE from the job script: rankwise needs neither."
-IF_MEANT = f"If the job starts these ranks by its own means, set {CHOICE}=env instead."
+LAUNCHER_VARIABLE = "RANKWISE_LAUNCHER"
+_DELETE = "Delete the lines that set RANK and WORLD_SIZE from the job script: rankwise needs neither."
+OWN_RANKS_ADVICE = f"If the job starts these ranks by its own means, set {LAUNCHER_VARIABLE}=env instead."
 
 _SECONDS_OF_DOUBT = 40.0
 
@@ -123,7 +123,7 @@ def chosen_launcher(env: Mapping[str, str]) -> str | None:
             raise ValueError(f"it must be one of {', '.join(names)}")
         return text.lower()
 
-    return Variables(env).parse(CHOICE, known)
+    return Variables(env).parse(LAUNCHER_VARIABLE, known)
 
 
 def reconcile(env: Mapping[str, str], outer: Placement | None, *, is_spawned: bool) -> Placement:
@@ -152,7 +152,7 @@ def doubt_about(placement: Placement, env: Mapping[str, str], *, is_spawned: boo
         text = (
             f"RANK=0 and WORLD_SIZE={size} are set, as is SLURM_NTASKS={size}, but srun has not started this process."
         )
-        return Doubt(f"{text} Put `srun` before the command. {DELETE} {IF_MEANT}", 0, _SECONDS_OF_DOUBT)
+        return Doubt(f"{text} Put `srun` before the command. {_DELETE} {OWN_RANKS_ADVICE}", 0, _SECONDS_OF_DOUBT)
     if outer is None or outer.world_size >= size:
         return None
     # Those who may have to wait long: ranks of several steps, and a later task's workers, which wait for another host.
@@ -195,7 +195,7 @@ def conflict_of_sizes(size: int, outer: Placement) -> str:
 
 
 def _advice(size: int, outer: Placement) -> str:
-    return f"{conflict_of_sizes(size, outer)} {DELETE} {IF_MEANT}"
+    return f"{conflict_of_sizes(size, outer)} {_DELETE} {OWN_RANKS_ADVICE}"
 
 
 def _are_meant(env: Mapping[str, str], *, is_spawned: bool) -> bool:
@@ -208,7 +208,7 @@ def _as_a_task(env: Variables, outer: Placement, *, is_chosen: bool) -> Placemen
     rank, size = env.number("RANK"), env.number("WORLD_SIZE") or outer.world_size
     if size == outer.world_size or is_chosen:
         # The launcher's ranks are sure to be right. Only the roll call can tell whether the user's are too, reordered.
-        notice = f"RANK={rank} is set, but {registry.named(outer.launcher).rank_variable}={outer.rank}. {DELETE}"
+        notice = f"RANK={rank} is set, but {registry.named(outer.launcher).rank_variable}={outer.rank}. {_DELETE}"
         return replace(outer, variables={**outer.variables, **env.read}, notice=notice if rank != outer.rank else None)
     if size < outer.world_size and (rank, size) != (0, 1):  # Some of the tasks would form a job, and train.
         raise LaunchError(_advice(size, outer))

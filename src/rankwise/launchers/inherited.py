@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from rankwise.launchers import registry, torchrun
 from rankwise.launchers.current import about_slurms_task, current_placement, is_spawned
-from rankwise.launchers.detection import ALONE, CHOICE, chosen_launcher
+from rankwise.launchers.detection import ALONE, LAUNCHER_VARIABLE, chosen_launcher
 from rankwise.launchers.placement import Placement
 from rankwise.launchers.schedulers import scheduler_job
 from rankwise.launchers.variables import UNSET, Variables
@@ -28,6 +28,8 @@ class _Parent(NamedTuple):
 
     world: Mapping[str, Any]
     pid: int
+    is_by_hand: bool
+    """Whether a shell loop or another program, and not multiprocessing, has given the rank its variables."""
     family: str
     """Equal in all the processes that multiprocessing starts from the rank."""
     job: str | None
@@ -57,13 +59,16 @@ def exports(world: Mapping[str, Any], more: Mapping[str, str], *, corrects: bool
     for name in ("RANK", "WORLD_SIZE") if corrects else ():
         if os.environ.get(name) != str(wanted[name]):
             new[name] = str(wanted[name])
+    if LAUNCHER_VARIABLE in os.environ:  # So a job that the rank submits has it only if its own script sets it.
+        new[LAUNCHER_VARIABLE] = ""
     env = {**os.environ, **new}
     parent = _Parent(
         world=world,
         pid=os.getpid(),
+        is_by_hand=world["launcher"] == "env" and not is_spawned(),
         family=_family(),
         job=scheduler_job(Variables(env)),
-        variables={name: env[name] for name in (*torchrun.VARIABLES, CHOICE, *new) if name in env},
+        variables={name: env[name] for name in (*torchrun.VARIABLES, *new) if name in env},
         exported=[*new],
         launchers=[*map(_digest, registry.own_variables(env))],
         pmi_socket=_pmi_socket(),
@@ -140,10 +145,15 @@ def _is_the_rank(parent: _Parent) -> bool:
 
 
 def _is_started_by_hand(parent: _Parent) -> bool:
-    """A new job's script may well set one variable, such as MASTER_PORT, and leave the rank's others."""
-    if _is_in_a_new_job(parent):
-        return chosen_launcher(os.environ) == "env" or (is_spawned() and _has_a_new_place(parent))
-    return _has_a_new_place(parent)
+    if not _is_in_a_new_job(parent):
+        return _has_a_new_place(parent)
+    # A new job's script may set one variable, such as MASTER_PORT, and leave the rank's others. Or it may be the rank's
+    # own script again, whose first worker gets the very same values. That one must not run alone.
+    if chosen_launcher(os.environ) == "env" or ("CROSS_RANK" in os.environ and _has_changed(parent, ["CROSS_RANK"])):
+        return True
+    if is_spawned():
+        return _has_a_new_place(parent) or "RANK" not in parent.exported
+    return parent.is_by_hand and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
 
 
 def _has_a_new_place(parent: _Parent) -> bool:

@@ -1,4 +1,4 @@
-"""Platforms that start one process per node. It is one rank, or a `rankwise run` that starts several."""
+"""Platforms and executors. A platform starts one process per node: a rank, or a `rankwise run` that starts several."""
 
 import json
 from typing import Any
@@ -93,4 +93,20 @@ def skypilot(env: Variables) -> Placement | None:
         **env.ranks("SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES"),
         host=env.parse("SKYPILOT_NODE_IPS", lambda lines: host_name(lines.split()[0])),
         job_id=env.text("SKYPILOT_TASK_ID"),
+    )
+
+
+# submitit's local executor. On Slurm it starts its tasks with srun, and needs nothing of its own.
+
+
+def submitit(env: Variables) -> Placement | None:
+    if "SUBMITIT_LOCAL_GLOBALID" not in env or env.text("SUBMITIT_EXECUTOR") != "local":
+        return None
+    ranks = env.ranks("SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_NTASKS")
+    return env.place(
+        "submitit",
+        **ranks,
+        local_rank=env.number("SUBMITIT_LOCAL_LOCALID"),
+        local_size=ranks["world_size"],
+        job_id=env.text("SUBMITIT_LOCAL_JOB_ID"),
     )

@@ -34,7 +34,7 @@ class Launcher:
 LAUNCHERS = (
     Launcher("torchrun", torchrun.torchrun, "torch", prefixes=("TORCHELASTIC_",)),
     Launcher("env", torchrun.bare, "torch", prefixes=("MASTER_", "CROSS_")),
-    Launcher("submitit", torchrun.submitit),
+    Launcher("submitit", platforms.submitit),
     Launcher(
         "jsrun",
         mpi.jsrun,

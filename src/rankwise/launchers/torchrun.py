@@ -1,4 +1,4 @@
-"""torch's own variables, such as RANK, which torchrun and many others set; and submitit's local executor."""
+"""Launchers that speak torch's own variables, such as RANK and WORLD_SIZE."""
 
 from rankwise.errors import LaunchError
 from rankwise.launchers.placement import Placement
@@ -50,20 +50,4 @@ def bare(env: Variables) -> Placement | None:
         local_rank=env.number("LOCAL_RANK"),
         local_size=env.number("LOCAL_SIZE" if deepspeed else "LOCAL_WORLD_SIZE"),
         node_rank=env.number("CROSS_RANK" if deepspeed else "NODE_RANK"),
-    )
-
-
-# submitit's local executor. On Slurm it starts its tasks with srun, and needs nothing of its own.
-
-
-def submitit(env: Variables) -> Placement | None:
-    if "SUBMITIT_LOCAL_GLOBALID" not in env or env.text("SUBMITIT_EXECUTOR") != "local":
-        return None
-    ranks = env.ranks("SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_NTASKS")
-    return env.place(
-        "submitit",
-        **ranks,
-        local_rank=env.number("SUBMITIT_LOCAL_LOCALID"),
-        local_size=ranks["world_size"],
-        job_id=env.text("SUBMITIT_LOCAL_JOB_ID"),
     )

@@ -86,7 +86,7 @@ def host_name(text: str) -> str:
 
 
 def json_hosts(text: str) -> list[str]:
-    """From such as ["algo-1","algo-2"]."""
+    """Reads a list such as ["algo-1","algo-2"]."""
     return [*map(host_name, json.loads(text))]
 
 

@@ -9,7 +9,8 @@ import torch
 from rankwise import runtime, seeds, world
 from rankwise.arguments import optional_integer
 from rankwise.errors import LaunchError
-from rankwise.launchers import Placement, current, inherited
+from rankwise.launchers import Placement, inherited
+from rankwise.launchers.current import refuse_if_wasteful
 from rankwise.launchers.detection import notice_before_meeting
 from rankwise.lifecycle import start
 from rankwise.lifecycle.options import Options, connection_of, options_of_group, read_options
@@ -121,7 +122,7 @@ def _join(placement: Placement | None, options: Options) -> World:
         _check_place(found.rank, found.world_size, placement)
         placement, options = placement or found, options_of_group(group, options)
     if notice := notice_before_meeting(placement):
-        current.refuse_if_wasteful(placement, notice, os.environ)
+        refuse_if_wasteful(placement, notice, os.environ)
         notify(notice)
     return start.join(placement, options, None if group is None else connection_of(group))
 

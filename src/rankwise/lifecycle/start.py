@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 
 from rankwise import runtime, stacks
+from rankwise.checks import replicas
+from rankwise.collectives import splits
 from rankwise.collectives.dispatch import run
 from rankwise.comm.communicator import Call
 from rankwise.comm.pool import SECONDS_TO_CONNECT
@@ -53,6 +55,8 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
         cleanup.enter_context(holding_slurms_warning())
         runtime.install(new)
         cleanup.callback(lambda: runtime.install(Runtime()))
+        cleanup.callback(splits.pending.clear)
+        cleanup.callback(replicas.forget_wrappers)
         _export(cleanup, inherited.exports(vars(world), _network_variables(meeting), corrects=checks_variables))
         if meeting and meeting.assignment.shares_gpus and "nccl" in world.backend:
             _export(cleanup, devices.sharing_variables(world.rank, world.node_count, os.environ))

@@ -23,7 +23,7 @@ from rankwise.monitor.heartbeat import Heartbeat
 from rankwise.monitor.loader_workers import send_stacks_and_call
 from rankwise.monitor.overview import Job
 from rankwise.monitor.probe import Probe
-from rankwise.monitor.protocol import Contact, Decision, Ending, Greeting, Order, RankState, Snapshot
+from rankwise.monitor.protocol import Command, Contact, Decision, Ending, Greeting, RankState, Snapshot
 from rankwise.monitor.reporter import Reporter, Settings
 from rankwise.monitor.sockets import EventLoop, accept_all
 from rankwise.monitor.step_timer import StepTimer, TorchHooks
@@ -223,12 +223,12 @@ class Monitor:
         if not unconfirmed:
             self._questions.give_up()
 
-    def _receive(self, order: Order) -> None:
-        self._is_alert |= order.is_alert
-        self._job_has_failed |= order.has_failed
-        self.all_leave_together |= order.all_leave_together
-        if order.wait and order.decision:
-            self._carry_out(order.wait, order.decision)
+    def _receive(self, command: Command) -> None:
+        self._is_alert |= command.is_alert
+        self._job_has_failed |= command.has_failed
+        self.all_leave_together |= command.all_leave_together
+        if command.wait and command.decision:
+            self._carry_out(command.wait, command.decision)
 
     def _carry_out(self, wait: WaitId, decision: Decision) -> None:
         if decision.action == "answer":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rankwise.activity import Operation
 from rankwise.monitor import policy, times
-from rankwise.monitor.protocol import Beat, Ending, Greeting, Order, RankState, Snapshot, decode
+from rankwise.monitor.protocol import Beat, Command, Ending, Greeting, RankState, Snapshot, decode
 from rankwise.monitor.sockets import Address, EventLoop, Link, Reconnector
 from rankwise.timeouts import notify_in_time
 
@@ -97,7 +97,7 @@ class Coordinator:
         self.roster.record(Beat(final_state))
         self._report_recovery()
         together = self.all_have_ended and len(self.roster.links) == self._size
-        self.roster.close(Order(final_state=final_state, all_leave_together=together))
+        self.roster.close(Command(final_state=final_state, all_leave_together=together))
         return together
 
     @property
@@ -122,14 +122,14 @@ class Coordinator:
             self._alert()
             if state.has_failed and not self._has_failed:
                 self._has_failed = True
-                self.roster.tell(self.roster.links, Order(has_failed=True))
+                self.roster.tell(self.roster.links, Command(has_failed=True))
             self._troubles[state.rank], self._has_new_trouble = trouble, True
 
     def _alert(self) -> None:
         """From now on, the ranks tell of every wait at once."""
         if not self._is_alert:
             self._is_alert = True
-            self.roster.tell(self.roster.links, Order(is_alert=True))
+            self.roster.tell(self.roster.links, Command(is_alert=True))
 
     def _review_waits(self) -> None:
         """A rank has just ended or failed. Poll if a wait that is already known depends on it."""
@@ -153,7 +153,7 @@ class Coordinator:
         self._polls += 1
         asked = {rank for rank in self.roster.links if not self.roster.states[rank].has_ended}
         self._poll, self._listeners = _Poll(self._polls, self._loop.now, asked, self._listeners), []
-        self.roster.tell(asked, Order(poll=self._polls, is_alert=self._is_alert))
+        self.roster.tell(asked, Command(poll=self._polls, is_alert=self._is_alert))
 
     def _continue_poll(self, poll: _Poll) -> None:
         if self._loop.now >= poll.started + times.poll(self._size) or not poll.unanswered & self.roster.links.keys():
@@ -167,7 +167,7 @@ class Coordinator:
         states = snapshot.states.values()
         self._examined = {(state.rank, each.serial): each.seconds for state in states for each in state.operations}
         for rank, operation, decision in policy.decide(snapshot, self._threshold):
-            self.roster.tell([rank], Order(wait=operation.identity, decision=decision))
+            self.roster.tell([rank], Command(wait=operation.identity, decision=decision))
         if any(seconds >= self._threshold for seconds in self._examined.values()):
             self._report_stall(snapshot)
 
@@ -242,10 +242,10 @@ class Roster:
         endings = [rank for rank in self._gone if states[rank].ending]
         return Snapshot(self._size, states, endings, set(filter(self._is_unconfirmed, self._checks)))
 
-    def tell(self, ranks: Iterable[int], order: Order) -> None:
+    def tell(self, ranks: Iterable[int], command: Command) -> None:
         for rank in ranks:
             if link := self.links.get(rank):
-                link.send(order)
+                link.send(command)
 
     def record(self, beat: Beat) -> None:
         state = beat.state
@@ -265,7 +265,7 @@ class Roster:
             else:
                 check.tick()
 
-    def close(self, last: Order) -> None:
+    def close(self, last: Command) -> None:
         for link in self._ranks:
             link.send(last)
             link.close()

@@ -9,7 +9,7 @@ from rankwise.errors import Cause
 from rankwise.monitor.protocol import RankState, Snapshot, Thread
 
 
-class Wait(NamedTuple):
+class Waiter(NamedTuple):
     rank: int
     operation: Operation
 
@@ -19,7 +19,7 @@ class Stall(NamedTuple):
 
     ranks: Sequence[int]
     operation: Operation
-    """That of the rank that has waited longest."""
+    """The call of the rank that has waited longest."""
     late: Mapping[int, str]
     """The ranks that they wait for, each with the group in which it is late."""
     is_indirect: bool = False
@@ -29,7 +29,7 @@ class Stall(NamedTuple):
 
 
 class Evidence(enum.IntEnum):
-    """That a call cannot finish."""
+    """How sure it is that a call cannot finish."""
 
     POSSIBLE = 1
     """A member has ended, or is about to. It may have done its part, and the wait may be for another."""
@@ -42,27 +42,27 @@ class Evidence(enum.IntEnum):
 class Obstacle(NamedTuple):
     evidence: Evidence
     members: Sequence[RankState]
-    """Those that have ended, earliest first."""
+    """The members that have ended, earliest first."""
     cause: Cause | None = None
     """What a member that has given the group up says of it."""
 
 
-def waits(snapshot: Snapshot) -> Iterator[Wait]:
+def waits(snapshot: Snapshot) -> Iterator[Waiter]:
     """The operations of the ranks that still run and answer."""
     for rank, state in sorted(snapshot.states.items()):
         if not state.silent and not state.has_ended:
-            yield from (Wait(rank, operation) for operation in state.operations)
+            yield from (Waiter(rank, operation) for operation in state.operations)
 
 
-def group_waits(found: Iterable[Wait], key: Callable[[Operation], Hashable]) -> list[list[Wait]]:
+def group_waits(found: Iterable[Waiter], key: Callable[[Operation], Hashable]) -> list[list[Waiter]]:
     """Those with the same key together, in order of first appearance."""
-    groups: dict[Hashable, list[Wait]] = {}
+    groups: dict[Hashable, list[Waiter]] = {}
     for wait in found:
         groups.setdefault(key(wait.operation), []).append(wait)
     return list(groups.values())
 
 
-def longest_of(found: Iterable[Wait]) -> Operation:
+def longest_of(found: Iterable[Waiter]) -> Operation:
     return max((wait.operation for wait in found), key=lambda operation: operation.seconds)
 
 

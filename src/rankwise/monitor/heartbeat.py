@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Sequence
 
 from rankwise.monitor import times
-from rankwise.monitor.protocol import Beat, Contact, Ending, Greeting, Order, RankState, StepTime, decode
+from rankwise.monitor.protocol import Beat, Command, Contact, Ending, Greeting, RankState, StepTime, decode
 from rankwise.monitor.sockets import EventLoop, Link, Reconnector
 
 
@@ -16,10 +16,10 @@ class Heartbeat:
         connection: socket.socket,
         own: RankState,
         greeting: Greeting,
-        on_order: Callable[[Order], None],
+        on_command: Callable[[Command], None],
     ) -> None:
         self.coordinator = coordinator
-        self._loop, self._greeting, self._on_order = loop, greeting, on_order
+        self._loop, self._greeting, self._on_command = loop, greeting, on_command
         self._address = connection.getpeername()[:2]
         self._last_state = own
         self._poll = self._answered_poll = 0
@@ -77,12 +77,12 @@ class Heartbeat:
 
     def _on_line(self, link: Link, line: bytes) -> None:
         try:
-            order = decode(Order, line)
+            command = decode(Command, line)
         except ValueError:  # Another program may have got the port.
             return
-        self._poll = order.poll or self._poll
-        self._final_state = order.final_state or self._final_state
-        self._on_order(order)
+        self._poll = command.poll or self._poll
+        self._final_state = command.final_state or self._final_state
+        self._on_command(command)
 
     def _on_close(self, link: Link) -> None:
         self._link = None

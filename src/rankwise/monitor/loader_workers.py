@@ -54,13 +54,13 @@ class WorkerStacks:
         self.sender.close()
 
     def leave_to_parent(self) -> None:
-        """In a forked child, which may become a worker."""
+        """Prepares a forked child, which may become a worker."""
         self._receiver.close()
         when_loader_worker_starts(lambda: send_stacks(self.sender))
 
 
 def send_stacks(sender: socket.socket) -> None:
-    """In a worker."""
+    """Starts the thread with which a worker sends its stack."""
 
     def run() -> None:
         while True:

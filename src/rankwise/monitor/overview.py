@@ -1,4 +1,4 @@
-"""A whole job in a few records, in which ranks at the same place are one, and in words. Pure."""
+"""The status of a job: a few records, in which ranks at one place share an entry, and their text. Pure."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ Kind = Literal["waiting", "working", "silent", "ended", "failed", "elsewhere"]
 @dataclass(frozen=True)
 class Job:
     id: str
-    """Ours. A job that starts again has a new one."""
+    """Our own id, which is new for each launch."""
     scheduler_ids: Sequence[str]
     """The names that the scheduler has for it, the usual one first."""
     script: str
@@ -129,10 +129,12 @@ def culprit_first(kind: Kind, rank_count: int) -> tuple[int, int]:
 
 def with_exit(overview: Overview, seen: Exit) -> Overview:
     overview = replace(overview, exit_code=seen.code)
-    if overview.state == "stopped":
+    if overview.state == "stopped" and not 0 < seen.code <= 128:  # A stop exits with 0, or with 128 + the signal.
         return overview
     if seen.code:
-        return replace(overview, state="failed", cause=f"{seen.text}\n{overview.cause}".strip())
+        return replace(
+            overview, state="failed", cause=f"{seen.text}\n{overview.cause * (overview.state == 'failed')}".strip()
+        )
     return replace(overview, state="finished", cause="")
 
 

@@ -42,7 +42,7 @@ def concerns(operation: Operation, troubled: Collection[int]) -> bool:
 
 
 def decide(snapshot: Snapshot, threshold: float) -> list[tuple[int, Operation, Decision]]:
-    """For each wait that needs one, with its rank."""
+    """A decision for each wait that needs one, with the wait's rank."""
     waits = [wait for wait in diagnosis.waits(snapshot) if _may_need_decision(wait.operation)]
     timed_out = {operation.group: operation for _, operation in waits if operation.error == "timeout"}
     decisions = []
@@ -89,7 +89,7 @@ def _may_need_decision(operation: Operation) -> bool:
 
 
 def _act(operation: Operation, snapshot: Snapshot) -> Decision | None:
-    """For a call that still waits."""
+    """Decides about a call that still waits."""
     obstacle = _confirmed_obstacle(operation, snapshot)
     if obstacle is None:
         return None
@@ -147,7 +147,7 @@ def _will_raise(stall: diagnosis.Stall, snapshot: Snapshot) -> bool:
 
 class Notice(NamedTuple):
     topic: str
-    """One notice is enough for each."""
+    """Each topic gets only one notice."""
     text: str
 
 

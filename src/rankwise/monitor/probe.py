@@ -26,7 +26,7 @@ _MOST_THREADS = 16
 
 
 class Probe:
-    """For the monitor's thread alone."""
+    """Only the monitor's thread may use it."""
 
     def __init__(self, rank: int, size: int, activity: Activity, timer: StepTimer) -> None:
         self.identity = RankState(rank, socket.gethostname(), os.getpid())

@@ -1,6 +1,6 @@
 """All that the monitors say to each other. Each message is one line of JSON.
 
-A rank sends a `Beat` to each coordinator, and a coordinator sends `Order`s back.
+A rank sends a `Beat` to each coordinator, and a coordinator sends `Command`s back.
 """
 
 import dataclasses
@@ -58,14 +58,14 @@ class Ending:
     error: str = ""
     stack: Sequence[str] = ()
     cause: Cause | None = None
-    """If it ends only because of other ranks."""
+    """It is set if the rank ends only because of other ranks."""
     has_left: HasLeft = "everything"
     """Nothing while its `atexit` handlers and threads still run; only rankwise if torch's groups live on."""
     has_error_code: bool = False
     muted: str = ""
     """What it last tried to print while it was muted, and where."""
     stop_reason: str = ""
-    """If it has left because of a stop signal."""
+    """It is set if the rank has left because of a stop signal."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class RankState:
     idle: float = 0
     """The seconds since it last started a collective or ended a step."""
     workers: Sequence[LoaderWorker] = ()
-    """If it waits for its DataLoader."""
+    """The workers of the DataLoader that the rank waits for, if any."""
     steps_per_second: float = 0
     host_memory: int = 0
     device_memory: int = 0
@@ -166,7 +166,7 @@ class Beat:
 
 
 @dataclass(frozen=True)
-class Order:
+class Command:
     poll: int = 0
     """If not 0, the rank answers with all its facts."""
     is_alert: bool = False

@@ -11,7 +11,7 @@ from rankwise.monitor.coordinator import Coordinator
 from rankwise.monitor.overview import Job
 from rankwise.monitor.protocol import Beat, Snapshot
 from rankwise.monitor.sockets import EventLoop
-from rankwise.monitor.status_files import Entry, StatusWriter
+from rankwise.monitor.status_files import StatusFile, StatusWriter
 from rankwise.monitor.stragglers import Finding, Tracker
 from rankwise.timeouts import notify_in_time
 
@@ -27,7 +27,7 @@ class Settings(NamedTuple):
 
 
 class Reporter:
-    """For the monitor's thread."""
+    """Only the monitor's thread may use it."""
 
     def __init__(
         self, loop: EventLoop, coordinator: Coordinator, job: Job, threshold: float, settings: Settings
@@ -83,9 +83,9 @@ class Reporter:
     def _last_heard(self) -> Snapshot:
         return self._coordinator.roster.snapshot(patience=2 * self._beat_interval + 1)
 
-    def _entry(self, snapshot: Snapshot) -> Entry:
+    def _entry(self, snapshot: Snapshot) -> StatusFile:
         whole = overview.summarize_job(self._job, snapshot, time.monotonic() - self._started, self._tracker.balance())
-        return Entry(whole, self._answered_request, self._write_interval)
+        return StatusFile(whole, self._answered_request, self._write_interval)
 
     def _look(self, snapshot: Snapshot, now: float) -> None:
         finding = self._tracker.review(now)  # The second coordinator needs this too, for its status file.

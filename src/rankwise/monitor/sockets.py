@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from rankwise.monitor import times
-from rankwise.monitor.protocol import Beat, Order, encode
+from rankwise.monitor.protocol import Beat, Command, encode
 from rankwise.timeouts import RunningClock
 
 Address = tuple[str, int]
@@ -51,7 +51,7 @@ class EventLoop:
         return len(ready)
 
     def wake(self) -> None:
-        """From any thread."""
+        """Any thread may call this."""
         with contextlib.suppress(OSError):
             self._waker.send(b"!", NO_SIGPIPE)
 
@@ -93,7 +93,7 @@ class Link:
         self._incoming = self._outgoing = b""
         loop.add(connection, self._read)
 
-    def send(self, message: Beat | Order, *, droppable: bool = False) -> None:
+    def send(self, message: Beat | Command, *, droppable: bool = False) -> None:
         """A `droppable` message is skipped while the peer is not reading, so nothing piles up."""
         if not (droppable and self._outgoing):
             self._outgoing += encode(message) + b"\n"

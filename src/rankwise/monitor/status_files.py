@@ -37,16 +37,16 @@ _SECONDS_TO_COUNT_AS_RUNNING = 600
 
 
 @dataclass(frozen=True)
-class Entry:
+class StatusFile:
     """One coordinator's file."""
 
     overview: Overview
     request: str
-    """The last one that the coordinator has answered."""
+    """The last request that the coordinator has answered."""
     interval: float
     """The most seconds until it writes again. 0 if it has left the job."""
     written: float = 0
-    """By the file server's clock."""
+    """When the file was written, by the file server's clock."""
     version: int = 0
 
 
@@ -74,20 +74,20 @@ def job_folders(root: Path) -> list[Path]:
     return [path for path in root.iterdir() if _JOB_FOLDER.fullmatch(path.name) and not path.is_symlink()]
 
 
-def write_entry(path: Path, entry: Entry) -> None:
+def write_entry(path: Path, entry: StatusFile) -> None:
     _make(path.parent)
     draft = path.with_suffix(".draft")
     _write(draft, encode(dataclasses.replace(entry, version=_VERSION)), os.O_TRUNC)
     draft.replace(path)
 
 
-def read_entry(path: Path) -> Entry:
+def read_entry(path: Path) -> StatusFile:
     """Raises a ValueError that says what is wrong with the file, or an OSError."""
     with open(path, "rb", opener=_without_waiting) as file:
         written, data = os.fstat(file.fileno()).st_mtime, file.read(_LARGEST_FILE)
     try:
         if (version := json.loads(data)["version"]) == _VERSION:
-            return dataclasses.replace(decode(Entry, data), written=written)
+            return dataclasses.replace(decode(StatusFile, data), written=written)
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ValueError("it is damaged") from None
     raise ValueError(f"it has version {version!r} of the format, which needs another release of rankwise")
@@ -163,18 +163,18 @@ class StatusWriter:
 
     def __init__(self, root: Path, job_id: str, *, is_first: bool, on_request: Callable[[str], None]) -> None:
         self._folder, self._is_first, self._on_request = job_folder(root, job_id), is_first, on_request
-        self._newest: Entry | None = None
+        self._newest: StatusFile | None = None
         self._has_news = threading.Event()
         self._busy_since: float | None = None
         self._seen_request = self._handled_request = ""
         self._thread = ServiceThread(self._run, "rankwise-status")
         self._thread.start()
 
-    def publish(self, entry: Entry) -> None:
+    def publish(self, entry: StatusFile) -> None:
         self._newest = entry
         self._has_news.set()
 
-    def close(self, entry: Entry) -> None:
+    def close(self, entry: StatusFile) -> None:
         """Write the last entry. That gets a moment, unless the folder has already shown that it is slow."""
         busy_since = self._busy_since
         self.publish(dataclasses.replace(entry, interval=0))
@@ -183,7 +183,7 @@ class StatusWriter:
     def _run(self) -> None:
         if self._is_first:
             self._attempt(lambda: remove_old_jobs(self._folder.parent))
-        written: Entry | None = None
+        written: StatusFile | None = None
         next_look = time.monotonic()
         while written is None or written.interval:
             self._has_news.wait(next_look - time.monotonic())

@@ -45,7 +45,7 @@ class Balance:
     rank: int | None = None
     """None if it is the whole host."""
     share_of_steps: float = 0
-    """Those in which it was the slowest."""
+    """The share of the steps in which it was the slowest."""
     line: str = ""
     """Where its extra time goes, if that is known."""
 
@@ -175,7 +175,7 @@ class Tracker:
             del self._incomplete[next(iter(self._incomplete))]
 
     def balance(self) -> Balance | None:
-        """Of about the last `stall_warning`."""
+        """Judges the steps of about the last `stall_warning`."""
         found = assess([*_steps_in([*self._periods][-_PERIODS:]), *self._steps])
         return found and replace(found, line=self._reported.get(found.culprit, ""))
 

@@ -119,7 +119,7 @@ def _find_store(
 
 
 def _advice(placement: Placement, file: Path | None) -> str:
-    """For a rank that does not find the store."""
+    """What to tell a rank that does not find the store."""
     if file:
         otherwise = registry.named(placement.launcher).how_to_give_address
         return f"Is {file.parent} shared between the hosts? If not: {otherwise}"

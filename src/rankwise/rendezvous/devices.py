@@ -29,7 +29,7 @@ class Hardware(NamedTuple):
     """How many devices of each kind, the preferred kind first."""
     backends: Sequence[str]
     default_backends: Mapping[str, str] = _BACKENDS
-    """For each kind of device that torch knows."""
+    """The usual backend for each kind of device that torch knows."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def choose_kind(device: torch.device | None, backend: str | None, hardware: Hard
 
 
 def _names_in(backend: str) -> list[str]:
-    """Of "nccl", or of "cpu:gloo,cuda:nccl"."""
+    """Takes the backends' names from "nccl", or from "cpu:gloo,cuda:nccl"."""
     return [part.rpartition(":")[2] for part in backend.split(",")]
 
 
@@ -208,7 +208,7 @@ def identities(devices: Sequence[object]) -> list[str]:
 
 
 def name_of(device: torch.device) -> str | None:
-    """Such as "NVIDIA H100 80GB HBM3"."""
+    """The device's product name, such as "NVIDIA H100 80GB HBM3"."""
     if device.index is None:
         return None
     return getattr(_properties(device.type, device.index + 1)[-1], "name", None)

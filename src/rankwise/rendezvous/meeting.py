@@ -16,7 +16,7 @@ import torch.distributed as dist
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, torchrun
 from rankwise.launchers.current import current_doubt
-from rankwise.launchers.detection import IF_MEANT, is_task_with_rank
+from rankwise.launchers.detection import OWN_RANKS_ADVICE, Doubt, is_task_with_rank
 from rankwise.launchers.placement import on_one_host
 from rankwise.launchers.variables import Variables
 from rankwise.rendezvous import connecting, network, pmi, roll_call, routes
@@ -61,6 +61,7 @@ def meet(
     are compared with the outcome.
     """
     env = Variables(os.environ)
+    doubt = None if connection else current_doubt(placement)  # A group that exists has all its ranks.
     if connection:  # It is this job's alone, and the launcher's id may not be known on every rank.
         placement = replace(placement, job_id=None)
     pmi.end_job_at_exit(False)
@@ -75,17 +76,18 @@ def meet(
             try:
                 reached = connection or connecting.connect(placement, deadline, cleanup)
                 request = _join_request(reached, placement, device_request, objection, variables)
-                return _take_part(reached, placement, request, deadline)
+                request = replace(request, task_rank=doubt.task_rank if doubt else None)
+                return _take_part(reached, placement, request, deadline, doubt)
             except _StoreClosedEarlyError:
                 if connection or deadline.left <= 0:
                     raise
             except LaunchError as error:
                 if placement.launcher == "mpich":  # The others may know nothing of it.
                     pmi.end_job_at_exit(True)
-                if doubt := current_doubt(placement):
+                if doubt:
                     raise LaunchError(f"{error}\n{doubt.text}") from None
                 if is_task_with_rank(placement) and placement.notice:
-                    raise LaunchError(f"{error}\n{placement.notice} {IF_MEANT}") from None
+                    raise LaunchError(f"{error}\n{placement.notice} {OWN_RANKS_ADVICE}") from None
                 raise
 
 
@@ -112,12 +114,13 @@ def _join_request(
         or network.fault_in_chosen_interface()
         or routes.objection_to_own_address(placement, connection),
         variables=variables,
-        task_rank=doubt.task_rank if (doubt := current_doubt(placement)) else None,
         detour=routes.notice_of_wrong_address(placement, connection),
     )
 
 
-def _take_part(connection: StoreConnection, placement: Placement, request: JoinRequest, deadline: Deadline) -> Meeting:
+def _take_part(
+    connection: StoreConnection, placement: Placement, request: JoinRequest, deadline: Deadline, doubt: Doubt | None
+) -> Meeting:
     """In the roll call. It blocks in the store, so it runs on another thread, and this one keeps the time."""
     keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", connection.store)
     # A rank 0 that found its store already open is a duplicate, and must not open a round of its own.
@@ -130,7 +133,7 @@ def _take_part(connection: StoreConnection, placement: Placement, request: JoinR
 
     def lead_or_attend() -> roll_call.Admission:
         if leads:
-            return roll_call.lead(keys, request, deadline, placement.launcher, hint, current_doubt(placement))
+            return roll_call.lead(keys, request, deadline, placement.launcher, hint, doubt)
         return roll_call.attend(keys, request, deadline, progress, connection)
 
     def remind() -> None:  # Once rank 0 is there, it says who is missing.

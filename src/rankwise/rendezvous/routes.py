@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rankwise.errors import RankwiseError
 from rankwise.launchers import Placement, registry, slurm
-from rankwise.launchers.detection import IF_MEANT, is_task_with_rank
+from rankwise.launchers.detection import OWN_RANKS_ADVICE, is_task_with_rank
 from rankwise.launchers.placement import on_one_host
 from rankwise.launchers.slurm import scontrol
 from rankwise.rendezvous import network, store
@@ -82,11 +82,13 @@ def objection_to_own_address(placement: Placement, connection: StoreConnection) 
     has_detour = is_task_with_rank(placement) and notice_of_wrong_address(placement, connection)
     if not has_detour or not network.is_own(placement.host or ""):
         return None
-    return f"MASTER_ADDR={placement.host} is this task's own host, and not the first. Delete that line. {IF_MEANT}"
+    return (
+        f"MASTER_ADDR={placement.host} is this task's own host, and not the first. Delete that line. {OWN_RANKS_ADVICE}"
+    )
 
 
 def why_ranks_are_missing(placement: Placement, connection: StoreConnection) -> Hint | None:
-    """For rank 0, once it has waited."""
+    """What rank 0 can tell, once it has waited."""
     if not connection.served_here or connection.host is None:
         return None
     if connection.is_on_loopback:

@@ -39,7 +39,7 @@ class StoreConnection(NamedTuple):
     """Whether it is served here, and only to this host."""
 
 
-class Obstacle(NamedTuple):
+class Miss(NamedTuple):
     """Why an address did not lead to our store."""
 
     reason: str
@@ -47,8 +47,8 @@ class Obstacle(NamedTuple):
     is_unknown_name: bool = False
 
 
-_OTHER_PROGRAM = Obstacle("a program that is not torch's store", occupied=True)
-_SILENT_PROGRAM = Obstacle("a program that does not answer", occupied=True)
+_OTHER_PROGRAM = Miss("a program that is not torch's store", occupied=True)
+_SILENT_PROGRAM = Miss("a program that does not answer", occupied=True)
 
 
 # A store is kept for the life of the process: after a shutdown, faster ranks come back to it.
@@ -61,7 +61,7 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Store
     for port in ports:
         if kept := _served.get((os.getpid(), job, port)):
             return kept
-    obstacles = {}
+    misses = {}
     for port in _attempts(ports):
         try:
             listener = listen(_numeric(host) if loopback else None, port)
@@ -73,7 +73,7 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Store
             found = try_address(local, port, job)
             if isinstance(found, StoreConnection):
                 return None
-            obstacles[port] = f"port {port} is held by {found.reason if found.occupied else 'something else'}"
+            misses[port] = f"port {port} is held by {found.reason if found.occupied else 'something else'}"
             continue
         store = _start_server(listener, local)
         store.set(_OWNER, job)
@@ -82,7 +82,7 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Store
         )
         return connection
     raise LaunchError(
-        f"Cannot open the job's store on {socket.gethostname()}: {'; '.join(obstacles.values())}. "
+        f"Cannot open the job's store on {socket.gethostname()}: {'; '.join(misses.values())}. "
         "Set MASTER_PORT to a free port for every rank."
     )
 
@@ -107,25 +107,25 @@ def find(
     """Try each candidate until one is this job's store. A `job` of None accepts any store."""
     occupied_since: float | None = None
     while True:
-        obstacles, listed = {}, candidates()
+        misses, listed = {}, candidates()
         for host, port in listed:
             found = try_address(host, port, job)
             if isinstance(found, StoreConnection):
                 return found
-            obstacles[endpoint(host, port)] = found
+            misses[endpoint(host, port)] = found
             deadline.clock.read()  # Or several slow attempts in a row would look like a suspension.
-        place, first = next(iter(obstacles.items()), ("", Obstacle("")))
+        place, first = next(iter(misses.items()), ("", Miss("")))
 
         if first.is_unknown_name:
             first_host, _ = listed[0]
             advice = f"The name {first_host} does not resolve on {socket.gethostname()}. {GIVE_AN_ADDRESS}"
-            never_resolves = names_are_fixed and all(each.is_unknown_name for each in obstacles.values())
+            never_resolves = names_are_fixed and all(each.is_unknown_name for each in misses.values())
             if never_resolves and deadline.elapsed >= NOTICE_AFTER:
                 raise LaunchError(advice)
         if deadline.elapsed >= NOTICE_AFTER and not first.occupied and (reason := why_it_cannot_succeed()):
             raise LaunchError(reason)
 
-        only_port_is_held = len({port for _, port in listed}) == 1 and all(each.occupied for each in obstacles.values())
+        only_port_is_held = len({port for _, port in listed}) == 1 and all(each.occupied for each in misses.values())
         # Silence could also be our own store, on a host that is very busy.
         if only_port_is_held and (first is not _SILENT_PROGRAM or deadline.left <= 0):
             occupied_since = occupied_since or deadline.elapsed
@@ -141,7 +141,7 @@ def find(
         time.sleep(deadline.pause)
 
 
-def try_address(host: str, port: int, job: str | None) -> StoreConnection | Obstacle:
+def try_address(host: str, port: int, job: str | None) -> StoreConnection | Miss:
     """Connect, if this job's store is there.
 
     A plain socket goes first, because torch's client hangs on a listener that says nothing, and logs
@@ -155,16 +155,16 @@ def try_address(host: str, port: int, job: str | None) -> StoreConnection | Obst
             answer = _ping(probe)
     except OSError as error:
         is_unknown_name = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
-        return Obstacle(error.strerror or "no answer", is_unknown_name=is_unknown_name)
+        return Miss(error.strerror or "no answer", is_unknown_name=is_unknown_name)
     if not answer and _ping_is_understood():
         return _SILENT_PROGRAM if answer is None else _OTHER_PROGRAM
     try:
         store, owner = within(30, lambda: _connect(address, port))
     except (RuntimeError, TimeoutError):
-        return Obstacle("the store there stopped answering")
+        return Miss("the store there stopped answering")
     if job is None or owner == job:
         return StoreConnection(store, host, port, is_ours=job is not None)
-    return Obstacle(f"another job ({owner})" if owner else "another job", occupied=True)
+    return Miss(f"another job ({owner})" if owner else "another job", occupied=True)
 
 
 def is_open(connection: StoreConnection) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from rankwise.launchers import registry, torchrun
-from rankwise.launchers.detection import CHOICE
+from rankwise.launchers.detection import LAUNCHER_VARIABLE
 from rankwise.launchers.inherited import PARENT, inherited_variables
 from rankwise.spawning import reaper
 
@@ -44,7 +44,7 @@ class Failure:
 
 
 @dataclass
-class Job:
+class Supervisor:
     folder: Path
     reaper_stdin: IO[bytes]
     """Only this process may hold it open: its end tells the reaper that this process has died."""
@@ -98,13 +98,13 @@ class Job:
 
 
 @contextlib.contextmanager
-def new_job() -> Iterator[Job]:
+def new_job() -> Iterator[Supervisor]:
     """Leaving the block kills the ranks and removes the folder. If this process dies first, the reaper does."""
     with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
         command = [sys.executable, "-I", "-S", reaper.__file__, folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as reaper_process:
             assert reaper_process.stdin is not None
-            job = Job(Path(folder), reaper_process.stdin)
+            job = Supervisor(Path(folder), reaper_process.stdin)
             try:
                 yield job
             finally:
@@ -119,7 +119,7 @@ def new_job() -> Iterator[Job]:
 def environment(rank: int, size: int) -> Mapping[str, str]:
     """It lacks what would tell a new rank, or a library in it, of this process's own job."""
     prefixes = tuple(prefix for launcher in registry.LAUNCHERS for prefix in launcher.prefixes)
-    stale = {*torchrun.VARIABLES, CHOICE, PARENT, *inherited_variables()}
+    stale = {*torchrun.VARIABLES, LAUNCHER_VARIABLE, PARENT, *inherited_variables()}
     kept = {k: v for k, v in os.environ.items() if k not in stale and not k.startswith(prefixes)}
     own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     return kept | {name: str(value) for name, value in own.items()}

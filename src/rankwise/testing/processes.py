@@ -23,7 +23,7 @@ from rankwise.lifecycle.options import SHARE_GPU
 from rankwise.rendezvous import devices
 from rankwise.spawning import supervisor
 from rankwise.spawning.rank import flush_output
-from rankwise.spawning.supervisor import Job
+from rankwise.spawning.supervisor import Supervisor
 from rankwise.testing import RANK_TASK
 from rankwise.torch_internals.frames import AUTOGRAD_THREAD_PREFIX
 from rankwise.torch_internals.models import load_compiler
@@ -65,7 +65,7 @@ def can_fork(device: str) -> bool:
     return True
 
 
-def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
+def fork(job: Supervisor, rank: int, size: int, run: Callable[[], int]) -> Fork:
     _warm_up()
     _end_openmp_threads()
     environment = supervisor.environment(rank, size)
@@ -88,7 +88,7 @@ def fork(job: Job, rank: int, size: int, run: Callable[[], int]) -> Fork:
         os._exit(code)
 
 
-def rerun(job: Job, rank: int, size: int, item: pytest.Function, shares_gpu: bool) -> subprocess.Popen[bytes]:
+def rerun(job: Supervisor, rank: int, size: int, item: pytest.Function, shares_gpu: bool) -> subprocess.Popen[bytes]:
     """The same pytest command again, which the task narrows down to this test."""
     config = item.config
     options = [*itertools.takewhile("--".__ne__, config.invocation_params.args)]

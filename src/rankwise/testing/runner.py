@@ -19,7 +19,7 @@ import torch
 from rankwise import stacks
 from rankwise.spawning.rank import exception_of, flush_output
 from rankwise.spawning.rank import run as join_and_run
-from rankwise.spawning.supervisor import Job, new_job
+from rankwise.spawning.supervisor import Supervisor, new_job
 from rankwise.testing import processes
 
 _SECONDS_TO_START = 120
@@ -81,7 +81,7 @@ def _be_rank(item: pytest.Function, folder: Path, device: str) -> int:
         )
 
 
-def _timeout_check(job: Job, timeout: float) -> Callable[[], None]:
+def _timeout_check(job: Supervisor, timeout: float) -> Callable[[], None]:
     """A check that fails the test if it hangs. The time that the ranks take to start does not count."""
     give_up, started = time.monotonic() + _SECONDS_TO_START + timeout, False
 
@@ -96,7 +96,7 @@ def _timeout_check(job: Job, timeout: float) -> Callable[[], None]:
     return check
 
 
-def _stacks(job: Job) -> str:
+def _stacks(job: Supervisor) -> str:
     lines = []
     for rank, process in enumerate(job.ranks):
         if (job.folder / f"result-{rank}").exists():
@@ -108,7 +108,7 @@ def _stacks(job: Job) -> str:
     return "\n".join(lines)
 
 
-def _stack(job: Job, rank: int, pid: int) -> list[str]:
+def _stack(job: Supervisor, rank: int, pid: int) -> list[str]:
     if sys.platform == "win32":
         return []
     with contextlib.suppress(OSError):

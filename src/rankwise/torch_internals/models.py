@@ -57,7 +57,7 @@ def set_ddp_bucket_order(wrapper: Any, order: Sequence[int]) -> None:
 
 
 def is_dtensor(value: object) -> bool:
-    """Without the import, which takes a second."""
+    """It avoids importing DTensor, which takes a second."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 

@@ -1,0 +1,28 @@
+"""For the tests' new interpreters: no garbage collection while torch is imported, which saves a fifth of that time."""
+
+import gc
+import importlib.machinery
+import sys
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in ("torch", "torch._dynamo") else None
+        if spec and gc.isenabled():
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                gc.disable()
+                try:
+                    execute(module)
+                finally:
+                    if name == "torch":  # Later, the script may have made objects that must stay visible.
+                        gc.freeze()
+                    gc.enable()
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+sys.meta_path.insert(0, Finder)
