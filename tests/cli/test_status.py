@@ -87,6 +87,13 @@ def test_a_job_that_is_killed_as_a_whole_leaves_its_last_state(jobs):
     assert ("went silent" in shown, "Last seen:" in shown, "at train.py:" in shown) == (True, True, True), shown
 
 
+@pytest.mark.slow
+def test_a_jobs_id_means_the_job_and_not_a_program_that_it_has_run(jobs):
+    source = script("rw.init()\nos.system(f'{sys.executable} {sys.argv[1]}')\n1 / 0")
+    jobs.start(source, jobs.script(script("rw.init()"), "evaluate.py"), env={"PBS_JOBID": "77"}).wait()
+    assert status(jobs, "77").startswith("job 77: train.py, 1 rank on 1 node, failed")
+
+
 def test_a_damaged_file_is_named(jobs):
     jobs.start(script("rw.init()")).wait()
     shown_with(functools.partial(run_status, jobs), "job ")

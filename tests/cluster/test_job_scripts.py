@@ -263,7 +263,9 @@ def test_a_program_that_a_rank_starts_runs_alone(cluster, jobs, start):
 @pytest.mark.parametrize(
     ("start", "joins", "then", "expected"),
     [
-        thorough("rankwise run -n 2", True, "export MASTER_PORT=12345; python", ["none 0/1"]),
+        thorough(
+            "rankwise run -n 2", True, "export MASTER_PORT=12345; RANKWISE_ALLOW=running-alone python", ["none 0/1"]
+        ),
         ("rankwise run -n 2", False, "srun python", ["slurm 0/2", "slurm 1/2"]),
         ("srun -n2 python", True, "srun python", ["slurm 0/2", "slurm 1/2"]),
         thorough(

@@ -88,6 +88,12 @@ def test_the_cause_is_the_rank_that_failed_by_itself_without_what_was_muted():
     )
 
 
+def test_ranks_that_raise_the_same_at_different_lines_stay_apart():
+    ranks = [state(rank, ending=Ending("raised", "KeyboardInterrupt", [f"train.py:{rank}"])) for rank in (1, 0)]
+    whole = overview(job(2, None, *ranks))
+    assert ([place.stack for place in whole.places], whole.cause[:7]) == ([["train.py:0"], ["train.py:1"]], "rank 1 ")
+
+
 def test_text_from_the_job_cannot_move_the_cursor():
     evil = "\x1b[2J\r\x9b\u202e\udc80\x07"
     ending = Ending("raised", evil, [evil + "\n"])

@@ -86,6 +86,24 @@ def test_we_show_what_the_users_console_handler_turns_down(jobs):
     assert (main.stdout, lines(main.stderr)) == ("step\n", [f"[rank 0 {HOST}] WARNING app.train: odd"])
 
 
+def test_what_the_users_handler_for_stderr_drops_stays_hidden(jobs):
+    setup = """
+        logging.basicConfig(format="%(message)s")
+        logging.root.handlers[0].addFilter(lambda record: record.msg != "odd")
+        rw.configure_logging()
+    """
+    assert [rank.stderr for rank in run(jobs, setup)] == ["step\n", ""]
+
+
+def test_a_logger_that_does_not_propagate_keeps_the_records_of_a_shared_handler(jobs):
+    setup = """
+        logging.basicConfig(format="%(message)s")
+        log.propagate, log.handlers = False, logging.root.handlers[:]
+        rw.configure_logging()
+    """
+    assert run(jobs, setup)[1].stderr.startswith("step\n")
+
+
 def test_each_rank_has_a_complete_file_and_the_users_file_is_untouched(jobs):
     setup = """
         logging.basicConfig(filename=f"mine-{rw.rank()}", level="DEBUG", format="%(message)s")

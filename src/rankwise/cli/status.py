@@ -135,11 +135,13 @@ def _names(record: Record) -> list[str]:
 
 
 def _choose(records: Sequence[Record], now: float, *, is_named: bool) -> Record | None:
-    """The one that is meant, if that is clear. A requeued job has one record for each start."""
+    """The one that is meant, if that is clear. A job has a record for each start, and for programs that it has run."""
     running = [record for record in records if record.state(now) == "running"]
     if len(running) == 1:
         return running[0]
-    return records[0] if not running and (is_named or len(records) == 1) else None
+    if running or not (is_named or len(records) == 1):
+        return None
+    return max(records, key=lambda record: record.best.written if record.entries else 0)
 
 
 def _ask(record: Record, now: float) -> Answer:

@@ -153,7 +153,8 @@ def _is_started_by_hand(parent: _Parent) -> bool:
         return True
     if is_spawned():
         return _has_a_new_place(parent) or "RANK" not in parent.exported
-    return parent.is_by_hand and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
+    is_resubmitted = parent.is_by_hand and scheduler_job(Variables(os.environ)) != parent.job
+    return is_resubmitted and os.environ.get("SLURM_TASK_PID") != str(os.getpid())
 
 
 def _has_a_new_place(parent: _Parent) -> bool:

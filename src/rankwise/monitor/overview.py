@@ -84,6 +84,7 @@ class _Spot(NamedTuple):
     kind: Kind
     text: str
     threads: tuple[str, ...] = ()
+    raised_at: tuple[str, ...] = ()
 
 
 def summarize_job(job: Job, snapshot: Snapshot, seconds: float, balance: Balance | None) -> Overview:
@@ -199,7 +200,7 @@ def _spot_of_ending(ending: Ending) -> _Spot:
         reason = name_ranks(ending.cause.ranks) if ending.cause.ranks and not ending.cause.is_guess else "a failed call"
         return _Spot("ended", f"ended because of {reason}")
     if ending.kind == "raised":
-        return _Spot("failed", f"raised {_first_line(ending.error)}")
+        return _Spot("failed", f"raised {_first_line(ending.error)}", raised_at=tuple(ending.stack))
     if ending.kind == "vanished":
         return _Spot("failed", report.VANISHED)
     if ending.stop_reason:

@@ -65,13 +65,14 @@ def describe_endings(states: Sequence[RankState]) -> Cause:
     first, ending = min(endings, key=most_telling_first)
     if ending.cause:
         return ending.cause
-    alike = [
-        state for state, other in endings if (other.kind, other.error, other.cause) == (ending.kind, ending.error, None)
-    ]
+    alike = sorted((state for state, other in endings if _way_of(other) == _way_of(ending)), key=lambda each: each.rank)
     words, stack, _ = _condition(first, "", many=len(alike) > 1)
-    return Cause(
-        "\n  ".join([f"{_who(alike)} {words}", *stack]), sorted(state.rank for state in alike), muted=ending.muted
-    )
+    return Cause("\n  ".join([f"{_who(alike)} {words}", *stack]), [state.rank for state in alike], muted=ending.muted)
+
+
+def _way_of(ending: Ending) -> object:
+    """What ranks that have ended in the same way have in common."""
+    return ending.kind, ending.error, ending.cause, tuple(ending.stack)
 
 
 def describe_wait(operation: Operation, cause: Cause, *, is_sure: bool) -> str:

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
@@ -54,28 +54,24 @@ class _Setup:
     def __init__(self) -> None:
         self._console, self._file = _StderrHandler(), LogFile()
         self._console.setFormatter(_FORMAT)
-        self._launchers_rank = 0
+        self.launchers_rank = 0
         self._users_level = self._applied_level = logging.root.level
 
     def apply(self, rank: int, level: int, file: logging.Handler | None) -> None:
-        self._launchers_rank = rank
+        self.launchers_rank = rank
         self._file.replace(file)
         self._console.setLevel(level)
         logging.root.removeHandler(self._console)
         logging.root.addHandler(self._console)  # It comes last, and shows only what no other handler has shown.
         for handler in _console_handlers():
             if not isinstance(handler.formatter, _Labelled):
-                handler.setFormatter(_Labelled(handler.formatter or logging.Formatter(), self._rank))
+                handler.setFormatter(_Labelled(handler.formatter or logging.Formatter()))
             if not any(isinstance(each, _Once) for each in handler.filters):
-                handler.addFilter(_Once(handler, self._rank))
+                handler.addFilter(_Once(handler))
         if logging.root.level != self._applied_level:
             self._users_level = logging.root.level
         self._applied_level = min(level, self._users_level)  # The user's handlers may want more than ours.
         logging.root.setLevel(self._applied_level)
-
-    def _rank(self) -> int:
-        joined = world.joined_world()
-        return joined.rank if joined else self._launchers_rank
 
 
 _setup = functools.cache(_Setup)
@@ -90,34 +86,43 @@ class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
 class _Labelled(logging.Formatter):
     """Gives each line of a warning its rank, as launchers merge the ranks' output line by line."""
 
-    def __init__(self, inner: logging.Formatter, rank: Callable[[], int]) -> None:
+    def __init__(self, inner: logging.Formatter) -> None:
         super().__init__()
-        self._inner, self._rank = inner, rank
+        self._inner = inner
 
     def format(self, record: logging.LogRecord) -> str:
         text = self._inner.format(record)
         if record.levelno < logging.WARNING:
             return text
-        label = f"[rank {self._rank()} {socket.gethostname()}] "
+        label = f"[rank {_rank()} {socket.gethostname()}] "
         return label + text.replace("\n", f"\n{label}")
 
 
 class _Once(logging.Filter):
     """Lets a record below WARNING pass on the main rank only, and any record once for each stream."""
 
-    def __init__(self, handler: "logging.StreamHandler[Any]", rank: Callable[[], int]) -> None:
+    def __init__(self, handler: "logging.StreamHandler[Any]") -> None:
         super().__init__()
-        self._handler, self._rank = handler, rank
+        self._handler = handler
 
     def filter(self, record: logging.LogRecord) -> bool:
-        stream = self._handler.stream
-        if not is_console(stream):  # The handler was given another stream since.
-            return True
-        if record.levelno < logging.WARNING and self._rank() != 0:
+        stream, chain = self._handler.stream, [*handlers_of(logging.getLogger(record.name))]
+        if not is_console(stream) or not any(isinstance(each, _StderrHandler) for each in chain):
+            return True  # The handler was given another stream since, or also serves a logger that does not propagate.
+        if record.levelno < logging.WARNING and _rank() != 0:
             return False
         shown_on = getattr(record, _SHOWN_ON, ())
         setattr(record, _SHOWN_ON, (*shown_on, id(stream)))
-        return not shown_on if isinstance(self._handler, _StderrHandler) else id(stream) not in shown_on
+        if not isinstance(self._handler, _StderrHandler):
+            return id(stream) not in shown_on
+        # The user's own handler for stderr may have dropped the record on purpose, as one that holds a secret.
+        others = (each for each in chain if each is not self._handler and getattr(each, "stream", None) is stream)
+        return not shown_on and all(each.level > record.levelno for each in others)
+
+
+def _rank() -> int:
+    joined = world.joined_world()
+    return joined.rank if joined else _setup().launchers_rank
 
 
 def _console_handlers() -> "Iterator[logging.StreamHandler[Any]]":
