@@ -101,6 +101,14 @@ def test_reports_back_off_and_say_when_the_job_moves(reports_at):
     assert reports_at(1021, stalled(0, serial=2)) == "rankwise: the job moves again, after 1020 s.\n"
 
 
+def test_a_rank_that_has_only_just_stopped_waiting_is_not_blamed(reports_at):
+    assert reports_at(120, stalled(120))
+    assert "has waited" not in reports_at(121, [training(0), *stalled(121, late=0, serial=1)[1:]]).replace(
+        "have", "has"
+    )
+    assert "for rank 0" in reports_at(190, stalled(190, late=0, serial=1))
+
+
 def test_a_wait_that_ends_in_an_error_is_no_recovery(reports_at):
     assert reports_at(120, stalled(120))
     assert reports_at(121, list(map(training, range(3)))) == ""

@@ -185,7 +185,8 @@ class Coordinator:
         if state.has_failed or any(operation.error for operation in state.operations):
             self._history, self._recovery = replace(history, waits={}), None
         elif history.has_moved(state):
-            self._history = policy.History()
+            # Those who have waited through other ranks go on a moment later. Until then they would blame those ranks.
+            self._history = policy.History(quiet_until=self._loop.now + self._threshold / 2)
             if history.stalled_since is not None:
                 self._recovery = _Recovery(self._loop.now, self._loop.now - history.stalled_since)
 
