@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import pytest
 from support import cluster as clusters
 from support import gpus, simulated_gpu
 from support.processes import Jobs, Zygote
+
+import rankwise
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by mark.
@@ -38,6 +41,20 @@ def zygote(tmp_path_factory):
 @pytest.fixture
 def jobs(request, tmp_path):
     with contextlib.closing(Jobs(tmp_path, lambda: request.getfixturevalue("zygote"))) as jobs:
+        yield jobs
+
+
+@pytest.fixture(scope="session")
+def watched_zygote(tmp_path_factory):
+    site = Path(rankwise.__file__).with_name("watching") / "site"
+    with contextlib.closing(Zygote(tmp_path_factory.mktemp("watched"), {"PYTHONPATH": str(site)})) as zygote:
+        yield zygote
+
+
+@pytest.fixture
+def watched(watched_zygote, tmp_path):
+    """`jobs` as under `rankwise watch`, but forked from a warm interpreter."""
+    with contextlib.closing(Jobs(tmp_path, lambda: watched_zygote)) as jobs:
         yield jobs
 
 

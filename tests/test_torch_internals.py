@@ -50,7 +50,10 @@ def test_no_other_module_reaches_into_torch():
         r"torch\.__version__ *[<>=]|(torch|dist|distributed|group|backend)\._[a-zA-Z]|distributed_c10d"
     )
     files = Path(rw.__file__).parent.rglob("*.py")
-    assert {file.parent.name for file in files if private.search(file.read_text())} == {"torch_internals"}
+    assert {file.parent.name for file in files if private.search(file.read_text())} == {
+        "torch_internals",
+        "site",
+    }  # The second runs where rankwise may be missing.
 
 
 def test_a_feature_that_stops_working_says_so_once_and_the_job_goes_on(jobs):

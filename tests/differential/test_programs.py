@@ -42,6 +42,14 @@ def test_a_healthy_program_ends_as_under_plain_torch(job, seed, kind):
     assert not any("rankwise:" in rank.stderr for rank in job[1]), job[1]
 
 
+@pytest.mark.parametrize("seed", thorough_except(SEEDS[3:4], SEEDS))
+def test_a_healthy_program_ends_the_same_under_watch(jobs, watched, seed):
+    program = programs.healthy(seed)
+    both = [each.start_ranks(INTERPRETER, program["size"], "torch", json.dumps(program)) for each in (jobs, watched)]
+    plain, ours = ([(rank.wait(120).returncode, rank.stdout) for rank in ranks] for ranks in both)
+    assert ([code for code, _ in plain], ours) == ([0] * len(plain), plain), both
+
+
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo has no flight recorder")
 @pytest.mark.parametrize("kind", ["faulty"])
 @pytest.mark.parametrize("seed", thorough_except([0, EARLY_FINISH], sorted({*SEEDS, EARLY_FINISH})))

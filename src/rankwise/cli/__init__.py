@@ -1,4 +1,4 @@
-"""The command line: `rankwise run`, `doctor`, `status` and `migrate`."""
+"""The command line: `rankwise run`, `watch`, `doctor`, `status` and `migrate`."""
 
 import argparse
 import functools
@@ -35,6 +35,11 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     run.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
+    watch = commands.add_parser(
+        "watch", help="run any command, with hang reports and status for its torch jobs", usage="%(prog)s command ..."
+    )
+    watch.add_argument("command", nargs=argparse.REMAINDER, help="the command and its arguments")
+
     doctor = commands.add_parser("doctor", help="check the job that this process would join", allow_abbrev=False)
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -48,11 +53,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     migrate.add_argument("--json", action="store_true", help="print the result as JSON")
 
     options = parser.parse_args(arguments)
-    if options.name == "run":
-        if options.script[:1] == ["--"]:
-            del options.script[0]
-        if not options.script:
-            run.error("name a script to run")
+    if options.name in ("run", "watch"):
+        words = options.script if options.name == "run" else options.command
+        if words[:1] == ["--"]:
+            del words[0]
+        if not words:
+            commands.choices[options.name].error(f"name a {'script' if options.name == 'run' else 'command'} to run")
     return options
 
 
@@ -69,6 +75,10 @@ def _run_command(options: argparse.Namespace) -> int:
 
             return check_resume(run)
         return run()
+    if options.name == "watch":
+        from rankwise.cli.watch import watch
+
+        return watch(options.command)
     if options.name == "status":
         from rankwise.cli.status import show_status
 

@@ -29,6 +29,7 @@ from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.timeouts import within
+from rankwise.watching import watch_children
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _SECONDS_FOR_THE_FOLDER = 0.5  # Its server may be what the job waits for.
@@ -37,6 +38,7 @@ _SECONDS_FOR_THE_FOLDER = 0.5  # Its server may be what the job waits for.
 def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, shares_gpu: bool = False) -> int:
     if not is_module and not os.path.exists(command[0]):
         raise LaunchError(f"There is no script {command[0]}. Check the path, or use -m to run a module.")
+    watch_children()
     if shares_gpu:
         os.environ[SHARE_GPU] = "1"
     options = read_options(None, None)

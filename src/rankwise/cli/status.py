@@ -123,7 +123,9 @@ def _matching(records: Sequence[Record], name: str | None, root: Path) -> list[R
     if name is not None and (damaged := [record.damage for record in records if not record.entries]):
         raise RankwiseError(printable(f"There is no job {name}, unless it is this one: {damaged[0]}"))
     what = "There is no job" if name is None else f"There is no job {name}"
-    advice = "A job appears there when it calls rankwise.init(), unless RANKWISE_STATUS or stall_warning is 0."
+    advice = (
+        "A job appears there with rankwise.init() or `rankwise watch`, unless RANKWISE_STATUS or stall_warning is 0."
+    )
     if records:
         advice = "Run `rankwise status` to list the jobs."
     raise RankwiseError(printable(f"{what} in {root}. {advice}"))

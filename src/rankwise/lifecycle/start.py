@@ -25,7 +25,8 @@ from rankwise.launchers import Placement, inherited
 from rankwise.lifecycle import accelerators, stop
 from rankwise.lifecycle.options import Options
 from rankwise.lifecycle.stop import Member, leave
-from rankwise.monitor.startup import start_monitor
+from rankwise.monitor.startup import Seat, start_monitor
+from rankwise.monitor.step_timer import TorchHooks, timer_for
 from rankwise.rendezvous import devices, network
 from rankwise.rendezvous.assignment import RankAssignment
 from rankwise.rendezvous.devices import DeviceRequest
@@ -49,6 +50,7 @@ def join(placement: Placement, options: Options, adopted: StoreConnection | None
         meeting = None
         world = _world(0, placement, request, _assign_without_distributed(placement, request))
 
+    runtime.current().close(None)  # Under `rankwise watch`, that ends the monitor of the group that is adopted.
     runtime.current().communicators.close()  # All ranks have come, so their earlier calls are complete.
     earlier, new = runtime.current(), Runtime(world)
     with contextlib.ExitStack() as cleanup:
@@ -74,7 +76,7 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     world, communicators = new.world, new.communicators
     assert world is not None
     new.meeting = meeting
-    member = Member(new, world, owns_groups=not adopts, script=stacks.script_frames())
+    member = Member(new, world.size, stacks.script_frames(), owned_world=None if adopts else world)
     cleanup.push(functools.partial(leave, member))
 
     # Our own connections come first, because we can tell the user why they fail.
@@ -82,7 +84,11 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     communicators.connect_job(dist.PrefixStore("job", meeting.store), world.rank, world.size, options.timeout, patience)
     # The monitor comes before the device and the default group, which is where nccl fails or hangs.
     threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
-    monitor = member.monitor = start_monitor(meeting, world, new.activity, threshold, options.status_folder)
+    timer = timer_for(world.device, world.size, threshold)
+    seat = Seat(world.rank, world.size, meeting.assignment, meeting.address, world.device.index is not None)
+    monitor = member.monitor = start_monitor(
+        seat, meeting.store, meeting.store.get, new.activity, timer, threshold, options.status_folder
+    )
 
     def prepare(call: Call) -> None:  # In a checked call, as nothing could end the others' wait for the group.
         devices.select(world.device)
@@ -109,7 +115,8 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
         cleanup.callback(stop.install_excepthook(monitor, restores=users_hook))
     run("init", None, Call.meet)  # Nobody leaves, and takes the store along, while others need it.
     if monitor:
-        cleanup.callback(monitor.time_steps())
+        new.activity.timer = timer
+        cleanup.callback(TorchHooks(timer, times_waits=world.size > 1).remove)
 
 
 def _make_default_group(world: World, store: dist.Store, timeout: float) -> None:

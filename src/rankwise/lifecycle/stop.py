@@ -38,9 +38,10 @@ class Member:
     """What `init` keeps for the moment at which this rank leaves."""
 
     runtime: Runtime
-    world: World
-    owns_groups: bool
+    size: int
     script: Sequence[FrameType]
+    owned_world: World | None = None
+    """None if someone else has made torch's groups, and so ends them."""
     monitor: Monitor | None = None
 
 
@@ -80,12 +81,12 @@ def leave(member: Member, kind: object, raised: BaseException | None, trace: Tra
 
     Python does not tell an exit hook the code of `sys.exit`, so outside a `with` block any code ends well.
     """
-    old, monitor = member.runtime, member.monitor
+    old, monitor, world = member.runtime, member.monitor, member.owned_world
     has_error_code = isinstance(raised, SystemExit) and bool(raised.code)
     error = _failure_behind(raised)
     cause = _cause_elsewhere(member, error)
-    ends_groups = member.owns_groups and runtime.default_group() is not None  # The user may have destroyed it.
-    has_devices = ends_groups and accelerators.are_in_use(member.world)
+    ends_groups = world is not None and runtime.default_group() is not None  # The user may have destroyed it.
+    has_devices = world is not None and ends_groups and accelerators.are_in_use(world)
 
     # Others may still need this rank's last collectives. The monitor is on meanwhile, and says if one cannot finish.
     ends_well = error is None and cause is None and not has_error_code
@@ -93,16 +94,16 @@ def leave(member: Member, kind: object, raised: BaseException | None, trace: Tra
     stuck = accelerators.finish_work(old, limit) if has_devices else None
     if error is None and stuck and stuck.ranks:
         cause = cause or stuck
-    in_trouble = member.world.size > 1 and any(each is not None for each in (error, old.activity.first_failure, stuck))
+    in_trouble = member.size > 1 and any(each is not None for each in (error, old.activity.first_failure, stuck))
     if monitor:
         monitor.stop(_ending(member, raised, cause), lingers=not in_trouble)
     old.communicators.close()
 
-    if has_devices:
+    if world and has_devices:
         together = monitor is not None and monitor.all_leave_together
-        uses_network = member.world.node_count > 1 or "NCCL_HOSTID" in os.environ  # as ranks that share a GPU do
+        uses_network = world.node_count > 1 or "NCCL_HOSTID" in os.environ  # as ranks that share a GPU do
         how = Departure(bool(stuck or cause or error), has_error_code, is_exiting, together, uses_network)
-        _end_device_groups(member, plan_teardown(how))
+        _end_device_groups(world, plan_teardown(how), old.communicators.timeout)
     elif ends_groups and in_trouble:
         _tear_down(dist.destroy_process_group, _SECONDS_TO_TEAR_DOWN)
     elif ends_groups:
@@ -142,7 +143,8 @@ def _cause_elsewhere(member: Member, error: BaseException | None) -> Cause | Non
 
 
 def _ending(member: Member, raised: BaseException | None, cause: Cause | None) -> Ending:
-    has_left: HasLeft = "everything" if member.owns_groups or is_exiting else "rankwise"
+    groups_live_on = not member.owned_world and not is_exiting and runtime.default_group() is not None
+    has_left: HasLeft = "rankwise" if groups_live_on else "everything"
     if (error := _failure_behind(raised)) is not None:
         return Ending("raised", summarize(error), stacks.condense(stacks.frames_of_error(error)), cause, has_left)
     if isinstance(raised, SystemExit):
@@ -161,7 +163,7 @@ def _ending(member: Member, raised: BaseException | None, cause: Cause | None) -
     )
 
 
-def _end_device_groups(member: Member, plan: Teardown) -> None:
+def _end_device_groups(world: World, plan: Teardown, timeout: float) -> None:
     """Unlike aborting, destroying waits for the host's other ranks. Both wait until CUDA graphs are freed."""
     graphs = cuda_graphs()
 
@@ -171,12 +173,12 @@ def _end_device_groups(member: Member, plan: Teardown) -> None:
                 graph.reset()
             end_groups()
 
-        _tear_down(accelerators.on_device(member.world, free_graphs_and_end), limit, is_quiet=is_quiet)
+        _tear_down(accelerators.on_device(world, free_graphs_and_end), limit, is_quiet=is_quiet)
 
     if plan.delivers_sends:
         end(dist.destroy_process_group, _SECONDS_FOR_LAST_SENDS, is_quiet=True)
     if not plan.aborts:
-        limit = member.runtime.communicators.timeout if plan.waits_for_others and not graphs else _SECONDS_TO_TEAR_DOWN
+        limit = timeout if plan.waits_for_others and not graphs else _SECONDS_TO_TEAR_DOWN
         end(dist.destroy_process_group, limit, is_quiet=is_exiting)
     elif runtime.default_group() is not None:
         end(abort_groups, _SECONDS_TO_TEAR_DOWN, is_quiet=False)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import random
 import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
-
-import torch
 
 from rankwise.activity import Activity, Operation, WaitId, WorkerInit
 from rankwise.errors import Cause
@@ -26,8 +23,7 @@ from rankwise.monitor.probe import Probe
 from rankwise.monitor.protocol import Command, Contact, Decision, Ending, Greeting, RankState, Snapshot
 from rankwise.monitor.reporter import Reporter, Settings
 from rankwise.monitor.sockets import EventLoop, accept_all
-from rankwise.monitor.step_timer import StepTimer, TorchHooks
-from rankwise.monitor.stragglers import steps_to_time
+from rankwise.monitor.step_timer import StepTimer
 from rankwise.stacks import labelled
 from rankwise.timeouts import Deadline, ServiceThread
 
@@ -52,14 +48,16 @@ class Monitor:
         self,
         rank: int,
         size: int,
-        device: torch.device,
         threshold: float,
         activity: Activity,
+        timer: StepTimer,
         listener: socket.socket | None,
+        *,
+        is_passive: bool,
     ) -> None:
         """A lone rank has no `listener`."""
         self._size, self._threshold, self._activity, self._listener = size, threshold, activity, listener
-        self._timer = StepTimer(device, threshold / steps_to_time(size) if size > 1 else math.inf)
+        self._timer, self._is_passive = timer, is_passive
         self._probe, self._loop = Probe(rank, size, activity, self._timer), EventLoop()
         if listener:
             self._loop.add(listener, self._accept)
@@ -105,11 +103,6 @@ class Monitor:
         self._activity.monitor = self
 
     # For other threads
-
-    def time_steps(self) -> Callable[[], None]:
-        """Install the hooks that see the training's steps. Returns the call that removes them."""
-        self._activity.timer = self._timer
-        return TorchHooks(self._timer, times_waits=self._size > 1).remove
 
     def watch_workers(self, users_own: WorkerInit | None) -> WorkerInit | None:
         workers = self._probe.worker_stacks
@@ -206,6 +199,8 @@ class Monitor:
         state = self._probe.sample(self._loop.now, patience=patience, thorough=thorough)
         failed = self._questions.failed_calls
         others = [each for each in state.operations if all(each.group != call.group for call in failed)]
+        if self._is_passive:
+            others = [replace(each, can_be_interrupted=False) for each in others]
         interval = min(times.beat(self._size, self._threshold), times.SETTLE)
         self._next_sample = self._loop.now + interval * self._jitter.uniform(0.75, 1.25)
         self._state = replace(state, operations=[*failed, *others])

@@ -1,13 +1,16 @@
 """Starting the monitors of a job, and connecting them to the coordinators."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from rankwise.activity import Activity
 from rankwise.launchers.schedulers import job_names
@@ -19,41 +22,66 @@ from rankwise.monitor.overview import Job
 from rankwise.monitor.protocol import Contact, decode, encode
 from rankwise.monitor.reporter import Settings
 from rankwise.monitor.status_files import id_of_run
-from rankwise.rendezvous.meeting import Meeting
+from rankwise.monitor.step_timer import StepTimer
+from rankwise.rendezvous.assignment import RankAssignment
 from rankwise.rendezvous.network import listen
-from rankwise.runtime import World
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+class Seat(NamedTuple):
+    """A rank's place in the job, as far as the monitor needs it."""
+
+    rank: int
+    size: int
+    assignment: RankAssignment
+    address: str | None
+    """Where the other ranks can reach this one."""
+    is_on_gpus: bool
+    is_passive: bool = False
+    """Whether the monitor only reports, and never interrupts a call."""
 
 
 def start_monitor(
-    meeting: Meeting, world: World, activity: Activity, threshold: float, status_folder: Path | None
+    seat: Seat,
+    store: Store,
+    read: Callable[[str], bytes],
+    activity: Activity,
+    timer: StepTimer,
+    threshold: float,
+    status_folder: Path | None,
 ) -> Monitor | None:
-    """Every rank must call this. A `threshold` of 0 leaves the monitor off, and so does a failure to start it."""
-    rank, size, coordinators = world.rank, world.size, sorted({0, meeting.assignment.backup_coordinator})
+    """Every rank must call this. A `threshold` of 0 leaves the monitor off, and so does a failure to start it.
+
+    `read` waits for a key of the store, and returns its value.
+    """
+    rank, size, coordinators = seat.rank, seat.size, sorted({0, seat.assignment.backup_coordinator})
     monitor, contact = None, None
     try:
         if threshold:
-            listener = listen(meeting.address, 0) if size > 1 else None
-            monitor = Monitor(rank, size, world.device, threshold, activity, listener)
+            listener = listen(seat.address, 0) if size > 1 else None
+            monitor = Monitor(rank, size, threshold, activity, timer, listener, is_passive=seat.is_passive)
             if rank in coordinators:
                 host, port = socket.gethostname(), monitor.port
-                contact = Contact(rank, host, os.getpid(), meeting.address or host, port, os.urandom(16).hex())
+                contact = Contact(rank, host, os.getpid(), seat.address or host, port, os.urandom(16).hex())
                 monitor.coordinate(contact.token)
     except OSError as error:
         notify(f"the monitor of rank {rank} cannot start, and is off ({summarize(error)}). The job goes on.")
     if rank in coordinators:
-        meeting.store.set(f"coordinator/{rank}", encode(contact).decode())
+        store.set(f"coordinator/{rank}", encode(contact).decode())
     if monitor:
         with contextlib.ExitStack() as on_error:
             on_error.callback(monitor.close_sockets)
-            introductions = (meeting.store.get(f"coordinator/{each}") for each in coordinators)
+            introductions = (read(f"coordinator/{each}") for each in coordinators)
             contacts = [decode(Contact, text) for text in introductions if text != encode(None)]
             for each in contacts:
                 if size > 1:
-                    _connect(monitor, rank, each, meeting.address)
+                    _connect(monitor, rank, each, seat.address)
                 else:
                     monitor.report_to_itself(each)
-            settings = Settings(status_folder, size == 1 and hasattr(sys, "ps1"), world.device.index is not None)
-            monitor.start(_describe_job(contacts, world), settings)
+            settings = Settings(status_folder, size == 1 and hasattr(sys, "ps1"), seat.is_on_gpus)
+            monitor.start(_describe_job(contacts, seat), settings)
             on_error.pop_all()
     return monitor
 
@@ -69,12 +97,18 @@ def _connect(monitor: Monitor, rank: int, coordinator: Contact, own_address: str
         )
 
 
-def _describe_job(coordinators: Sequence[Contact], world: World) -> Job:
+def _describe_job(coordinators: Sequence[Contact], seat: Seat) -> Job:
     """Its id is the same for both coordinators, and does not give their tokens away."""
     own_id = hashlib.sha256("".join(each.token for each in coordinators).encode()).hexdigest()[:8]
-    job_id = id_of_run(os.environ) if world.launcher == "torchrun" else None
+    is_runs_job = (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == (str(seat.rank), str(seat.size))
+    job_id = id_of_run(os.environ) if is_runs_job else None
     return Job(
-        job_id or own_id, job_names(Variables(os.environ)), _script_name(), world.size, world.node_count, time.time()
+        job_id or own_id,
+        job_names(Variables(os.environ)),
+        _script_name(),
+        seat.size,
+        seat.assignment.node_count,
+        time.time(),
     )
 
 

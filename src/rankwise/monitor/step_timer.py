@@ -9,6 +9,7 @@ import contextlib
 import enum
 import functools
 import itertools
+import math
 import threading
 import time
 import weakref
@@ -21,6 +22,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankwise.monitor.protocol import StepTime
+from rankwise.monitor.stragglers import steps_to_time
+from rankwise.torch_internals.groups import accelerator_kind
 from rankwise.torch_internals.hooks import (
     after_each_ddp,
     call_after_backward,
@@ -60,9 +63,10 @@ class StepTimer:
     """For the training loop, and autograd's threads while it waits for them. The monitor only reads.
 
     It times about one step in `interval` seconds. All ranks choose the same steps, from their numbers.
+    With no `device`, it takes the one that the program has selected by its first step.
     """
 
-    def __init__(self, device: torch.device, interval: float) -> None:
+    def __init__(self, device: torch.device | None, interval: float) -> None:
         self.steps = 0
         self.steps_per_second = 0.0
         self.device_memory = 0
@@ -72,7 +76,7 @@ class StepTimer:
         self._device = device
         self._is_waiting = False
         self._has_stages: bool | None = None
-        self._module: Any = None if device.index is None else torch.get_device_module(device)
+        self._module: Any = None  # From the first step on, if the device is an accelerator.
         self._least_interval = self._interval = interval
         self._marks: list[Any] | None = None  # Of a timed step: its start, and each wait's start and end.
         self._unread: collections.deque[_TimedStep] = collections.deque()
@@ -140,6 +144,9 @@ class StepTimer:
         self._mark()
 
     def _update_figures(self, now: float) -> None:
+        if not self._counts:
+            self._device = self._device or _selected_device()
+            self._module = None if self._device.index is None else torch.get_device_module(self._device)
         self._counts.append(_StepCount(now, self.steps))
         pairs = itertools.pairwise(self._counts)
         spans = sorted((end.time - start.time, end.steps - start.steps) for start, end in pairs)
@@ -191,6 +198,18 @@ class StepTimer:
     def _is_capturing(self) -> bool:
         """An event would become a part of the graph, and asking for one would spoil it."""
         return hasattr(self._module, "is_current_stream_capturing") and self._module.is_current_stream_capturing()
+
+
+def timer_for(device: torch.device | None, size: int, threshold: float) -> StepTimer:
+    return StepTimer(device, threshold / steps_to_time(size) if size > 1 else math.inf)
+
+
+def _selected_device() -> torch.device:
+    """It does not start an accelerator that the program has not used."""
+    kind = accelerator_kind() or "cuda"
+    module = torch.get_device_module(kind)
+    is_used = hasattr(module, "is_initialized") and module.is_initialized()
+    return torch.device(kind, module.current_device()) if is_used else torch.device("cpu")
 
 
 # Telling the timer where torch's steps end, and where DDP and FSDP2 wait.

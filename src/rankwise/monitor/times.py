@@ -24,6 +24,10 @@ RECOVERY = 1.0  # A wait also ends when its call fails, which the rank says a mo
 OWN_WORK = 600.0  # Joining and checkpoints are known to take long.
 LONGEST_PAUSE = 1800.0  # Between two reports of one stall.
 
+# Under `rankwise watch`
+WATCH_MEETING = 300.0  # For all ranks to make their group. On nccl, that waits for nobody.
+WATCH_AT_EXIT = 2.0  # The same, in a job that is already over.
+
 # Leaving
 LINGER = 3.0  # Closing a gloo connection drops what is unsent, and rank 0 takes the store with it.
 STOP = 3.0  # For the monitor's thread, on top of that.

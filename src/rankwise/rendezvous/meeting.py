@@ -154,11 +154,11 @@ def _take_part(
             f"The process that held the store at {place} ended during start-up. Look for its error in the job's output."
         ) from None
     connection.store.set_timeout(timeout)
-    outward = _outward(request.address, admission.assignment)
+    outward = outward_address(request.address, admission.assignment)
     return Meeting(connection, admission.store, admission.assignment, outward, admission.rank, admission.notices)
 
 
-def _outward(toward_store: str | None, assignment: RankAssignment) -> str | None:
+def outward_address(toward_store: str | None, assignment: RankAssignment) -> str | None:
     """This host's address on the route to the other ranks."""
     if assignment.node_count == 1:
         return "127.0.0.1"
