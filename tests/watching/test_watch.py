@@ -3,13 +3,17 @@
 import functools
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from monitor.matrix import script, thorough
 from support.status import run_status, shown_with
+
+import rankwise
 
 pytestmark = pytest.mark.slow
 PLAIN = Path(__file__).with_name("plain_ddp.py")
@@ -91,11 +95,7 @@ def test_a_python_with_no_torch_sees_only_pythonpath_change(jobs):
     command, env = [sys.executable, "-c", source], {"PYTHONPATH": jobs.folder, "LC_CTYPE": "C.UTF-8"}
     both = jobs.command(command, env=env), watch(jobs, "rankwise", "watch", "--", *command, env=env)
     (before, *plain), (after, path, modules, own) = (json.loads(each.wait().stdout) for each in both)
-    assert [path, [name for name in modules if name != "__future__"], own] == [
-        plain[0],
-        [name for name in plain[1] if name != "__future__"],
-        "has run",
-    ]
+    assert ([path, modules, own], own) == (plain, "has run")
     assert after | {"PYTHONPATH": after["PYTHONPATH"].partition(os.pathsep)[2]} == before
 
 
@@ -163,3 +163,28 @@ def test_a_process_has_one_monitor(watched, joining):
     assert [(rank.returncode, rank.stdout, rank.stderr) for rank in watched.run_ranks(source, 2)] == [
         (0, "1 2\n", "")
     ] * 2
+
+
+def test_a_job_that_ends_at_once_prints_nothing(watched):
+    for _ in range(3):
+        assert [(rank.returncode, rank.stderr) for rank in watched.run_ranks(SUM, 4)] == [(0, "")] * 4
+
+
+@pytest.mark.skipif(not hasattr(torch.distributed.Store, "clone"), reason="a store has one client")
+def test_a_rank_that_waits_in_the_store_from_the_start_is_watched(watched):
+    """So does nccl's first collective, until rank 0 comes."""
+    source = script("""
+        dist.init_process_group("gloo")
+        dist.group.WORLD.get_group_store().get("never") if dist.get_rank() else until("never")
+    """)
+    watched.start_ranks(source, 2)
+    shown_with(functools.partial(run_status, watched), "2 ranks on 1 node, running", "at train.py:")
+
+
+def test_two_installations_wrap_torch_once(jobs):
+    site = Path(rankwise.__file__).with_name("watching") / "site"
+    shutil.copytree(site, jobs.folder / "other")
+    source = "import torch.distributed as dist; print(hasattr(dist.init_process_group.__wrapped__, 'is_watched'))"
+    assert (
+        watch(jobs, sys.executable, "-c", source, env={"PYTHONPATH": jobs.folder / "other"}).wait().stdout == "False\n"
+    )

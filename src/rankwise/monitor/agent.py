@@ -75,6 +75,7 @@ class Monitor:
         self.all_leave_together = False
         """After `stop`: whether every other rank is known to be leaving right now too."""
         self._stop_request: _StopRequest | None = None
+        activity.monitor = self  # From now on a forked child must close the sockets.
 
     # Before the thread starts
 
@@ -100,7 +101,6 @@ class Monitor:
             self._reporter = Reporter(self._loop, self._coordinator, job, self._threshold, settings)
         self._questions.can_be_answered = True
         self._thread.start()
-        self._activity.monitor = self
 
     # For other threads
 

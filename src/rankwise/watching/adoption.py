@@ -5,6 +5,7 @@ The ranks meet in the group's store, on a thread, and never wait inside it: that
     rank/R    what rank R says of itself
     came      how many have done so
     layout    rank 0's answer
+    done      how many no longer need the store, which may end with rank 0
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch.distributed as dist
 
@@ -27,6 +30,8 @@ from rankwise.lifecycle.options import connection_of, read_options
 from rankwise.lifecycle.stop import Member, close_at_exit, leave
 from rankwise.messages import notify, summarize
 from rankwise.monitor import times
+from rankwise.monitor.agent import Monitor
+from rankwise.monitor.protocol import Ending
 from rankwise.monitor.startup import Seat, start_monitor
 from rankwise.monitor.step_timer import TorchHooks, timer_for
 from rankwise.rendezvous import network
@@ -34,8 +39,10 @@ from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, arrange
 from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.meeting import outward_address
 from rankwise.rendezvous.store import is_open
-from rankwise.timeouts import FOREVER, Deadline, ServiceThread
+from rankwise.timeouts import Deadline, ServiceThread
 from rankwise.torch_internals.groups import chosen_timeout
+
+Start = Callable[[Seat, dist.Store, Callable[[str], bytes]], Monitor | None]
 
 _meetings: dict[int, _Meeting] = {}  # By pid, as a forked child has no part in its parent's.
 
@@ -57,8 +64,8 @@ def adopt() -> None:
     timer = timer_for(None, group.size(), threshold)
     member = Member(current, group.size(), stacks.script_frames())
 
-    def start(seat: Seat, store: dist.Store, read: Callable[[str], bytes]) -> None:
-        member.monitor = start_monitor(seat, store, read, current.activity, timer, threshold, options.status_folder)
+    def start(seat: Seat, store: dist.Store, read: Callable[[str], bytes]) -> Monitor | None:
+        return start_monitor(seat, store, read, current.activity, timer, threshold, options.status_folder)
 
     with contextlib.ExitStack() as cleanup:
         logger = logging.getLogger("rankwise")  # The script's own handlers may write to stdout.
@@ -67,7 +74,7 @@ def adopt() -> None:
         cleanup.callback(TorchHooks(timer, times_waits=group.size() > 1).remove)
         cleanup.callback(setattr, current.activity, "monitor", None)
         cleanup.push(functools.partial(leave, member))
-        _meetings[os.getpid()] = _Meeting(group, start)
+        _meetings[os.getpid()] = _Meeting(group, member, start)
         cleanup.callback(_end_meeting)
         cleanup.callback(close_at_exit(current))
         current.cleanup = cleanup.pop_all()
@@ -79,8 +86,11 @@ def ending() -> Iterator[None]:
     current = runtime.current()
     _end_meeting()
     yield
-    if not current.meeting:
-        current.close(sys.exc_info()[1])
+    try:
+        if not current.meeting:
+            current.close(sys.exc_info()[1])
+    except Exception as error:
+        notify(f"the monitor has failed while it was stopped ({summarize(error)}). The job goes on.")
 
 
 def _end_meeting() -> None:
@@ -90,23 +100,29 @@ def _end_meeting() -> None:
 
 
 class _Meeting:
-    def __init__(
-        self, group: dist.ProcessGroup, start: Callable[[Seat, dist.Store, Callable[[str], bytes]], None]
-    ) -> None:
-        self._rank, self._size, self._start = group.rank(), group.size(), start
+    def __init__(self, group: dist.ProcessGroup, member: Member, start: Start) -> None:
+        self._rank, self._size, self._member, self._start = group.rank(), group.size(), member, start
         self._is_on_gpus = "nccl" in dist.get_backend_config(group)
         self._connection = connection = connection_of(group)
         # torchrun's store outlives a restart, and a script may make several groups in turn.
-        round_ = connection.store.add(f"rankwise-watch/rounds/{self._rank}", 1)
-        self._store = dist.PrefixStore(f"rankwise-watch/{round_}", connection.store)
-        self._clock, self._is_ended = Deadline(FOREVER), threading.Event()
+        prefix = f"rankwise-watch/{self._size}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        uses = connection.store.add(f"{prefix}/uses/{self._rank}", 1)
+        self._store: Any = dist.PrefixStore(f"{prefix}/{uses}", connection.store)
+        # This comes before the script's next collective. So after that, a rank that has not come is not watched.
+        self._address = network.address_toward(connection.host or socket.gethostname())
+        self._store.set(f"rank/{self._rank}", json.dumps([socket.gethostname(), network.machine_id(), self._address]))
+        self._store.add("came", 1)
+        self._deadline, self._is_ending = Deadline(times.WATCH_MEETING), threading.Event()
+        self._has_left, self._lock = False, threading.Lock()
         self._thread = ServiceThread(self._run, "rankwise-meeting")
         self._thread.start()
 
     def end(self) -> None:
-        self._thread.wait_for_end(times.WATCH_AT_EXIT)
-        self._is_ended.set()
-        self._thread.wait_for_end(times.STOP)
+        self._deadline = Deadline(times.WATCH_AT_EXIT)
+        self._is_ending.set()
+        self._thread.wait_for_end(times.WATCH_AT_EXIT + times.STOP)
+        with self._lock:
+            self._has_left = True
 
     def _run(self) -> None:
         try:
@@ -119,17 +135,24 @@ class _Meeting:
             del self._store, self._connection
 
     def _meet(self) -> None:
-        host = socket.gethostname()
-        address = network.address_toward(self._connection.host or host)
-        self._store.set(f"rank/{self._rank}", json.dumps([host, network.machine_id(), address]))
-        self._store.add("came", 1)
+        if self._connection.port and hasattr(self._store, "clone"):  # nccl's first call waits in the script's client.
+            self._store = self._store.clone()
         if self._rank == 0:
             self._wait(lambda: self._store.add("came", 0) >= self._size)
             self._store.set("layout", json.dumps(vars(self._arrange())))
         layout = RankAssignment(**json.loads(self._read("layout")))
-        own = outward_address(address, layout)
-        seat = Seat(self._rank, self._size, layout, own, self._is_on_gpus, is_passive=True)
-        self._start(seat, self._store, self._read)
+        seat = Seat(
+            self._rank, self._size, layout, outward_address(self._address, layout), self._is_on_gpus, is_passive=True
+        )
+        monitor = self._start(seat, self._store, self._read)
+        with self._lock:
+            if monitor and self._has_left:  # Connecting has taken longer than the job.
+                monitor.stop(Ending("left", has_left="rankwise"), lingers=False)
+                return
+            self._member.monitor = monitor
+        self._store.add("done", 1)
+        if self._rank == 0:
+            self._wait(lambda: self._store.add("done", 0) >= self._size)
 
     def _arrange(self) -> RankAssignment:
         """Rank 0's assignment, of which only the parts that all ranks have in common count."""
@@ -142,22 +165,22 @@ class _Meeting:
 
     def _read(self, key: str) -> bytes:
         self._wait(lambda: self._store.check([key]))
-        return self._store.get(key)
+        return bytes(self._store.get(key))
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         while not is_over():
-            is_ended = self._is_ended.wait(self._clock.pause)
-            elapsed = self._clock.elapsed
-            # torch logs pages if the store's host has gone.
-            if self._connection.port and elapsed > times.WATCH_AT_EXIT and not is_open(self._connection):
+            time.sleep(self._deadline.pause)
+            if self._connection.port and not is_open(self._connection):  # torch would log pages.
                 raise _GivenUpError
-            if is_ended or elapsed > times.WATCH_MEETING:
-                self._tell_of_missing_ranks()
+            is_overdue = self._deadline.left <= 0
+            if (is_overdue or self._is_ending.is_set()) and (came := self._store.add("came", 0)) < self._size:
+                self._tell_of_missing_ranks(came)
+                raise _GivenUpError
+            if is_overdue:
                 raise _GivenUpError
 
-    def _tell_of_missing_ranks(self) -> None:
-        came = self._store.add("came", 0)
-        if came < self._size and self._store.add("notices", 1) == 1:
+    def _tell_of_missing_ranks(self, came: int) -> None:
+        if self._store.add("notices", 1) == 1:
             notify(
                 f"only {came} of {self._size} ranks are watched, so there will be no reports and no status. The job "
                 "goes on. Put `rankwise watch` before the command on every node, and install rankwise for its Python."

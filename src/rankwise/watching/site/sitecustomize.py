@@ -1,9 +1,7 @@
 """Python runs this at its start if the folder is on PYTHONPATH. It waits for the program to import torch.
 
-That Python may be old, or may lack rankwise. So this imports next to nothing, and whatever fails leaves the job alone.
+That Python may be 3.6, or may lack rankwise. So this imports next to nothing, and whatever fails leaves the job alone.
 """
-
-from __future__ import annotations
 
 import os
 import sys
@@ -16,32 +14,38 @@ if TYPE_CHECKING:
 class Finder:
     """torch has no hook for a new group. Wrapping the function where it is defined covers all who import it later."""
 
+    is_asking = False  # The other finders may include one from another installation of rankwise.
+
     @classmethod
-    def find_spec(cls, name: str, path: Any, target: Any = None) -> Any:
-        if name != "torch.distributed.distributed_c10d":
+    def find_spec(cls, name: str, path: "Any", target: "Any" = None) -> "Any":
+        if name != "torch.distributed.distributed_c10d" or cls.is_asking:
             return None
-        others = (each for each in sys.meta_path if each is not cls and hasattr(each, "find_spec"))
-        spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        cls.is_asking = True
+        try:
+            found = (each.find_spec(name, path, target) for each in sys.meta_path if hasattr(each, "find_spec"))
+            spec: Any = next(filter(None, found), None)
+        finally:
+            cls.is_asking = False
         if spec is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_wrap(module: Any) -> None:
+            def execute_and_wrap(module: "Any") -> None:
                 execute(module)
-                if module.__name__ == name:  # A loader may serve many modules.
+                if module.__name__ == name and not hasattr(module.init_process_group, "is_watched"):
                     wrap(module)
 
             spec.loader.exec_module = execute_and_wrap
         return spec
 
 
-def wrap(c10d: Any) -> None:
+def wrap(c10d: "Any") -> None:
     import contextlib
     import functools
 
     make_group, destroy_group = c10d.init_process_group, c10d.destroy_process_group
 
     @functools.wraps(make_group)
-    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+    def init_process_group(*args: "Any", **kwargs: "Any") -> "Any":
         result = make_group(*args, **kwargs)
         try:
             from rankwise.watching.adoption import adopt
@@ -54,12 +58,14 @@ def wrap(c10d: Any) -> None:
         return result
 
     @functools.wraps(destroy_group)
-    def destroy_process_group(group: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def destroy_process_group(group: "Any" = None, *args: "Any", **kwargs: "Any") -> "Any":
         adoption = sys.modules.get("rankwise.watching.adoption")
-        ends_job = adoption is not None and (group is None or group is c10d.group.WORLD)
-        with adoption.ending() if adoption and ends_job else contextlib.nullcontext():
+        if adoption is None or group not in (None, c10d.group.WORLD):
+            return destroy_group(group, *args, **kwargs)
+        with adoption.ending():
             return destroy_group(group, *args, **kwargs)
 
+    vars(init_process_group)["is_watched"] = True
     c10d.init_process_group, c10d.destroy_process_group = init_process_group, destroy_process_group
 
 
