@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Many tests mostly wait, so this pays even on two cores.
-WORKERS := -n 4
+WORKERS := -n 4 --dist worksteal
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client munge openmpi-bin mpich iproute2 nftables procps
 
 .PHONY: demo test test-all test-gpu test-launchers quick lint bench versions cluster-packages

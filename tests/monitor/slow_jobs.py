@@ -8,7 +8,7 @@ SOURCE = script("""
     import ctypes, json, random
     model_kind, late, where, seconds, limit = *sys.argv[1:4], *map(float, sys.argv[4:])
     from rankwise.monitor import times
-    patch(times, "BEAT", limit / 120)  # As many heartbeats, and so lines, as with the default stall_warning.
+    patch(times, "BEAT", 0.025)  # With a stall_warning of 3 s, that gives as many lines as the defaults do.
     record_blame()
     world = rw.init(stall_warning=limit)
     rw.seed(0, per_rank=False)
@@ -28,7 +28,7 @@ SOURCE = script("""
         def backward(context, gradient):
             work(seconds / 2)
             if extra and where == "backward":
-                work(extra)  # slow backward
+                work(extra) if world.device.type == "cuda" else time.sleep(extra)  # slow backward
             return gradient
 
     class Layer(torch.nn.Linear):

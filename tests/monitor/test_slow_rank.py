@@ -38,7 +38,7 @@ def test_it_is_named_once_with_its_line(job, model, late, where):
     slow_jobs.finish(jobs, ranks)
     ((cost, line),) = slow_jobs.REPORT.findall("".join(rank.stderr for rank in ranks))
     assert (ranks[0].blamed(), 10 <= int(cost) < 100) == ([[late]], True)
-    place = at(slow_jobs.SOURCE, "time.sleep(seconds)" if where == "backward" else f"# slow {where}")
+    place = at(slow_jobs.SOURCE, f"# slow {where}")
     assert line == f"Its extra time goes to {place}.", ranks
 
 

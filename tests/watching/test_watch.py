@@ -132,7 +132,7 @@ def test_a_python_that_lacks_rankwise_runs_the_job_with_one_notice(watched):
 def test_if_only_some_ranks_are_watched_the_job_runs_with_one_notice(jobs, watched, unwatched):
     env = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}
     source = SUM.replace(
-        "    dist.destroy", "    __import__('time').sleep(4 * (dist.get_rank() == 0))\n    dist.destroy"
+        "    dist.destroy", "    __import__('time').sleep(3 + (dist.get_rank() == 0))\n    dist.destroy"
     )
     ranks = [(jobs if rank == unwatched else watched).start(source, env=env | {"RANK": rank}) for rank in range(3)]
     assert [(rank.wait().returncode, rank.stdout) for rank in ranks] == [(0, "3\n")] * 3

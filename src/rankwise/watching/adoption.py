@@ -113,6 +113,7 @@ class _Meeting:
         self._store.set(f"rank/{self._rank}", json.dumps([socket.gethostname(), network.machine_id(), self._address]))
         self._store.add("came", 1)
         self._deadline, self._is_ending = Deadline(times.WATCH_MEETING), threading.Event()
+        self._began = time.monotonic()
         self._has_left, self._lock = False, threading.Lock()
         self._thread = ServiceThread(self._run, "rankwise-meeting")
         self._thread.start()
@@ -180,7 +181,8 @@ class _Meeting:
                 raise _GivenUpError
 
     def _tell_of_missing_ranks(self, came: int) -> None:
-        if self._store.add("notices", 1) == 1:
+        """In a job that has only just begun, they may be on their way."""
+        if time.monotonic() - self._began >= times.WATCH_AT_EXIT and self._store.add("notices", 1) == 1:
             notify(
                 f"only {came} of {self._size} ranks are watched, so there will be no reports and no status. The job "
                 "goes on. Put `rankwise watch` before the command on every node, and install rankwise for its Python."
