@@ -22,7 +22,7 @@ test-gpu:
 	$(PYTHON) tests/support/gpu_proof.py $(OPTIONS)
 
 # Real jobs under launchers that are too large for CI. It needs micromamba.
-test-launchers: .venv/.dev cluster-packages $(addprefix .venv-launchers/,openmpi5 intel mvapich deepspeed)
+test-launchers: .venv/.dev cluster-packages $(addprefix .venv-launchers/,openmpi5 intel mvapich deepspeed lightning)
 	$(BIN)/pytest tests/cluster/other_launchers.py
 
 quick: .venv/.dev
@@ -84,4 +84,8 @@ cluster-packages:
 .venv-launchers/deepspeed: | .venv/.dev
 	$(BIN)/pip install --quiet --target $@.part --no-deps deepspeed einops hjson msgpack ninja py-cpuinfo
 	$(BIN)/pip install --quiet --target $@.part pydantic
+	mv $@.part $@
+
+.venv-launchers/lightning: | .venv/.dev
+	$(BIN)/pip install --quiet --target $@.part --no-deps pytorch-lightning
 	mv $@.part $@

@@ -22,7 +22,7 @@ def get_args_parser():
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch_size", type=int, default=48, help="over all ranks")
     parser.add_argument("--output_dir", type=Path, default=Path("output"))
-    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--world_size", type=int, default=1)
     parser.add_argument("--dist_url", default="env://")
     return parser
@@ -49,7 +49,7 @@ def main(args):
     x = torch.randn(480, 3)
     dataset = TensorDataset(x, x @ torch.tensor([[1.0], [-2.0], [3.0]]))
     sampler = DistributedSampler(dataset, num_replicas=utils.get_world_size(), rank=utils.get_rank())
-    loader = DataLoader(dataset, batch_size=max(1, args.batch_size // args.world_size), sampler=sampler)
+    loader = DataLoader(dataset, batch_size=max(1, args.batch_size // utils.get_world_size()), sampler=sampler)
 
     model = model_without_ddp = nn.Linear(3, 1).to(device)
     if args.distributed:
@@ -59,7 +59,7 @@ def main(args):
     for epoch in range(args.epochs):
         sampler.set_epoch(epoch)
         stats = train_one_epoch(model, loader, optimizer, device, epoch)
-        print(f"Averaged loss of epoch {epoch} on {args.world_size} rank(s): {stats['loss']:.3f}")
+        print(f"Averaged loss of epoch {epoch} on {utils.get_world_size()} rank(s): {stats['loss']:.3f}")
         state = {"model": model_without_ddp.state_dict(), "epoch": epoch}
         utils.save_on_master(state, args.output_dir / "checkpoint.pth")
 

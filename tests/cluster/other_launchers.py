@@ -1,5 +1,6 @@
 """Launchers that CI does not install. `make test-launchers` runs this file. CAPTURE=1 rewrites their captures."""
 
+import functools
 import json
 import os
 import re
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from support.probe import PROBE, check_job
+from support.status import run_status
+from watching.test_watch import PLAIN, QUICK, check_that_rank_1_is_named, watch
 
 ROOT = Path(__file__).parents[2]
 INSTALLED = ROOT / ".venv-launchers"
@@ -62,6 +65,16 @@ def test_launcher(cluster, jobs, name):
             "ranks": ranks,
         }
         (ROOT / f"tests/launchers/captures/{name}_launch.json").write_text(json.dumps(capture, indent=1) + "\n")
+
+
+@pytest.mark.parametrize("name", ["deepspeed", "lightning"])
+def test_watch(jobs, name):
+    env = QUICK | {"DS_ACCELERATOR": "cpu", "PYTHONPATH": INSTALLED / name, "MASTER_PORT": jobs.free_port()}
+    deepspeed = [INSTALLED / name / "bin/deepspeed", "--num_accelerators=2", f"--master_port={jobs.free_port()}", PLAIN]
+    command = deepspeed if name == "deepspeed" else ["python", PLAIN.with_name("with_lightning.py")]
+    job = watch(jobs, *command, env=env)
+    check_that_rank_1_is_named(job, jobs.folder, functools.partial(run_status, jobs))
+    assert job.wait().returncode != 0, job
 
 
 def captured(file, rank, hosts):

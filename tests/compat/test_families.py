@@ -1,4 +1,4 @@
-"""The drop-ins of the other families. tests/migration/test_references.py compares their results with plain torch."""
+"""The drop-ins of the other families. test_references.py compares their results with plain torch."""
 
 import json
 import re
@@ -18,6 +18,9 @@ FIELDS = {
     "timm": lambda rank, size: {"rank": rank, "world_size": size, "local_rank": rank, "distributed": size > 1},
 }
 FIELDS["open_clip"] = FIELDS["timm"]
+FIELDS["detr"] = FIELDS["mae"] = lambda rank, size: (
+    {**FIELDS["dino"](rank, size), "distributed": True, "dist_backend": "gloo"} if size > 1 else {"distributed": False}
+)
 
 
 def seen_by(ranks):
@@ -89,17 +92,35 @@ def test_maes_print_shows_the_time_and_is_muted_up_to_8_ranks(jobs, size, printi
     assert re.fullmatch(r"(\[\d\d:\d\d:\d\d[.\d]*\] hello\n)" + f"{{{printing}}}", lines)
 
 
-def test_nodist_leaves_each_process_alone_and_swav_gets_its_field(jobs):
-    for fields, places in (({"nodist": True}, [[0, 1], [0, 1]]), ({}, [[0, 2], [1, 2]])):
-        seen = seen_by(jobs.run_ranks(joining("detr.init_distributed_mode", "cpu", **fields), 2))
-        assert [each["place"] for each in seen] == places
-        assert [each["args"]["gpu_to_work_on"] for each in seen] == [rank for rank, _ in places]
+def test_nodist_leaves_each_process_alone(jobs):
+    seen = seen_by(jobs.run_ranks(joining("mae.init_distributed_mode", "cpu", nodist=True), 2))
+    assert [(each["place"], each["args"]["distributed"]) for each in seen] == [([0, 1], False)] * 2
+
+
+FROM_A_CHECKPOINT = {"rank": 0, "world_size": 4, "gpu": None, "dist_url": "env://", "distributed": True}
+
+
+def test_args_from_a_larger_job_give_way_to_the_launcher(jobs):
+    source = joining("mae.init_distributed_mode", "cpu", **FROM_A_CHECKPOINT)
+    alone, *ranks = seen_by([jobs.start(source).wait(), *jobs.run_ranks(source, 1), *jobs.run_ranks(source, 2)])
+    assert alone["args"] == {**FROM_A_CHECKPOINT, "device": "cpu", "distributed": False}
+    assert [[each["args"][name] for name in ("rank", "world_size")] for each in ranks] == [[0, 1], [0, 2], [1, 2]]
+
+
+def test_a_parsers_url_makes_no_group_of_one(jobs):
+    source = joining("detr.init_distributed_mode", "cpu", world_size=1, dist_url="tcp://127.0.0.1:1")
+    assert seen_by([jobs.start(source).wait()])[0]["group"] is False
+
+
+def test_world_info_answers_with_only_a_local_rank(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert (timm.world_info_from_env(), timm.is_distributed_env()) == ((3, 0, 1), False)
 
 
 def test_hydras_and_omegaconfs_configs(jobs):
     source = """
         from omegaconf import OmegaConf
-        from rankwise.compat.detr import init_distributed_mode
+        from rankwise.compat import init_distributed_mode
 
         closed, open_ = OmegaConf.create({"rank": -1, "distributed": None, "device": None}), OmegaConf.create({})
         OmegaConf.set_struct(closed, True)

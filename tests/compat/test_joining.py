@@ -47,7 +47,7 @@ def test_plain_python_gets_every_field_and_no_group(jobs, env):
 
 
 def test_torchs_variables_form_the_job_and_only_rank_0_prints(jobs):
-    ranks = jobs.run_ranks(JOIN, 2, json.dumps({"world_size": 1, "local_rank": -1}), env={"API_TOKEN": "hunter2"})
+    ranks = jobs.run_ranks(JOIN, 2, json.dumps({"world_size": 8, "local_rank": -1}), env={"API_TOKEN": "hunter2"})
     assert [*map(seen, ranks)] == [fields(rank, 2, "env://", "127.0.0.1") for rank in range(2)]
     assert [rank.stderr for rank in ranks] == ["main only\n", ""]  # So no environment was printed either.
 
@@ -95,11 +95,6 @@ def test_a_node_list_never_reaches_a_shell(jobs):
     assert not (jobs.folder / "ran").exists()
 
 
-def test_a_contradiction_stops_every_rank(jobs):
-    for number, rank in enumerate(jobs.run_ranks(JOIN, 2, json.dumps({"world_size": 4}))):
-        assert f"args.world_size is 4, but the launcher (env) makes this process rank {number} of 2" in rank.stderr
-
-
 @pytest.mark.parametrize(("env", "seconds"), [({}, 4800), ({"RANKWISE_TIMEOUT": 77}, 77)])
 def test_without_args_print_is_left_alone_and_the_timeout_is_long(jobs, env, seconds):
     source = """
@@ -121,8 +116,6 @@ def test_an_existing_device_keeps_its_type(monkeypatch):
         args = SimpleNamespace(device=given)
         compat.init_distributed_mode(args)
         assert (args.device, args.distributed, args.rank, args.gpu) == (wanted, True, rw.rank(), rw.rank())
-    with pytest.raises(rw.LaunchError, match=r"args\.world_size is 3, but the group that already exists"):
-        compat.init_distributed_mode(SimpleNamespace(world_size=3))
 
 
 def test_a_default_of_cuda_falls_back_with_one_notice(jobs):

@@ -24,7 +24,7 @@ DERIVED = derived_ports("slurm-41001.0")[0]
 
 
 def place(env, **args):
-    request = read_request(SimpleNamespace(**args))
+    request = read_request(SimpleNamespace(**args), env)
     launched = detect(env)
     return without_launcher(request, env) if launched.launcher == "none" else under_launcher(request, launched, env)
 
@@ -54,13 +54,20 @@ def test_where_the_job_meets(env, args, host, port):
     assert (address.host, address.ports[0], address.channel) == (host, port, None)
 
 
+def test_only_dinovs_family_reads_its_variables():
+    env = SLURM | {"FIX_DISTRIBUTED_PORT_NUMBER": "7", "HAND_DEFINE_DIST_URL": "1"}
+    assert under_launcher(read_request(SimpleNamespace(**URL)), detect(env), env) == detect(env)
+
+
 @pytest.mark.parametrize("env", [SLURM, TORCHRUN, OPEN_MPI])
 def test_a_file_url_counts_under_every_launcher(env):
     assert place(env, dist_url="file:///shared/my%20job").store_file == "/shared/my job"
 
 
-@pytest.mark.parametrize("args", [{"world_size": 1, "rank": 0}, {"world_size": -1, "rank": -1}, {"world_size": None}])
-def test_a_parsers_defaults_contradict_nothing(args):
+@pytest.mark.parametrize(("rank", "size"), [(0, 1), (-1, -1), (None, None), (None, 8), (0, 2)])
+def test_the_numbers_from_a_parser_or_a_checkpoint_give_way(rank, size):
+    args = {"rank": rank, "world_size": size}
+    assert place(TORCHRUN, **URL, **args) == detect(TORCHRUN)
     assert place(TORCHRUN, **args) == detect(TORCHRUN)
     assert place({}, dist_url="env://", **args) is None
 
@@ -68,8 +75,12 @@ def test_a_parsers_defaults_contradict_nothing(args):
 @pytest.mark.parametrize(
     ("env", "args", "message"),
     [
-        (TORCHRUN, {"world_size": 8}, r"args.world_size is 8, but the launcher \(torchrun\) .* rank 3 of 4"),
-        (SLURM, {"rank": 2}, r"args.rank is 2, but the launcher \(slurm\) .* rank 3 of 4"),
+        (
+            SLURM
+            | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0", "SLURM_NODEID": "0", "SLURM_STEP_NODELIST": "cn1"},
+            URL | {"world_size": 8},
+            "has started one rank",
+        ),
         ({}, URL | {"world_size": 2}, "args.world_size is 2, but no launcher .* args.rank is not set"),
         ({}, URL | {"rank": 1}, "args.rank is 1, but neither"),
         ({}, URL | {"rank": 2, "world_size": 2}, "rank 2 is not below world_size 2"),

@@ -22,5 +22,5 @@ def test_each_family_joins_on_its_own_gpu(simulated, name, size):
 
 @on_gpus(2)
 def test_the_families_of_drop_ins():
-    for name in ("migration.test_references", "compat.test_families"):
+    for name in ("compat.test_references", "compat.test_families"):
         run_marked(importlib.import_module(name))

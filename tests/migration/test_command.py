@@ -1,6 +1,7 @@
 """What `rankwise migrate` reads, prints and writes."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,8 @@ import pytest
 from support.migrating import migrate, sample, write
 
 from rankwise.cli import main
-from rankwise.migration import editing, repo
+from rankwise.migration import drop_ins, editing, repo
+from rankwise.migration.hints import ADVICE
 
 BEFORE = '''\
 def get_rank():  # It goes with this comment.
@@ -37,9 +39,15 @@ LAST = 1"""
 
 
 @pytest.mark.parametrize("name", ["utils.py", 'a b/"é\t\x1b[2J.py'], ids=["plain", "odd name"])
-@pytest.mark.parametrize(("start", "end"), [("", "\n"), ("", "\r\n"), ("\ufeff", "\r\n")], ids=["LF", "CRLF", "BOM"])
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [("", "\n"), ("", "\r\n"), ("\ufeff", "\r\n"), ("# coding: latin-1\n", "\n")],
+    ids=["LF", "CRLF", "BOM", "latin-1"],
+)
 def test_the_diff_and_write_change_the_same_bytes_and_no_others(tmp_path, capfdbinary, name, start, end):
-    before, after = ((start + text.replace("\n", end)).encode() for text in (BEFORE, AFTER))
+    before, after = (
+        (start + text.replace("\n", end)).encode("latin-1" if "latin" in start else "utf-8") for text in (BEFORE, AFTER)
+    )
     patched, written = (write(tmp_path / folder, {name: before}) for folder in "ab")
     (written / name).chmod(0o750)
     assert main(["migrate", str(patched)]) == 0
@@ -55,17 +63,27 @@ def test_the_report(tmp_path, capfd):
     text = sample("comm", "total = tensor.clone()", "total = upload(tensor)  # \x1b[2J")
     line = text.splitlines().index("def reduce_sum(tensor):") + 1
     assert main(["migrate", str(write(tmp_path, {"comm.py": text, "old.py": "print 1"}))]) == 1
-    assert capfd.readouterr().out.partition("\ncomm.py: ")[2].splitlines() == [
+    assert re.sub("[0-9a-f]{16}", "HASH", capfd.readouterr().out).partition("\ncomm.py: ")[2].splitlines() == [
         "rankwise.compat.comm replaces 8 of 9.",
         "  reduce_loss_dict: The drop-in gives the result on every rank, and not on rank 0 alone.",
         "  reduce_loss_dict: The drop-in sorts the keys.",
-        f"  comm.py:{line}: reduce_sum stays: line {line + 1} does something that the drop-in does not.",
-        r"      total = upload(tensor)  # \x1b[2J",
+        f"  comm.py:{line}: reduce_sum stays:",
+        "    - it is not a known copy (its hash is HASH).",
+        "      | def reduce_sum(tensor):",
+        r"      |     total = upload(tensor)  # \x1b[2J",
+        "      |     dist.all_reduce(total)",
+        "      |     return total",
+        f"    The drop-in is {drop_ins.describe('rankwise.compat.comm', 'reduce_sum')}",
+        "    If that is what you want, add --swap reduce_sum.",
         "  Nothing uses these any more, so you can delete them: _as_bytes.",
+        "",
+        f"The drop-ins do not fix this. {ADVICE['own_join']}",
+        "  comm.py:1",
         "",
         "Read 1 Python file(s).",
         "Skipped 1 (syntax error): old.py",
-        "Some definitions stay, for you to look at. The rest is safe to swap. Add --write to apply it.",
+        "Some definitions stay, for you to look at. The rest is safe to swap. "
+        "It makes rankwise a dependency of the repo. Add --write to apply it.",
     ]
 
 
@@ -86,16 +104,19 @@ def test_what_is_skipped_is_counted_and_left_alone(tmp_path):
     pasted = sample("edm")
     outside = write(tmp_path / "outside", {"utils.py": pasted})
     files = {"utils.py": pasted, "env/pyvenv.cfg": "", "env/a.py": pasted, "lib/site-packages/a.py": pasted}
-    files |= {"latin.py": pasted.encode() + b"# \xe9", "wide.py": pasted.encode("utf-16"), "null.py": b"\0"}
-    root = write(tmp_path / "repo", files | {"broken.py": pasted + "(", "large.py": pasted + "#" * repo.LARGEST_FILE})
+    files |= {"latin.py": b"\n\n# \xe9", "wide.py": "pass".encode("utf-16"), "null.py": b"\0"}
+    root = write(tmp_path / "repo", files | {"broken.py": "(", "large.py": "#" * (repo.LARGEST_FILE + 1)})
     for name, target in {"out": outside, "out.py": outside / "utils.py", "in.py": "utils.py", "loop": "."}.items():
         (root / name).symlink_to(target)
     os.mkfifo(root / "pipe.py")
     found = migrate(root, "--write")
     assert ([file["file"] for file in found["files"]], found["read"]) == (["utils.py"], 1)
-    assert found["skipped"] == {"syntax error": 2, "unreadable": 1, "larger than 1 MB": 1} | dict.fromkeys(
-        ["not UTF-8", "link out of the repo", "virtual environment"], 2
-    )
+    assert found["skipped"] == {
+        "syntax error": 3,
+        "unreadable": 1,
+        "larger than 1 MB": 1,
+        "not UTF-8": 1,
+    } | dict.fromkeys(["link out of the repo", "virtual environment"], 2)
     assert ((outside / "utils.py").read_text(), (root / "in.py").is_symlink()) == (pasted, True)
 
 
@@ -129,7 +150,8 @@ def test_only_the_files_that_matter_get_a_syntax_tree(tmp_path, monkeypatch):
 def test_it_runs_nothing_of_the_repo_and_loads_no_torch(jobs):
     trap = "open('ran', 'w')\n"
     write(jobs.folder, {"repo/utils.py": trap + sample("detr", "    return 0\n", f"    {trap}    return 0\n")})
-    source = "import sys, rankwise.cli as c; c.main(['migrate', 'repo']); print({'torch', 'numpy'} & {*sys.modules})"
+    source = "import sys, rankwise.cli as c; c.main(['migrate', 'repo', '--swap', 'get_rank']); "
+    source += "print({'torch', 'numpy'} & {*sys.modules})"
     assert jobs.command([sys.executable, "-c", source]).wait().stdout.endswith("apply it.\nset()\n")
     assert not list(jobs.folder.rglob("ran"))
 

@@ -1,12 +1,14 @@
 """What the rest of the repo does with a pasted file's names, and the faults that the drop-ins do not fix."""
 
 import pytest
-from support.migrating import migrate, sample, write
+from support.migrating import know, migrate, sample, write
+
+from rankwise.migration.repo import LARGEST_FILE
 
 INIT = "init_distributed_mode"
 MUTE = "    setup_for_distributed(args.rank == 0)"
 RENAMED = sample("base").replace("(x)", "(own)").replace(" x\n", " own\n").replace(" x)", " own)")
-EXPORTING = sample("detr", MUTE, f"{MUTE}\n    os.environ['LOCAL_SIZE'] = '4'")
+EXPORTING = sample("detr", MUTE, f"{MUTE}\n    os.environ['LOCAL_SIZE'] = '4'\n    args.local_rank = args.gpu")
 WITH_LOCAL_RANK = (
     sample("detr") + "def get_local_rank():\n    return int(os.environ['LOCAL_RANK']) * 1 if td.is_initialized() else 0"
 )
@@ -26,10 +28,6 @@ EARLY = """
             return utils.synchronize()
         WAIT()
 """
-LONE = "p.add_argument('--world_size', default=1); p.add_argument('--dist_url', default="
-WITH_DEVICE = sample(
-    "detr", "set_device(args.gpu)", "set_device(args.gpu)\n        args.device = torch.device('cuda', args.gpu)"
-)
 # The pasted file, a caller that is harmless, one that is not, and the definition that must then stay.
 CALLERS = [
     (RENAMED, "utils.all_gather(a)", "utils.all_gather(own=a)", "all_gather"),
@@ -54,21 +52,11 @@ CALLERS = [
         "synchronize",
     ),
     (sample("comm"), "utils.reduce_loss_dict(d)['a']", "a, b = utils.reduce_loss_dict(d).values()", "reduce_loss_dict"),
-    (sample("detr"), "p.add_argument('--world_size', default=1)", "p.add_argument('--world-size', default=8)", INIT),
-    (sample("detr"), "p.add_argument('--gpus')", "p.add_argument('--gpu', type=int)", INIT),
-    (sample("detr"), f"{LONE}'env://')", f"{LONE}'tcp://localhost:1')", INIT),
-    (sample("detr"), "hasattr(other, 'gpu')", "hasattr(args, 'gpu')", INIT),
-    (sample("detr"), "opt.device == 'cuda'", f"utils.{INIT}(opt); opt.device == 'cuda'", INIT),
-    (WITH_DEVICE, "args.device.type", "p.add_argument('--device')", INIT),
     (sample("detr"), "meter.global_avg", "meter.global_avg.item()", "SmoothedValue"),
-    (sample("detr"), "d = args.device\nd == 'cpu'", "d = args.device\nd == 'cuda'", INIT),
     (EXPORTING, "os.environ['LOCAL_RANK']", "os.environ.get('LOCAL_SIZE', 1)", INIT),
-    (sample("detr"), "args.device == 'cpu'", "args.device == 'cuda'", INIT),
-    (sample("detr"), "'cuda' in args.device", "torch.autocast(device_type=args.device)", INIT),
-    (sample("detr"), "torch.device(args.device)", "f'{args.device}:{args.gpu}'", INIT),
-    (sample("detr"), "args.local_rank == 0", "args.local_rank != -1", INIT),
-    (sample("detr"), "model.cuda(args.gpu)", "args.gpu is not None", INIT),
-    (sample("detr"), f"utils.{INIT}(args); print(vars(args))", f"utils.{INIT}(args); json.dumps(vars(args))", INIT),
+    (EXPORTING, f"utils.{INIT}(opt); other.local_rank", f"utils.{INIT}(opt); opt.local_rank", INIT),
+    (EXPORTING, "hasattr(args, 'local_rank')", f"utils.{INIT}(args); hasattr(args, 'local_rank')", INIT),
+    (sample("detr"), "args.device == 'cuda'; print 1", "utils.get_rank = lambda: 0; print 1", "get_rank"),
     (
         WITH_LOCAL_RANK,
         f"utils.{INIT}(args)\nutils.get_local_rank()",
@@ -85,14 +73,63 @@ def test_a_caller_that_would_notice_keeps_the_copy(tmp_path, pasted, harmless, h
             write(tmp_path, {"utils.py": pasted, "train.py": code if "\n " in code else f"import utils\n{code}"})
         )
 
+    know(RENAMED, "base")
+    know(EXPORTING, "detr", init_distributed_mode=",LOCAL_SIZE args.local_rank")
+    know(WITH_LOCAL_RANK, "detr", get_local_rank="before_joining,")
     assert with_caller(harmless)["staying"] == {}
     assert "train.py" in with_caller(harmful)["staying"][name]
 
 
 def test_a_reader_that_goes_too_keeps_nothing_in_another_file(tmp_path):
     reader = "import os, torch.distributed\ndef get_local_size():\n    return int(os.environ['LOCAL_SIZE'])"
+    know(EXPORTING, "detr", init_distributed_mode=",LOCAL_SIZE"), know(reader, "base")
     assert migrate(write(tmp_path, {"a.py": EXPORTING, "b.py": reader}), "--write")["code"] == 0
     assert migrate(tmp_path)["diff"] == ""
+
+
+@pytest.mark.parametrize(
+    ("rest", "words"),
+    [(b"# \xe9", "mentions it"), (b"#" * LARGEST_FILE, "mentions it"), (b"(", "mentions it"), (None, "replaces it")],
+    ids=["not UTF-8", "large", "syntax", "declared"],
+)
+def test_a_patch_counts_in_a_file_that_is_hard_to_read(tmp_path, rest, words):
+    patch = b"import utils\nutils.print0 = print\n"
+    content = patch + rest if rest else b"# coding: latin-1\n" + patch + b"name = '\xe9'"
+    staying = migrate(write(tmp_path, {"utils.py": sample("edm"), "train.py": content}))["staying"]
+    assert ([*staying], words in staying["print0"]) == (["print0"], True)
+
+
+def test_all_reasons_come_at_once(tmp_path):
+    files = {
+        "utils.py": sample("edm", "False", "None"),
+        "a.py": "import utils\nutils.should_stop(1)\nutils.should_stop = 2",
+    }
+    assert migrate(write(tmp_path, files))["staying"]["should_stop"].split("; ")[1:] == [
+        "a.py:3 replaces it",
+        "a.py:2 passes arguments that the drop-in does not take",
+    ]
+
+
+def hints(folder, rule, files):
+    found = migrate(write(folder, {"utils.py": sample("edm"), **files}))
+    return [f"{hint['file']}:{hint['line']}" for hint in found["hints"] if hint["rule"] == rule]
+
+
+@pytest.mark.parametrize(
+    ("script", "places"),
+    [("utils.init()", []), ("torch.distributed.init_process_group()", ["train.py:2"]), ("Trainer()", ["utils.py:1"])],
+)
+def test_a_job_that_no_drop_in_joins_is_pointed_to_watch(tmp_path, script, places):
+    assert hints(tmp_path, "own_join", {"train.py": f"import torch, utils\n{script}"}) == places
+
+
+def test_a_pin_below_what_rankwise_needs_is_pointed_at(tmp_path):
+    old = ["torch==2.5.1+cu118", "Torch <2.6", "  - pytorch=1.7.1=py3.8", "- python=3.9", "python_requires='<3.10'"]
+    old += ['requires-python = "==3.8.*"', "torch>=1.7,<2", "torch~=1.13"]
+    fine = ["torch>=1.7", "torch==2.6", "torchvision==0.8", "# torch==1.0", "opencv-python==3.4", "python=3"]
+    fine += ["pytorch-lightning==1.0", "python=3.10", "torch<3", "torch~=2.1", "torch>=1.7,<3"]
+    found = hints(tmp_path, "old_version", {"requirements.txt": "\n".join(old + fine)})
+    assert found == [f"requirements.txt:{line + 1}" for line in range(len(old))]
 
 
 def test_a_helper_is_called_unused_only_if_nothing_else_uses_it(tmp_path):
@@ -153,7 +190,7 @@ FAULTS = """
 
 
 def test_what_the_drop_ins_do_not_fix_is_pointed_at_and_leaves_the_swap_safe(tmp_path):
-    found = migrate(write(tmp_path, {"a.py": FAULTS, "utils.py": sample("edm")}))
+    found = migrate(write(tmp_path, {"a.py": FAULTS, "utils.py": sample("edm") + "init()"}))
     marked = {(line.partition("  # ")[2], "a.py", n) for n, line in enumerate(FAULTS.splitlines(), 1) if "  # " in line}
     assert {(hint["rule"], hint["file"], hint["line"]) for hint in found["hints"]} == marked
     assert found["code"] == 0
@@ -162,4 +199,4 @@ def test_what_the_drop_ins_do_not_fix_is_pointed_at_and_leaves_the_swap_safe(tmp
 def test_a_gather_that_was_swapped_is_still_pointed_at(tmp_path):
     write(tmp_path, {"utils.py": sample("base")})
     for _ in range(2):
-        assert [hint["rule"] for hint in migrate(tmp_path, "--write")["hints"]] == ["partial_gradient"]
+        assert [hint["rule"] for hint in migrate(tmp_path, "--write")["hints"]] == ["partial_gradient", "own_join"]

@@ -175,7 +175,7 @@ DROP_INS = {
 
 @pytest.mark.parametrize("family", DROP_INS)
 def test_the_drop_ins(family):
-    """tests/migration/test_references.py pins their parameters."""
+    """tests/compat/test_references.py pins their parameters."""
     module = importlib.import_module(f"rankwise.compat{family}")
     assert sorted(module.__all__) == sorted(set(DROP_INS[family].split()))
     page = (Path(__file__).parents[2] / "docs/drop-ins.md").read_text()

@@ -7,6 +7,10 @@ import textwrap
 from pathlib import Path
 
 from rankwise.cli import main
+from rankwise.migration import drop_ins, known_copies
+from rankwise.migration.hashing import identify
+from rankwise.migration.repo import Repo
+from rankwise.migration.source import Defined, Source
 
 SAMPLES = Path(__file__).parents[1] / "migration/samples"
 
@@ -18,6 +22,17 @@ def sample(family, old=None, new=None):
         return text
     assert text.count(old) == 1, old
     return text.replace(old, new)
+
+
+def know(text, family, **rows):
+    """Add a file's definitions to the test's table. A keyword gives a definition's "notes,unshared"."""
+    table, source = known_copies.TABLE, Source("utils.py", textwrap.dedent(text).encode())
+    repo = Repo(table.parent)
+    with table.open("a") as file:
+        for name in source.definitions.keys() & drop_ins.all_names():
+            found = identify(repo, Defined(source, source.definitions[name]))
+            file.write(f"{name},{found.hash},{family},{rows.get(name, ',')},a/b@c:utils.py\n")
+    return text
 
 
 def write(folder, files):

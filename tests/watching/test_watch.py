@@ -45,6 +45,7 @@ def check_that_rank_1_is_named(job, folder, ask):
         "watch torchrun --nproc-per-node=2 --master-port={port} {script}",
         thorough("watch python {script} spawn"),
         thorough("watch accelerate launch --multi_gpu --num_processes 2 --main_process_port {port} {script}"),
+        thorough("watch torchrun --nproc-per-node=2 --master-port={port} {script.parent}/with_trainer.py"),
         thorough("run -n 2 {script}"),
     ],
 )
@@ -131,10 +132,13 @@ def test_a_python_that_lacks_rankwise_runs_the_job_with_one_notice(watched):
 @pytest.mark.parametrize("unwatched", [thorough(0), 2])
 def test_if_only_some_ranks_are_watched_the_job_runs_with_one_notice(jobs, watched, unwatched):
     env = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}
-    source = SUM.replace(
-        "    dist.destroy", "    __import__('time').sleep(3 + (dist.get_rank() == 0))\n    dist.destroy"
+    # Rank 0 has the store, so it outlasts the notice.
+    pause = (
+        "    import time; time.sleep(3)\n    while not dist.get_rank() and not os.path.exists('go'): time.sleep(0.1)\n"
     )
+    source = SUM.replace("    dist.destroy", f"{pause}    dist.destroy").replace("import sys", "import os, sys")
     ranks = [(jobs if rank == unwatched else watched).start(source, env=env | {"RANK": rank}) for rank in range(3)]
+    ranks[1].wait(), ranks[2].wait(), (jobs.folder / "go").touch()
     assert [(rank.wait().returncode, rank.stdout) for rank in ranks] == [(0, "3\n")] * 3
     (notice,) = "".join(rank.stderr for rank in ranks).splitlines()
     assert "only 2 of 3 ranks are watched" in notice

@@ -50,6 +50,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     migrate = commands.add_parser("migrate", help="replace a repo's pasted distributed file", allow_abbrev=False)
     migrate.add_argument("path", metavar="PATH", help="the repo's folder, or the one file to change")
     migrate.add_argument("--write", action="store_true", help="make the change, instead of only showing it")
+    migrate.add_argument("--swap", action="append", default=[], metavar="NAME", help="replace NAME on your word")
     migrate.add_argument("--json", action="store_true", help="print the result as JSON")
 
     options = parser.parse_args(arguments)
@@ -86,7 +87,7 @@ def _run_command(options: argparse.Namespace) -> int:
     if options.name == "migrate":
         from rankwise.cli.migrate import migrate
 
-        return migrate(options.path, writes=options.write, as_json=options.json)
+        return migrate(options.path, options.swap, writes=options.write, as_json=options.json)
     from rankwise.cli.doctor import examine
 
     return examine(as_json=options.json)

@@ -6,11 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
 from rankwise.messages import notify, printable
-from rankwise.migration import editing
+from rankwise.migration import drop_ins, editing
 from rankwise.migration.hints import ADVICE, Hint, find_hints
 from rankwise.migration.plan import Swap, plan_swaps
 from rankwise.migration.repo import Repo
@@ -18,11 +19,11 @@ from rankwise.migration.repo import Repo
 SAFE, NEEDS_THE_USER, NOT_FOUND = 0, 1, 2
 
 _STATUS_NAMES = {SAFE: "safe", NEEDS_THE_USER: "needs_user", NOT_FOUND: "not_found"}
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_LINES = 3, 25
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f-\x84\x86-\x9f]|\r(?!\n)")
 
 
-def migrate(path: str, *, writes: bool, as_json: bool) -> int:
+def migrate(path: str, forced: Sequence[str], *, writes: bool, as_json: bool) -> int:
     target = Path(os.path.realpath(os.path.expanduser(path)))
     if not path or not os.path.exists(target):
         notify(f"There is no folder or file {path!r}. Give the folder of a repo.")
@@ -30,10 +31,16 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
     gc.disable()  # The syntax trees are no garbage, and looking through them would double the time.
     try:
         repo = Repo(target if target.is_dir() else _repo_around(target))
-        swaps = plan_swaps(repo, only=None if target.is_dir() else target.relative_to(repo.root).as_posix())
-        hints = find_hints(repo)
+        swaps = plan_swaps(repo, None if target.is_dir() else target.relative_to(repo.root).as_posix(), forced)
+        hints = find_hints(repo, swaps)
     finally:
         gc.enable()
+    for name in forced:
+        if not any(name in (*swap.going, *swap.staying, *swap.source.imports) for swap in swaps):
+            notify(
+                f"No pasted file in {path!r} has {name!r}, so nothing was changed. Leave --swap out to see the names."
+            )
+            return NOT_FOUND
     status = _status(swaps)
     diff = "".join(map(editing.unified_diff, swaps))
     if writes:
@@ -57,7 +64,9 @@ def migrate(path: str, *, writes: bool, as_json: bool) -> int:
         ]
         report.append(_conclusion(status, changes=bool(diff), writes=writes))
         text = _CONTROL.sub(lambda found: printable(found[0]), diff and f"{diff}\n") + "\n".join(report) + "\n"
-        sys.stdout.buffer.write(text.encode())  # As bytes, so that the diff keeps the file's line ends.
+        sys.stdout.buffer.write(
+            text.encode(errors="surrogateescape")
+        )  # As bytes, so that the diff keeps the file's line ends.
     return status
 
 
@@ -78,10 +87,12 @@ def _as_json(swap: Swap) -> dict[str, Any]:
         "file": swap.source.path,
         "module": swap.module,
         "replaced": [
-            {"name": name, "line": lines[name], "differences": sorted(evidence.differences)}
-            for name, evidence in swap.going.items()
+            {"name": name, "line": lines[name], "differences": list(differences)}
+            for name, differences in swap.going.items()
         ],
-        "kept": [{"name": name, "line": lines[name], "reason": reason} for name, reason in swap.staying.items()],
+        "kept": [
+            {"name": name, "line": lines[name], "reason": "; ".join(reasons)} for name, reasons in swap.staying.items()
+        ],
         "unused": list(swap.unused),
     }
 
@@ -92,12 +103,18 @@ def _describe(swap: Swap) -> Iterator[str]:
         yield f"{file}: {swap.module} replaces {len(swap.going)} of {total}."
     else:
         yield f"{file}: uses {swap.module} already."
-    for name, evidence in swap.going.items():
-        yield from (f"  {name}: {difference}" for difference in sorted(evidence.differences))
-    for name, reason in swap.staying.items():
-        yield f"  {file}:{source.definitions[name].lineno}: {name} stays: {printable(reason)}."
-        if cited := re.match(r"line (\d+)", reason):
-            yield f"      {printable(source.line(int(cited[1])))}"
+    for name, differences in swap.going.items():
+        yield from (f"  {name}: {difference}" for difference in differences)
+    for name, reasons in swap.staying.items():
+        node = source.definitions[name]
+        yield f"  {file}:{node.lineno}: {name} stays:"
+        yield from (f"    - {printable(reason)}." for reason in reasons)
+        if name in drop_ins.names_of(swap.module):
+            lines = decode_source(source.content).split("\n")[node.lineno - 1 : node.end_lineno]
+            yield from (f"      | {printable(line.expandtabs(4))}".rstrip() for line in lines[:_MOST_LINES])
+            yield from [f"      | ... and {len(lines) - _MOST_LINES} more lines"] * (len(lines) > _MOST_LINES)
+            yield f"    The drop-in is {drop_ins.describe(swap.module, name)}"
+            yield f"    If that is what you want, add --swap {name}."
     if swap.unused:
         yield f"  Nothing uses these any more, so you can delete them: {', '.join(swap.unused)}."
 
@@ -117,9 +134,10 @@ def _describe_reading(repo: Repo) -> Iterator[str]:
 
 def _conclusion(status: int, *, changes: bool, writes: bool) -> str:
     if status == NOT_FOUND:
-        return "Found no pasted distributed file."
+        return "Found no pasted distributed file. For reports of hangs, put `rankwise watch` before your command."
     staying = "Some definitions stay, for you to look at. " if status == NEEDS_THE_USER else ""
     if not changes:
         return f"{staying}Nothing to change."
     action = "The change is written." if writes else "Add --write to apply it."
+    action = f"It makes rankwise a dependency of the repo. {action}"
     return f"{staying}The rest is safe to swap. {action}" if staying else f"Safe to swap. {action}"

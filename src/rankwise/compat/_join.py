@@ -18,7 +18,7 @@ import torch
 import rankwise as rw
 from rankwise import LaunchError, Placement
 from rankwise.compat._print import setup_for_distributed
-from rankwise.compat._queries import get_dist_info, is_dist_avail_and_initialized
+from rankwise.compat._queries import get_world_size, is_dist_avail_and_initialized
 from rankwise.launchers.detection import ALONE
 from rankwise.launchers.inherited import launcher_placement
 from rankwise.launchers.variables import UNSET, Variables, host_and_port, host_name, port_number, whole_number
@@ -41,19 +41,14 @@ def init_distributed_mode(args: Any = None) -> None:
             `dist_backend`.
 
     Raises:
-        LaunchError: `args` contradicts the launcher, or the job cannot start.
+        LaunchError: The job cannot start.
     """
-    join_and_describe(args)
-
-
-def join_and_describe(args: Any) -> rw.World:
-    """`init_distributed_mode`, which also returns the world."""
     device = getattr(args, "device", None)
     timeout = _TIMEOUT_WITHOUT_ARGS if args is None and "RANKWISE_TIMEOUT" not in Variables(os.environ) else None
-    if getattr(args, "nodist", False) and not is_dist_avail_and_initialized():
+    if _asks_to_stay_alone(args):
         world, url = stay_alone(_usable_device(device, ignore_index=False), ALONE), getattr(args, "dist_url", None)
     else:
-        world, url = join(read_request(args), device, timeout=timeout)
+        world, url = join(read_request(args, os.environ), device, timeout=timeout)
     if args is not None:
         set_fields(
             args,
@@ -69,7 +64,30 @@ def join_and_describe(args: Any) -> rw.World:
             dist_backend=world.backend,
         )
         setup_for_distributed(world.rank == 0)
-    return world
+
+
+def join_as_detr(args: Any) -> None:
+    """A lone process gets only `distributed=False`, and keeps its device."""
+    request = read_request(args)
+    if request.world_size == 1:
+        request = replace(request, world_size=None)
+    is_alone = not is_dist_avail_and_initialized() and _is_alone(request)
+    if is_alone or _asks_to_stay_alone(args):
+        stay_alone("cpu", None if is_alone else ALONE)
+        set_fields(args, distributed=False)
+        return
+    device = getattr(args, "device", None)
+    world, _ = join(request, None if str(device).startswith("cuda") else device)
+    place = {"rank": world.rank, "world_size": world.size, "gpu": gpu_index(world)}
+    set_fields(args, distributed=True, dist_backend=world.backend, **place)
+
+
+def _is_alone(request: Request) -> bool:
+    return _placement_by_launcher(request).launcher == "none" and without_launcher(request, os.environ) is None
+
+
+def _asks_to_stay_alone(args: Any) -> bool:
+    return getattr(args, "nodist", False) and not is_dist_avail_and_initialized()
 
 
 def setup_slurm(backend: str, port: str | int | None = None) -> None:
@@ -96,9 +114,7 @@ def join(
 ) -> tuple[rw.World, str | None]:
     """The world, and `args.dist_url` if that stays as it is. A lone process gets a group only with `always_group`."""
     if is_dist_avail_and_initialized():
-        rank, size = get_dist_info()
-        check_agrees(request, rank, size, "the group that already exists")
-        return rw.init(device=_usable_device(device, ignore_index=size > 1), timeout=timeout), request.url
+        return rw.init(device=_usable_device(device, ignore_index=get_world_size() > 1), timeout=timeout), request.url
     launched = _placement_by_launcher(request)
     device = _usable_device(device, ignore_index=launched.world_size > 1)
     placement: rw.Placement | None
@@ -213,9 +229,14 @@ class Request:
     address: Mapping[str, Any]
     """The URL as fields of a Placement. Empty for env://."""
     on_open_mpi: bool
+    keeps_url: bool
+    """Whether the URL counts under Slurm too."""
+    port_offset: str
 
 
-def read_request(args: object) -> Request:
+def read_request(args: object, env: Mapping[str, str] | None = None) -> Request:
+    """`env` is for DINOv's family, which alone has variables of its own."""
+    env = env or {}
     url = getattr(args, "dist_url", None) or None
     return Request(
         _number(args, "rank"),
@@ -223,17 +244,9 @@ def read_request(args: object) -> Request:
         url,
         {} if url in (None, "env://") else _address(str(url)),
         bool(getattr(args, "dist_on_itp", False)),
+        env.get("HAND_DEFINE_DIST_URL", "").strip() == "1",
+        env.get("FIX_DISTRIBUTED_PORT_NUMBER", "").strip(),
     )
-
-
-def check_agrees(request: Request, rank: int, size: int, source: str) -> None:
-    """Rank 0 and size 1 are what parsers default to, so they contradict nothing."""
-    for name, asked, allowed in (("world_size", request.world_size, (1, size)), ("rank", request.rank, (0, rank))):
-        if asked is not None and asked not in allowed:
-            raise LaunchError(
-                f"args.{name} is {asked}, but {source} makes this process rank {rank} of {size}. "
-                f"Leave args.{name} at its default, or start the job to match."
-            )
 
 
 def without_launcher(request: Request, env: Mapping[str, str]) -> Placement | None:
@@ -241,26 +254,30 @@ def without_launcher(request: Request, env: Mapping[str, str]) -> Placement | No
     rank, size = request.rank, request.world_size
     if size is None and rank:
         raise LaunchError(f"args.rank is {rank}, but neither args.world_size nor a launcher gives the number of ranks.")
-    is_parsers_default = size == 1 and not request.address and not rank
-    if size is None or is_parsers_default:
+    read = Variables(env).parse
+    # A parser's defaults, and the args in a checkpoint, have numbers too. But they have no address.
+    if size is None or not (request.address or rank or (size > 1 and rank == 0 and "MASTER_ADDR" in Variables(env))):
         return None
     if rank is None and size > 1:
         raise LaunchError(
             f"args.world_size is {size}, but no launcher started this process, and args.rank is not set. "
             "Start the script with torchrun or srun, or give each process its args.rank."
         )
-    read = Variables(env).parse
     address = request.address or {"host": read("MASTER_ADDR", host_name), "port": read("MASTER_PORT", port_number)}
     return Placement(rank=rank or 0, world_size=size, launcher="args", **address)
 
 
 def under_launcher(request: Request, launched: Placement, env: Mapping[str, str]) -> Placement:
-    """The launcher's placement, with the address that `args` or the copies' variables ask for."""
-    check_agrees(request, launched.rank, launched.world_size, f"the launcher ({launched.launcher})")
+    """The launcher's placement, with the address that the request asks for."""
+    if launched.world_size == 1 and request.address and (request.world_size or 1) > 1:
+        raise LaunchError(  # The script may have started its own ranks, each of which would train alone.
+            f"args.world_size is {request.world_size} and args.dist_url is {request.url!r}, but the launcher "
+            f"({launched.launcher}) has started one rank. Set args.world_size to 1, or let it start all ranks."
+        )
     if uses_url(request, launched, env):
         return replace(launched, opens_store=None, variables={}, **request.address)
-    offset = env.get("FIX_DISTRIBUTED_PORT_NUMBER", "").strip()
-    if not offset or launched.launcher not in _SLURM or _is_hand_defined(env):
+    offset = request.port_offset
+    if not offset or launched.launcher not in _SLURM or request.keeps_url:
         return launched
     base = launched.port or derived_ports(launched.job_id)[0]
     with contextlib.suppress(ValueError):
@@ -273,12 +290,8 @@ def uses_url(request: Request, launched: Placement, env: Mapping[str, str]) -> b
     if "host" not in request.address:
         return bool(request.address)
     if launched.launcher in _SLURM:
-        return _is_hand_defined(env)
+        return request.keeps_url
     return launched.launcher != "torchrun" and not (request.on_open_mpi and "OMPI_COMM_WORLD_RANK" in env)
-
-
-def _is_hand_defined(env: Mapping[str, str]) -> bool:
-    return env.get("HAND_DEFINE_DIST_URL", "").strip() == "1"
 
 
 def _number(args: object, name: str) -> int | None:
@@ -348,13 +361,21 @@ def join_on_device(args: Any, device: str, *, names_index: bool = True) -> torch
 
 def world_info_from_env() -> tuple[int, int, int]:
     """The local rank, the rank and the size that the launcher gives. A local rank that it does not tell is 0."""
-    placement = launcher_placement()
+    try:
+        placement = launcher_placement()
+    except LaunchError:  # Joining will say what is missing. A question must not.
+        read = Variables(os.environ).parse
+        return (
+            read("LOCAL_RANK", whole_number) or 0,
+            read("RANK", whole_number) or 0,
+            read("WORLD_SIZE", whole_number) or 1,
+        )
     return placement.local_rank or 0, placement.rank, placement.world_size
 
 
 def is_distributed_env() -> bool:
     """Whether the launcher has started several ranks."""
-    return launcher_placement().world_size > 1
+    return world_info_from_env()[2] > 1
 
 
 def is_primary(args: Any, local: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""Drop-ins for the `misc.py` or `utils.py` of DETR, BEiT, BLIP, SLIP, SwAV and torchvision's references."""
+"""Drop-ins for the `misc.py` or `utils.py` of DETR, BEiT, BLIP, SLIP and torchvision's references."""
 
 import os
 from typing import Any, TypeVar
@@ -28,7 +28,6 @@ from rankwise.compat._collectives import (
     reduce_dict,
     scaled_all_reduce,
 )
-from rankwise.compat._join import set_fields
 from rankwise.compat._queries import master_only
 from rankwise.compat.meters import MetricLogger, SmoothedValue
 
@@ -61,15 +60,17 @@ Value = TypeVar("Value")
 main_process = master_only
 
 
-def init_distributed_mode(args: Any = None) -> None:
-    """`rankwise.compat.init_distributed_mode`, with one more field. Every rank must call this.
+def init_distributed_mode(args: Any) -> None:
+    """Join the job under any launcher, and mute `print` except on rank 0. It sets `args.distributed`, and with a
+    launcher also `rank`, `world_size`, `gpu` and `dist_backend`. A process that runs alone gets no group.
 
-    Args:
-        args: It also gets `gpu_to_work_on`, which is SwAV's name for `gpu`.
+    Every rank must call this.
+
+    Raises:
+        LaunchError: The job cannot start.
     """
-    world = _join.join_and_describe(args)
-    if args is not None:
-        set_fields(args, gpu_to_work_on=_join.gpu_index(world))
+    _join.join_as_detr(args)
+    setup_for_distributed(is_main_process())
 
 
 def all_gather(data: Value) -> list[Value]:

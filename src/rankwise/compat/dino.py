@@ -42,7 +42,7 @@ def init_distributed_mode(args: Any) -> None:
             and `gpu`.
 
     Raises:
-        LaunchError: `args` contradicts the launcher, or the job cannot start.
+        LaunchError: The job cannot start.
     """
     world, _ = _join.join(_join.read_request(args), getattr(args, "device", None), always_group=True)
     set_fields(args, rank=world.rank, world_size=world.size, gpu=_join.gpu_index(world))
@@ -50,12 +50,12 @@ def init_distributed_mode(args: Any) -> None:
 
 
 class SmoothedValue(meters.SmoothedValue):
-    """DETR's, with six decimals."""
+    """A series of numbers, with statistics over the latest ones and the average of all. It shows six decimals."""
 
     _decimals = 6
 
 
 class MetricLogger(meters.MetricLogger):
-    """DETR's, with six decimals."""
+    """SmoothedValues by name, in `meters` and as attributes. They show six decimals."""
 
     _meter_class = SmoothedValue

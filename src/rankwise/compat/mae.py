@@ -38,12 +38,13 @@ _MOST_RANKS_MUTED = 8
 
 
 def init_distributed_mode(args: Any) -> None:
-    """Join the job, and call this module's `setup_for_distributed`. Every rank must call this.
+    """Join the job under any launcher, and call this module's `setup_for_distributed`. It sets `args.distributed`, and
+    with a launcher also `rank`, `world_size`, `gpu` and `dist_backend`. A process that runs alone gets no group.
 
-    Args:
-        args: As in `rankwise.compat.init_distributed_mode`.
+    Every rank must call this.
     """
-    setup_for_distributed(_join.join_and_describe(args).rank == 0)
+    _join.join_as_detr(args)
+    setup_for_distributed(is_main_process())
 
 
 def setup_for_distributed(is_master: bool) -> None:

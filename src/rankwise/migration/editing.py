@@ -61,7 +61,8 @@ def new_content(swap: Swap) -> bytes:
 def unified_diff(swap: Swap) -> str:
     if not swap.going:
         return ""
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", each.decode()) for each in (swap.source.content, new_content(swap)))
+    texts = (each.decode(errors="surrogateescape") for each in (swap.source.content, new_content(swap)))
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in texts)
     lines = difflib.unified_diff(old, new, _quoted(f"a/{swap.source.path}"), _quoted(f"b/{swap.source.path}"))
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 

@@ -2,11 +2,14 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rankwise.migration import drop_ins
+from rankwise.migration.plan import Swap
 from rankwise.migration.repo import Repo
 from rankwise.migration.source import Source, last_name
+from rankwise.migration.uses import Uses
 
 ADVICE = {
     "padding_sampler": "This evaluation counts some samples twice, because its sampler repeats samples to give all "
@@ -14,8 +17,14 @@ ADVICE = {
     "device_ids": "DDP with device_ids fails on the CPU. To run there, leave device_ids out, or use rankwise.ddp.",
     "partial_gradient": "In this gather only the rank's own part carries gradient, so under DDP the model gets 1/N of "
     "the gradient. rankwise.all_gather gives all of it. Check the learning rate when you change.",
+    "own_join": "The job is not joined by a drop-in here, so it gets no reports of hangs or dead ranks. To get them "
+    "with no edit, put `rankwise watch` before your command.",
+    "old_version": "This asks for a torch below 2.6 or a Python below 3.10, and rankwise needs at least those.",
 }
 _EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|eval|evaluate|evaluation)(set|loader|data)?(?![a-z])")
+_DEPENDENCY = re.compile(r"(?:(?<![\w.-])|requires-)(python|pytorch|torch)(?:_requires)?([ \"'\d.*,<>=~!]+)")
+_UPPER_LIMIT = re.compile(r"(?<![>!])(==|~=|<=|=|<) *(\d{1,4})(?:\.(\d{1,4}))?(\.\d)?")
+_OLDEST = {"python": (3, 10), "pytorch": (2, 6), "torch": (2, 6)}
 _GATHER = "torch.distributed.all_gather"
 
 
@@ -25,18 +34,53 @@ class Hint(NamedTuple):
     line: int
 
 
-def find_hints(repo: Repo) -> list[Hint]:
+def find_hints(repo: Repo, swaps: Sequence[Swap]) -> list[Hint]:
     rules = (
         ("padding_sampler", "DistributedSampler", _padded_evaluation),
         ("device_ids", "device_ids", _device_ids),
         ("partial_gradient", r"all_gather\b", _partial_gradients),
     )
-    return [
+    in_the_code = [
         Hint(rule, source.path, line)
         for rule, word, find in rules
         for source in repo.mentioning(word)
         for line in sorted(set(find(source)))
     ]
+    return [*in_the_code, *_own_joins(repo, swaps), *_old_versions(repo)]
+
+
+def _own_joins(repo: Repo, swaps: Sequence[Swap]) -> list[Hint]:
+    """If neither a drop-in nor the repo itself joins, a library does, and the pasted file stands for that place."""
+    if not swaps:
+        return []
+    gone = [each for swap in swaps for each in swap.definitions([*swap.going, *swap.unused])]
+    sites = Uses(repo, swaps[0].source, gone).sites("init_process_group")
+    own = [
+        Hint("own_join", source.path, node.lineno)
+        for source, node in sites
+        if isinstance(node, ast.Attribute | ast.Name)
+    ]
+    for swap in swaps:
+        imported = [name for name, dotted in swap.source.imports.items() if dotted.startswith("rankwise.compat.")]
+        uses = Uses(repo, swap.source, gone)
+        if any(any(uses.calls(name)) for name in drop_ins.JOINS.intersection([*swap.going, *imported])):
+            return own
+    return own or [Hint("own_join", swaps[0].source.path, 1)]
+
+
+def _old_versions(repo: Repo) -> Iterator[Hint]:
+    for path, text in repo.requirements.items():
+        for number, line in enumerate(text.splitlines(), 1):
+            for name, limits in _DEPENDENCY.findall(line.partition("#")[0].lower()):
+                if any(_excludes(_OLDEST[name], *limit) for limit in _UPPER_LIMIT.findall(limits)):
+                    yield Hint("old_version", path, number)
+
+
+def _excludes(oldest: tuple[int, int], operator: str, major: str, minor: str, patch: str) -> bool:
+    if operator == "<":
+        return (int(major), int(minor or 0), bool(patch.strip(".0"))) <= (*oldest, False)
+    is_any_minor = not minor or (operator == "~=" and not patch)
+    return int(major) < oldest[0] if is_any_minor else (int(major), int(minor)) < oldest
 
 
 def _padded_evaluation(source: Source) -> Iterator[int]:

@@ -1,22 +1,19 @@
 """Finding a repo's pasted files, and deciding for each what goes and what stays."""
 
 import ast
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeGuard
 
-from rankwise.migration import catalog, objections
-from rankwise.migration.comparison import Evidence, compare
+from rankwise.migration import drop_ins
+from rankwise.migration.hashing import identify, reach
+from rankwise.migration.known_copies import DIFFERENCES, REASONS, is_vouched_for, look_up
+from rankwise.migration.objections import objections
 from rankwise.migration.repo import Repo
-from rankwise.migration.source import Defined, Definition, Source
-from rankwise.migration.tracing.paths import Unsure
+from rankwise.migration.source import Defined, Source, last_name
 from rankwise.migration.uses import Uses
 
-Verdict = Evidence | str  # Or the reason to stay.
-
-_MAY_BE_PASTED = [f"{start} +(?:{'|'.join(sorted(catalog.ALL_NAMES))})\\b" for start in ("def", "class")]
-_IMPORTS_A_DROP_IN = r"from rankwise\.compat\b"
+_COMMON_WORDS = {"dev", "enable", "gather", "init", "is_enabled", "load_state_dict", "reduce_sum", "should_stop"}
+_COMMON_WORDS |= {"update_progress"}  # A file is no pasted one just because it defines one of these.
 _WEIGHT_OF_JOINING = 3  # In choosing a module: the function that joins is the one that gains most.
 
 
@@ -24,32 +21,29 @@ _WEIGHT_OF_JOINING = 3  # In choosing a module: the function that joins is the o
 class Swap:
     source: Source
     module: str
-    going: Mapping[str, Evidence]
-    staying: Mapping[str, str]
-    """With the reason."""
+    going: Mapping[str, Sequence[str]]
+    """With the differences that a user can notice."""
+    staying: Mapping[str, Sequence[str]]
+    """With the reasons."""
     unused: Sequence[str] = ()
     """The helpers that only what goes has used."""
-
-    def keeping(self, name: str, reason: str) -> "Swap":
-        reasons = {**self.staying, name: reason}
-        going = {each: evidence for each, evidence in self.going.items() if each != name}
-        return replace(self, going=going, staying={n: reasons[n] for n in self.source.definitions if n in reasons})
 
     def definitions(self, names: Iterable[str]) -> list[Defined]:
         return [Defined(self.source, self.source.definitions[name]) for name in names]
 
 
-def plan_swaps(repo: Repo, only: str | None = None) -> list[Swap]:
-    patterns = (*_MAY_BE_PASTED, _IMPORTS_A_DROP_IN)
-    sources = {source.path: source for pattern in patterns for source in repo.mentioning(pattern)}
-    chosen = [source for path, source in sorted(sources.items()) if only in (None, path) and not _is_rankwise(path)]
-    swaps = [swap for source in chosen if (swap := _by_evidence(repo, source))]
+def plan_swaps(repo: Repo, only: str | None = None, forced: Collection[str] = ()) -> list[Swap]:
+    """`only` is the path of one file. The names in `forced` go on the owner's word."""
+    patterns = [rf"{start} +(?:{'|'.join(sorted(drop_ins.all_names()))})\b" for start in ("def", "class")]
+    found = {each.path: each for text in (*patterns, r"from rankwise\.compat\b") for each in repo.mentioning(text)}
+    sources = [source for path, source in sorted(found.items()) if only in (None, path) and not _is_rankwise(path)]
+    swaps = [swap for source in sources if (swap := _by_the_table(repo, source, forced))]
     while True:  # What stays may use, or assign, something else that was to go.
         swaps = [replace(swap, unused=_unused_helpers(repo, swap)) for swap in swaps]
         gone = [each for swap in swaps for each in swap.definitions([*swap.going, *swap.unused])]
-        checked = [_after_objections(Uses(repo, swap.source, gone), swap) for swap in swaps]
-        if checked == swaps:
-            return swaps
+        checked = [_after_objections(Uses(repo, swap.source, gone), swap, forced) for swap in swaps]
+        if [swap.going for swap in checked] == [swap.going for swap in swaps]:
+            return checked
         swaps = checked
 
 
@@ -57,88 +51,84 @@ def _is_rankwise(path: str) -> bool:
     return any(f"/rankwise/{package}/" in f"/{path}" for package in ("compat", "migration"))
 
 
-def _by_evidence(repo: Repo, source: Source) -> Swap | None:
-    names = [
-        name
-        for name, node in source.definitions.items()
-        if name in catalog.ALL_NAMES and not _joins_by_us(source, node)
-    ]
-    imported = [
-        module for module in catalog.MODULES if module in (each.rpartition(".")[0] for each in source.imports.values())
-    ]
-    may_be_pasted = set(names) - catalog.COMMON_WORDS and b"dist" in source.content
-    if not imported and not may_be_pasted:
+def _by_the_table(repo: Repo, source: Source, forced: Collection[str]) -> Swap | None:
+    """Every name that the module has is going, so far."""
+    names = [name for name in source.definitions if name in drop_ins.all_names() and not _joins_by_us(source, name)]
+    used = {dotted.rpartition(".")[0] for dotted in source.imports.values()}
+    imported = [module for module in drop_ins.MODULES if module in used]
+    if not imported and not (set(names) - _COMMON_WORDS and b"dist" in source.content):
         return None
-    module, verdicts = _best_module(repo, source, names, imported[-1:] or list(catalog.MODULES))
-    going = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, Evidence)}
-    staying = {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, str)}
+    module = max(imported[-1:] or drop_ins.MODULES, key=lambda each: _fit(repo, source, names, each))
+    going: dict[str, Sequence[str]] = {}
+    for name in names:
+        if _can_go(source, name, module):
+            verdict = look_up(repo, Defined(source, source.definitions[name]), module)
+            if verdict or name in forced:
+                going[name] = [text for note, text in DIFFERENCES.items() if verdict and note in verdict.notes]
     is_pasted = going or imported or b"distributed" in source.content
-    return Swap(source, module, going, staying) if is_pasted else None
+    return Swap(source, module, going, {name: () for name in names if name not in going}) if is_pasted else None
 
 
-def _joins_by_us(source: Source, node: Definition) -> bool:
+def _joins_by_us(source: Source, name: str) -> bool:
     """Then the user has swapped it by hand, and kept lines of their own around ours."""
-    called = [dotted for dotted, _ in source.calls(node) if dotted.startswith("rankwise.")]
-    references = filter(None, map(catalog.find, called))
-    return "rankwise.init" in called or any(catalog.mark(each.node, "joins") for each in references)
+    called = [dotted for dotted, _ in source.calls(source.definitions[name]) if dotted.startswith("rankwise.")]
+    return any(last_name(dotted) in drop_ins.JOINS for dotted in called)
 
 
-def _best_module(repo: Repo, source: Source, names: list[str], modules: list[str]) -> tuple[str, dict[str, Verdict]]:
-    """The family is that of the module which can replace most."""
-    known: dict[tuple[str, Definition], Verdict] = {}
-
-    def verdict(module: str, name: str) -> Verdict:
-        if name not in catalog.MODULES[module]:
-            return f"{module} has no {name}"
-        ours = catalog.reference(module, name)
-        if (name, ours.node) not in known:
-            known[name, ours.node] = _verdict(repo, source, name, ours)
-        return known[name, ours.node]
-
-    def score(module: str) -> tuple[int, int]:
-        offered = [name for name in names if name in catalog.MODULES[module]]
-        same = [catalog.reference(module, name).node for name in offered if isinstance(verdict(module, name), Evidence)]
-        return sum(_WEIGHT_OF_JOINING if catalog.mark(node, "joins") else 1 for node in same), len(offered)
-
-    best = max(modules, key=score)
-    return best, {name: verdict(best, name) for name in names}
+def _can_go(source: Source, name: str, module: str) -> bool:
+    return name in drop_ins.names_of(module) and len(source.bindings[name]) == 1
 
 
-def _verdict(repo: Repo, source: Source, name: str, ours: Defined) -> Verdict:
-    node = source.definitions[name]
-    if len(source.bindings[name]) > 1:
-        return "the file gives this name a value more than once"
-    later_stars = [each for each in source.nodes if _is_star_import(each) and each.lineno > _first_known(source)]
-    if later_stars:
-        return f"line {later_stars[0].lineno} imports *, which may replace the name"
-    try:
-        return compare(Defined(source, node), ours, repo)
-    except Unsure as error:
-        return str(error)
+def _fit(repo: Repo, source: Source, names: Sequence[str], module: str) -> tuple[int, int, int]:
+    """The family is that of the module which knows most. With unknown copies, their names and parameters decide."""
+    offered = [Defined(source, source.definitions[name]) for name in names if name in drop_ins.names_of(module)]
+    known = [each.node.name for each in offered if look_up(repo, each, module)]
+    alike = [node for _, node in offered if not drop_ins.renamed_parameters(node, module)]
+    return sum(_WEIGHT_OF_JOINING if name in drop_ins.JOINS else 1 for name in known), len(offered), len(alike)
 
 
-def _is_star_import(node: ast.AST) -> TypeGuard[ast.ImportFrom]:
-    return isinstance(node, ast.ImportFrom) and node.names[0].name == "*"
+def _after_objections(uses: Uses, swap: Swap, forced: Collection[str]) -> Swap:
+    going, staying = dict(swap.going), {}
+    for defined in swap.definitions(name for name in swap.source.definitions if name in (*swap.going, *swap.staying)):
+        name = defined.node.name
+        reasons = [] if name in forced and name in going else [*dict.fromkeys(_reasons(uses, swap, defined))]
+        if reasons or name not in going:
+            staying[name] = reasons or swap.staying[name]
+            going.pop(name, None)
+    return replace(swap, going=going, staying=staying)
 
 
-def _first_known(source: Source) -> int:
-    return min(node.lineno for name, node in source.definitions.items() if name in catalog.ALL_NAMES)
-
-
-def _after_objections(uses: Uses, swap: Swap) -> Swap:
-    for name, evidence in swap.going.items():
-        reasons = itertools.chain(
-            objections.in_the_file(swap.source, name, evidence, swap.going, swap.staying),
-            objections.in_the_repo(uses, swap.source, name, evidence, catalog.reference(swap.module, name)),
-        )
-        if reason := next(reasons, None):
-            swap = swap.keeping(name, reason)
-    return swap
+def _reasons(uses: Uses, swap: Swap, defined: Defined) -> Iterator[str]:
+    repo, module, (source, node) = uses.repo, swap.module, defined
+    if node.name not in drop_ins.names_of(module):
+        yield f"{module} has no {node.name}"
+        return
+    if len(source.bindings[node.name]) > 1:
+        yield "the file gives this name a value more than once"
+    first = min(source.definitions[name].lineno for name in (*swap.going, *swap.staying))
+    for star in (each for each in source.nodes if isinstance(each, ast.ImportFrom) and each.names[0].name == "*"):
+        if star.lineno > first:
+            yield f"line {star.lineno} imports *, which may replace the name"
+    if verdict := look_up(repo, defined, module):
+        yield from (text for note, text in REASONS.items() if note in verdict.notes)
+    else:
+        yield f"it is not a known copy (its hash is {identify(repo, defined).hash})"
+    for helper in reach(repo, defined)[1:] if verdict else ():
+        name, is_own = helper.node.name, helper.source is source
+        # The drop-in's MetricLogger makes the drop-in's meters.
+        is_kept_class = isinstance(helper.node, ast.ClassDef) and not (is_own and name in swap.going)
+        if is_kept_class or not (is_vouched_for(repo, helper, module) or (is_own and name in swap.going)):
+            yield f"it uses the repo's own {name}, which stays"
+    for kept in swap.definitions(swap.staying) if swap.going.get(node.name) else ():
+        if defined in identify(repo, kept).calls:
+            yield f"{kept.node.name} stays and uses it, and the drop-in is not quite the same"
+    yield from objections(uses, defined, module, verdict)
 
 
 def _unused_helpers(repo: Repo, swap: Swap) -> list[str]:
     defined = swap.source.definitions
-    unused = {name for each in swap.going.values() for name in each.names if name in defined} - catalog.ALL_NAMES
+    unused = {name for each in swap.definitions(swap.going) for name in identify(repo, each).names if name in defined}
+    unused -= drop_ins.all_names()
     while True:
         uses = Uses(repo, swap.source, swap.definitions([*swap.going, *unused]))
         used = {name for name in unused if any(uses.of(name))}

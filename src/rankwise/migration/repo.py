@@ -1,20 +1,22 @@
 """A repo's Python files, read but never imported."""
 
 import ast
+import contextlib
 import functools
 import os
 import re
-import stat
 import symtable
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib.util import decode_source
 from pathlib import Path, PurePosixPath
 
 from rankwise.migration.source import Defined, Source
 
 LARGEST_FILE = 1_000_000
 _MOST_HOPS = 4
+_REQUIREMENTS = re.compile(r".*requirements.*\.txt|env.*\.ya?ml|pyproject\.toml|setup\.(py|cfg)")
 _NOT_ITS_CODE = ("node_modules", "__pycache__", ".git", ".hg", ".svn", ".tox", ".eggs", ".ipynb_checkpoints")
 
 
@@ -25,6 +27,9 @@ class Repo:
         self.root = root.resolve()
         self.skipped: dict[str, list[str]] = defaultdict(list)
         """The paths, by reason."""
+        self.requirements: dict[str, str] = {}
+        """The text of the files that list dependencies, by path."""
+        self._unparsed: dict[str, bytes] = {}
         self._contents = dict(self._read_all())
         self._sources: dict[str, Source | None] = {}
 
@@ -33,8 +38,11 @@ class Repo:
 
     def mentioning(self, *patterns: str, word: str = "") -> Iterator[Source]:
         """The files in which all the regular expressions match, and that have the whole `word`."""
-        whole = [rf"{re.escape(word)}\b(?<!\w{re.escape(word)})"] if word.isascii() and word else []
-        return self._parsed(self._paths_with((*whole, *patterns)))
+        return self._parsed(self._paths_with((_whole(word), *patterns) if word else patterns))
+
+    def skipped_with(self, word: str) -> list[str]:
+        """The files that have the whole `word`, and are too large or cannot be parsed."""
+        return [path for path, text in self._unparsed.items() if re.search(_whole(word).encode(), text)]
 
     @functools.cache  # noqa: B019 - A run has one repo.
     def _paths_with(self, patterns: tuple[str, ...]) -> list[str]:
@@ -47,8 +55,8 @@ class Repo:
             module, _, name = dotted.rpartition(".")
             files = list(self._parsed(self._files_of(module or ".", PurePosixPath(importer.path))))
             match files[0].bindings.get(name) if len(files) == 1 else None:
-                case [ast.FunctionDef() as function]:
-                    return Defined(files[0], function)
+                case [ast.FunctionDef() | ast.ClassDef() as definition]:
+                    return Defined(files[0], definition)
                 case [str(dotted)] if dotted.startswith("rankwise."):
                     return dotted
                 case [str(dotted)]:
@@ -72,7 +80,7 @@ class Repo:
                 try:
                     self._sources[path] = Source(path, self._contents[path])
                 except (RecursionError, MemoryError):
-                    self._sources[path] = None
+                    self._sources[path], self._unparsed[path] = None, self._contents[path]
                     self.skipped["syntax error"].append(path)
             if source := self._sources[path]:
                 yield source
@@ -82,6 +90,10 @@ class Repo:
             self.root, onerror=lambda error: self._skip(error.filename, "unreadable")
         ):
             folders[:] = sorted(name for name in folders if self._is_entered(Path(folder, name)))
+            for file in (Path(folder, name) for name in sorted(files) if _REQUIREMENTS.fullmatch(name)):
+                with contextlib.suppress(OSError):
+                    if file.is_file() and not file.is_symlink() and file.stat().st_size <= LARGEST_FILE:
+                        self.requirements[file.relative_to(self.root).as_posix()] = file.read_text("utf-8", "replace")
             for file in (Path(folder, name) for name in sorted(files) if name.endswith(".py")):
                 if not self._is_link(file) and (content := self._read(file)) is not None:
                     yield file.relative_to(self.root).as_posix(), content
@@ -107,23 +119,21 @@ class Repo:
 
     def _read(self, file: Path) -> bytes | None:
         try:
-            status = file.stat()
-            if not stat.S_ISREG(status.st_mode):  # Reading a pipe would never end.
-                problem = "unreadable"
-            elif status.st_size > LARGEST_FILE:
-                problem = "larger than 1 MB"
-            else:
-                content = file.read_bytes()
-                _check_syntax(content)
-                return content
+            content = file.read_bytes() if file.is_file() else None  # Reading a pipe would never end.
         except OSError:
-            problem = "unreadable"
-        except UnicodeError:
-            problem = "not UTF-8"
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            problem = "syntax error"
-        self._skip(file, problem)
-        return None
+            content = None
+        if content is None:
+            self._skip(file, "unreadable")
+        elif problem := _problem_of(content):
+            self._skip(file, problem)
+            self._unparsed[file.relative_to(self.root).as_posix()] = content
+            return None
+        return content
+
+
+def _whole(word: str) -> str:
+    """The look behind comes last, so that the search can skip ahead to the word's first letters."""
+    return rf"{re.escape(word)}\b(?<!\w{re.escape(word)})"
 
 
 def _is_virtual_environment(folder: Path) -> bool:
@@ -131,8 +141,16 @@ def _is_virtual_environment(folder: Path) -> bool:
     return has_marker or folder.name.endswith("-packages")
 
 
-def _check_syntax(content: bytes) -> None:
+def _problem_of(content: bytes) -> str | None:
     """`symtable` parses without making Python objects, which is several times as fast as `ast`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        symtable.symtable(content.decode("utf-8-sig"), "<repo>", "exec")
+    if len(content) > LARGEST_FILE:
+        return "larger than 1 MB"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            symtable.symtable(decode_source(content), "<repo>", "exec")
+    except UnicodeError:
+        return "not UTF-8"
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return "syntax error"
+    return None

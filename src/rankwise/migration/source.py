@@ -18,7 +18,7 @@ class Source:
         self.path, self.content = path, content
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Such as an invalid escape in a string, which is not ours to report.
-            self.tree = ast.parse(content.decode("utf-8-sig"))
+            self.tree = ast.parse(content)
 
     @functools.cached_property
     def bindings(self) -> dict[str, list[str | ast.AST]]:
@@ -47,13 +47,9 @@ class Source:
         for node in self.tree.body:
             match node:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    if len(self.bindings[name]) == 1 and name not in self.declared_global:
+                    if len(self.bindings[name]) == 1:
                         values[name] = value
         return values
-
-    @functools.cached_property
-    def declared_global(self) -> set[str]:
-        return {name for node in self.nodes if isinstance(node, ast.Global) for name in node.names}
 
     @functools.cached_property
     def imports(self) -> dict[str, str]:
@@ -105,9 +101,6 @@ class Source:
         """Each call with its dotted name."""
         nodes = self.nodes if inside is None else ast.walk(inside)
         return ((self.dotted(node.func), node) for node in nodes if isinstance(node, ast.Call))
-
-    def line(self, number: int) -> str:
-        return self.content.splitlines()[number - 1].decode("utf-8-sig").strip()
 
 
 class Defined(NamedTuple):

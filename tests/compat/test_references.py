@@ -1,5 +1,6 @@
-"""`migrate` compares a repo with the references, so the drop-ins must really do what those say."""
+"""Each drop-in gives the results of a plain-torch function, and takes its parameters."""
 
+import ast
 import importlib
 import inspect
 import types
@@ -7,20 +8,40 @@ import types
 import numpy as np
 import pytest
 import torch
+from support import plain_drop_ins
 
 import rankwise as rw
-from rankwise.migration import catalog
+from rankwise.migration import drop_ins
 
-NAMES = [(module, name) for module, names in catalog.MODULES.items() for name in names]
-# These have tests of their own in tests/compat: they join, replace print, use files, or need a GPU or a block.
-NOT_CALLED = {"setup_for_distributed", "setup_with_time", "save_on_master", "load_checkpoint", "load_leniently"}
-NOT_CALLED |= {"print0", "wait_for_the_master", "create_local_process_group", "get_local_process_group"}
+# These have tests of their own: they join, replace print, use files, or need a GPU or a block.
+NOT_CALLED = {*drop_ins.JOINS, "setup_for_distributed", "save_on_master", "load_state_dict", "print0"}
+NOT_CALLED |= {"wait_for_the_master", "create_local_process_group", "get_local_process_group"}
+NAMES = [(module, name) for module in drop_ins.MODULES for name in sorted(drop_ins.names_of(module) - NOT_CALLED)]
+# The reference for a name, or for one family's name, where it is called differently.
+REFERENCES = {
+    "compat.all_gather": "stack_tensors",
+    **dict.fromkeys(["comm.all_gather", "mmcv.all_gather"], "all_gather_in_group"),
+    **dict.fromkeys(["compat.get_local_rank", "detr.get_local_rank"], "launchers_local_rank"),
+    **dict.fromkeys(["compat.get_local_size", "detr.get_local_size"], "launchers_local_size"),
+    **dict.fromkeys(["is_dist_avail_and_initialized", "is_enabled"], "is_initialized"),
+    **dict.fromkeys(["is_global_master", "is_global_primary"], "is_rank_zero"),
+    "dino.SmoothedValue": "SixDecimals",
+    "mmcv.get_dist_info": "get_dist_info_with_gpus",
+    "get_global_rank": "get_rank",
+    "get_global_size": "get_world_size",
+    "get_local_rank": "local_rank",
+    "get_local_size": "local_size",
+    "is_local_master": "is_local_primary",
+    "is_master": "is_primary",
+    "is_using_distributed": "is_distributed_env",
+    "main_process": "master_only",
+    "synchronize": "barrier",
+}
 
 
 def both(module, name):
-    source, node = catalog.reference(module, name)
-    reference = getattr(importlib.import_module(f"rankwise.migration.references.{source.path}"), node.name)
-    return getattr(importlib.import_module(module), name), reference
+    reference = REFERENCES.get(f"{module.rpartition('.')[2]}.{name}") or REFERENCES.get(name, name)
+    return getattr(importlib.import_module(module), name), getattr(plain_drop_ins, reference)
 
 
 def parameters(function):
@@ -36,6 +57,17 @@ def test_the_parameters_are_the_same(module, name):
     for method in ("update", "log_every", "add_meter"):
         if hasattr(reference, method):
             assert parameters(getattr(ours, method)) == parameters(getattr(reference, method))
+
+
+def test_migrate_reads_the_real_parameters_and_summaries():
+    for module in drop_ins.MODULES:
+        for name in drop_ins.names_of(module):
+            ours = getattr(importlib.import_module(module), name)
+            head, _, summary = drop_ins.describe(module, name).partition("): ")
+            listed = [each.arg for each in ast.walk(ast.parse(f"def {head}): ...")) if isinstance(each, ast.arg)]
+            assert listed == [*inspect.signature(ours).parameters]
+            assert summary
+            assert " ".join(ours.__doc__.split()).startswith(summary)
 
 
 def calls_of(reference):
@@ -129,7 +161,7 @@ def test_the_results_are_the_same():
     compared = set()
     for module, name in NAMES:
         ours, reference = both(module, name)
-        if reference.__name__ in NOT_CALLED or reference.__module__.endswith("joins") or (ours, reference) in compared:
+        if (ours, reference) in compared:
             continue
         compared.add((ours, reference))
         for first, second in zip(calls_of(reference), calls_of(reference), strict=True):
