@@ -107,14 +107,18 @@ def test_args_from_a_larger_job_give_way_to_the_launcher(jobs):
     assert [[each["args"][name] for name in ("rank", "world_size")] for each in ranks] == [[0, 1], [0, 2], [1, 2]]
 
 
-def test_a_parsers_url_makes_no_group_of_one(jobs):
-    source = joining("detr.init_distributed_mode", "cpu", world_size=1, dist_url="tcp://127.0.0.1:1")
+def test_a_parsers_defaults_make_no_group(jobs):
+    source = joining("detr.init_distributed_mode", "cpu", world_size=4, dist_url="tcp://127.0.0.1:1")
     assert seen_by([jobs.start(source).wait()])[0]["group"] is False
 
 
 def test_world_info_answers_with_only_a_local_rank(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert (timm.world_info_from_env(), timm.is_distributed_env()) == ((3, 0, 1), False)
+    for name, value in {"RANK": "2", "WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(rw.LaunchError):
+        timm.is_distributed_env()
 
 
 def test_hydras_and_omegaconfs_configs(jobs):

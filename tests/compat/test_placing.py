@@ -81,6 +81,7 @@ def test_the_numbers_from_a_parser_or_a_checkpoint_give_way(rank, size):
             URL | {"world_size": 8},
             "has started one rank",
         ),
+        ({"RANK": "0", "WORLD_SIZE": "1"}, {"rank": 1, "world_size": 2}, "has started one rank"),
         ({}, URL | {"world_size": 2}, "args.world_size is 2, but no launcher .* args.rank is not set"),
         ({}, URL | {"rank": 1}, "args.rank is 1, but neither"),
         ({}, URL | {"rank": 2, "world_size": 2}, "rank 2 is not below world_size 2"),

@@ -40,6 +40,7 @@ CHANGED = [
     ("detr", " or is_master", " and is_master", f"setup_for_distributed {INIT}"),
     ("detr", 'print("One process.")', "print(set_up_logging())", INIT),
     ("detr", 'print("One process.")', 'print("One process.", file=args.log)', INIT),
+    ("detr", MUTE, f"{MUTE}\n    from torch_npu.contrib import transfer_to_npu", INIT),
     ("comm", "pickle.dumps(data)", "pickle.dumps(data.cpu())", "all_gather shared_random_seed"),
     ("comm", "_LOCAL_PROCESS_GROUP = None", "_LOCAL_PROCESS_GROUP = dist.new_group()", "get_local_rank"),
     ("edm", "return False", "return 1" + " + 1" * 900, "should_stop"),
@@ -74,6 +75,16 @@ def test_the_hashes_in_the_real_table_hold_in_this_python(tmp_path):
     assert migrate(write(tmp_path, files))["going"] == {"get_rank", "dev"}
 
 
+def test_a_hash_is_the_same_in_every_python(tmp_path):
+    text = (
+        "class SmoothedValue:\n    def f(self, *a, b=1.5):\n        return f'{self!r:>{b}} {b:.4f}', a[1:], lambda: -b"
+    )
+    assert (
+        "e78834dcbfc57d41"
+        in migrate(write(tmp_path, {"a.py": f"import torch.distributed\n{text}"}))["staying"]["SmoothedValue"]
+    )
+
+
 @pytest.mark.parametrize("family", sorted(file.stem for file in SAMPLES.glob("*.py")))
 def test_a_file_of_known_copies_is_swapped_whole(tmp_path, family):
     found = migrate(write(tmp_path, {"utils.py": sample(family)}), "--write")
@@ -104,6 +115,8 @@ def test_a_helper_is_followed_into_another_file(tmp_path):
     assert migrate(write(tmp_path, files))["code"] == 0
     write(tmp_path, {"lib/comm.py": "def get_world_size():\n    return 1\n"})
     assert migrate(tmp_path)["staying"] == {"synchronize": "it uses the repo's own get_world_size, which stays"}
+    write(tmp_path, {"lib/comm.py": "import torch.distributed\ndef get_world_size():\n    return 1\n"})
+    assert migrate(tmp_path, "--swap", "get_world_size")["code"] == 0
 
 
 def test_a_row_made_from_the_reported_hash_is_used(tmp_path, table):

@@ -56,7 +56,7 @@ CALLERS = [
     (EXPORTING, "os.environ['LOCAL_RANK']", "os.environ.get('LOCAL_SIZE', 1)", INIT),
     (EXPORTING, f"utils.{INIT}(opt); other.local_rank", f"utils.{INIT}(opt); opt.local_rank", INIT),
     (EXPORTING, "hasattr(args, 'local_rank')", f"utils.{INIT}(args); hasattr(args, 'local_rank')", INIT),
-    (sample("detr"), "args.device == 'cuda'; print 1", "utils.get_rank = lambda: 0; print 1", "get_rank"),
+    (sample("detr"), "args.device == 'cuda'; print 1", "utils.get_rank = lambda: 0; print 1", "is_main_process"),
     (
         WITH_LOCAL_RANK,
         f"utils.{INIT}(args)\nutils.get_local_rank()",

@@ -13,7 +13,7 @@ from typing import Any
 from rankwise.messages import notify, printable
 from rankwise.migration import drop_ins, editing
 from rankwise.migration.hints import ADVICE, Hint, find_hints
-from rankwise.migration.plan import Swap, plan_swaps
+from rankwise.migration.plan import Swap, can_go, plan_swaps
 from rankwise.migration.repo import Repo
 
 SAFE, NEEDS_THE_USER, NOT_FOUND = 0, 1, 2
@@ -109,7 +109,7 @@ def _describe(swap: Swap) -> Iterator[str]:
         node = source.definitions[name]
         yield f"  {file}:{node.lineno}: {name} stays:"
         yield from (f"    - {printable(reason)}." for reason in reasons)
-        if name in drop_ins.names_of(swap.module):
+        if can_go(source, name, swap.module):
             lines = decode_source(source.content).split("\n")[node.lineno - 1 : node.end_lineno]
             yield from (f"      | {printable(line.expandtabs(4))}".rstrip() for line in lines[:_MOST_LINES])
             yield from [f"      | ... and {len(lines) - _MOST_LINES} more lines"] * (len(lines) > _MOST_LINES)

@@ -21,6 +21,7 @@ from rankwise.compat._print import setup_for_distributed
 from rankwise.compat._queries import get_world_size, is_dist_avail_and_initialized
 from rankwise.launchers.detection import ALONE
 from rankwise.launchers.inherited import launcher_placement
+from rankwise.launchers.registry import task_claim
 from rankwise.launchers.variables import UNSET, Variables, host_and_port, host_name, port_number, whole_number
 from rankwise.messages import notify
 from rankwise.rendezvous.address import TORCH_DEFAULT_PORT, derived_ports, endpoint
@@ -69,15 +70,17 @@ def init_distributed_mode(args: Any = None) -> None:
 def join_as_detr(args: Any) -> None:
     """A lone process gets only `distributed=False`, and keeps its device."""
     request = read_request(args)
-    if request.world_size == 1:
+    if request.world_size == 1 or request.rank is None:  # They are a parser's defaults.
         request = replace(request, world_size=None)
+    device = str(getattr(args, "device", None))
+    if device.startswith("cuda") and not torch.cuda.device_count():
+        refuse_to_miss_gpus()
     is_alone = not is_dist_avail_and_initialized() and _is_alone(request)
     if is_alone or _asks_to_stay_alone(args):
         stay_alone("cpu", None if is_alone else ALONE)
         set_fields(args, distributed=False)
         return
-    device = getattr(args, "device", None)
-    world, _ = join(request, None if str(device).startswith("cuda") else device)
+    world, _ = join(request, "cpu" if device == "cpu" else None)
     place = {"rank": world.rank, "world_size": world.size, "gpu": gpu_index(world)}
     set_fields(args, distributed=True, dist_backend=world.backend, **place)
 
@@ -269,10 +272,10 @@ def without_launcher(request: Request, env: Mapping[str, str]) -> Placement | No
 
 def under_launcher(request: Request, launched: Placement, env: Mapping[str, str]) -> Placement:
     """The launcher's placement, with the address that the request asks for."""
-    if launched.world_size == 1 and request.address and (request.world_size or 1) > 1:
+    if launched.world_size == 1 and (request.address or request.rank) and (request.world_size or 1) > 1:
         raise LaunchError(  # The script may have started its own ranks, each of which would train alone.
-            f"args.world_size is {request.world_size} and args.dist_url is {request.url!r}, but the launcher "
-            f"({launched.launcher}) has started one rank. Set args.world_size to 1, or let it start all ranks."
+            f"args describes a job of {request.world_size} ranks, but the launcher ({launched.launcher}) has started "
+            "one rank. Set args.world_size to 1, or let the launcher start all ranks."
         )
     if uses_url(request, launched, env):
         return replace(launched, opens_store=None, variables={}, **request.address)
@@ -363,13 +366,11 @@ def world_info_from_env() -> tuple[int, int, int]:
     """The local rank, the rank and the size that the launcher gives. A local rank that it does not tell is 0."""
     try:
         placement = launcher_placement()
-    except LaunchError:  # Joining will say what is missing. A question must not.
-        read = Variables(os.environ).parse
-        return (
-            read("LOCAL_RANK", whole_number) or 0,
-            read("RANK", whole_number) or 0,
-            read("WORLD_SIZE", whole_number) or 1,
-        )
+    except LaunchError:
+        env = Variables(os.environ)
+        if "RANK" in env or task_claim(os.environ):  # A guess could make each rank of a real job run alone.
+            raise
+        return env.parse("LOCAL_RANK", whole_number) or 0, 0, env.parse("WORLD_SIZE", whole_number) or 1
     return placement.local_rank or 0, placement.rank, placement.world_size
 
 

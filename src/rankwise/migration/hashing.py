@@ -76,13 +76,16 @@ class _Reader:
                 node = ast.JoinedStr([part for part in parts if getattr(part, "value", None) != ""])
             case ast.FunctionDef() | ast.Lambda():
                 known = {**known, **_locals_of(node)}
+                if imports := _imported_for_effect(node):
+                    return [imports, self._of_fields(node, source, known)]
             case ast.Assert(test):
                 node = ast.Assert(test)
             case ast.ClassDef(bases=[ast.Name("object")]):
                 node = copy.copy(node)
                 node.bases = []
-        if not isinstance(node, ast.AST):
-            return str(node)
+        return self._of_fields(node, source, known) if isinstance(node, ast.AST) else str(node)
+
+    def _of_fields(self, node: ast.AST, source: Source, known: Locals) -> object:
         fields = [(name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS]
         return [type(node).__name__, [(name, self._of(value, source, known)) for name, value in fields if value]]
 
@@ -141,6 +144,14 @@ def _locals_of(function: ast.FunctionDef | ast.Lambda) -> Locals:
     return {name: meaning for name, meaning in found.items() if name not in outer} | {
         name: f"<{name}>" for name in named
     }
+
+
+def _imported_for_effect(function: ast.AST) -> list[str]:
+    """What a function imports, and never names."""
+    nodes = list(ast.walk(function))
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    imports = (imported_names(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
+    return sorted(dotted for pairs in imports for name, dotted in pairs if name not in used)
 
 
 def _as_written(node: ast.AST) -> str:

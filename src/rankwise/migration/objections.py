@@ -23,10 +23,11 @@ def objections(uses: Uses, defined: Defined, module: str, verdict: Verdict | Non
 
 def _kinds(uses: Uses, defined: Defined, module: str, verdict: Verdict) -> Iterator[tuple[Iterator[object], str]]:
     repo, name = uses.repo, defined.node.name
-    own = [each for each in reach(repo, defined) if each.source is defined.source]
-    for needed in sorted({name}.union(*(identify(repo, each).names for each in own))):
-        yield uses.assigning(needed), "replaces it" if needed == name else f"replaces {needed}, which it uses"
-    yield iter(repo.skipped_with(name)), "mentions it, and could not be read"
+    for each in reach(repo, defined):
+        in_its_file, used = uses.in_file(each.source), each.node.name
+        for needed in sorted({used, *identify(repo, each).names}):
+            yield in_its_file.assigning(needed), f"replaces {_naming(needed, name)}"
+        yield iter(repo.skipped_with(used)), f"could not be read, and mentions {_naming(used, name)}"
     yield _misfits(uses, name, drop_ins.parameters(module, name)), "passes arguments that the drop-in does not take"
     for keyword in drop_ins.renamed_parameters(defined.node, module):
         yield uses.passing(name, keyword), f"may pass {keyword}=, and the drop-in has no parameter of that name"
@@ -47,6 +48,10 @@ def _kinds(uses: Uses, defined: Defined, module: str, verdict: Verdict) -> Itera
     if name == "SmoothedValue":
         paths = (source.path for source in repo.mentioning(_TENSOR_FROM_A_METER))
         yield paths, "may take a tensor from a meter, and the drop-in holds plain numbers"
+
+
+def _naming(used: str, name: str) -> str:
+    return "it" if used == name else f"{used}, which it uses"
 
 
 def _misfits(uses: Uses, name: str, ours: ast.arguments) -> Iterator[Site]:

@@ -61,7 +61,7 @@ def _by_the_table(repo: Repo, source: Source, forced: Collection[str]) -> Swap |
     module = max(imported[-1:] or drop_ins.MODULES, key=lambda each: _fit(repo, source, names, each))
     going: dict[str, Sequence[str]] = {}
     for name in names:
-        if _can_go(source, name, module):
+        if can_go(source, name, module):
             verdict = look_up(repo, Defined(source, source.definitions[name]), module)
             if verdict or name in forced:
                 going[name] = [text for note, text in DIFFERENCES.items() if verdict and note in verdict.notes]
@@ -75,7 +75,7 @@ def _joins_by_us(source: Source, name: str) -> bool:
     return any(last_name(dotted) in drop_ins.JOINS for dotted in called)
 
 
-def _can_go(source: Source, name: str, module: str) -> bool:
+def can_go(source: Source, name: str, module: str) -> bool:
     return name in drop_ins.names_of(module) and len(source.bindings[name]) == 1
 
 
@@ -114,11 +114,11 @@ def _reasons(uses: Uses, swap: Swap, defined: Defined) -> Iterator[str]:
     else:
         yield f"it is not a known copy (its hash is {identify(repo, defined).hash})"
     for helper in reach(repo, defined)[1:] if verdict else ():
-        name, is_own = helper.node.name, helper.source is source
-        # The drop-in's MetricLogger makes the drop-in's meters.
-        is_kept_class = isinstance(helper.node, ast.ClassDef) and not (is_own and name in swap.going)
-        if is_kept_class or not (is_vouched_for(repo, helper, module) or (is_own and name in swap.going)):
-            yield f"it uses the repo's own {name}, which stays"
+        # A class must go too: the drop-in's MetricLogger makes the drop-in's meters.
+        if helper not in uses.gone and (
+            isinstance(helper.node, ast.ClassDef) or not is_vouched_for(repo, helper, module)
+        ):
+            yield f"it uses the repo's own {helper.node.name}, which stays"
     for kept in swap.definitions(swap.staying) if swap.going.get(node.name) else ():
         if defined in identify(repo, kept).calls:
             yield f"{kept.node.name} stays and uses it, and the drop-in is not quite the same"

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -21,17 +21,20 @@ class Site(NamedTuple):
 class Uses:
     """`gone` are the definitions that will not run any more, in any file: what they do is left out."""
 
-    def __init__(self, repo: Repo, pasted: Source, gone: Iterable[Defined] = ()) -> None:
-        self.repo, self._pasted = repo, pasted
-        self._gone = [(source, range(first_line(node), (node.end_lineno or 0) + 1)) for source, node in gone]
+    def __init__(self, repo: Repo, pasted: Source, gone: Sequence[Defined] = ()) -> None:
+        self.repo, self.gone, self._pasted = repo, gone, pasted
+        self._lines_gone = [(source, range(first_line(node), (node.end_lineno or 0) + 1)) for source, node in gone]
         path = PurePosixPath(pasted.path)
         self._stem = path.stem
         self._module_names = {path.stem, *path.parent.parts}  # A package may pass the names on.
 
+    def in_file(self, pasted: Source) -> "Uses":
+        return Uses(self.repo, pasted, self.gone)
+
     def sites(self, word: str) -> Iterator[Site]:
         """Each name, attribute or string that is `word`."""
         for source in self.repo.mentioning(word=word):
-            gone = [lines for each, lines in self._gone if each is source]
+            gone = [lines for each, lines in self._lines_gone if each is source]
             nodes = source.nodes_with(word)
             yield from (Site(source, node) for node in nodes if not any(node.lineno in lines for lines in gone))
 
