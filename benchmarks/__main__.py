@@ -8,12 +8,24 @@ import tempfile
 from unittest import mock
 
 import rankwise as rw
-from benchmarks import breakdown, checks, collectives, delay, memory, monitor, resuming, scale, startup, status
+from benchmarks import (
+    breakdown,
+    checks,
+    collectives,
+    delay,
+    memory,
+    monitor,
+    restarts,
+    resuming,
+    scale,
+    startup,
+    status,
+)
 from rankwise.monitor.stragglers import steps_to_time
 
 PARTS = (
     *("collectives", "breakdown", "scheduling", "delay", "memory", "startup", "monitor"),
-    *("status", "slow_ranks", "checks", "resuming", "scale"),
+    *("status", "slow_ranks", "checks", "resuming", "restarts", "watch", "scale"),
 )
 SMALL = "float|small|Diff|0.5 MB"
 
@@ -143,6 +155,21 @@ def report_resuming(options):
     for batch_size, each in extra.items():
         print(f"TrainLoader adds {each * 1e6:.0f} µs to a sample, in batches of {batch_size}.")
     print(f"The first batch deep in an epoch of ten million samples takes {ms(seconds)} ms.")
+
+
+def report_restarts(options):
+    after_kill, fresh = restarts.measure_kill()
+    print(
+        f"From a kill to the next step: {after_kill:.1f} s. From a fresh start to the first: {fresh:.1f} s.", flush=True
+    )
+    ours, theirs = restarts.measure_deadlock()
+    print(f"A deadlock is over after {ours:.0f} s, and under torchrun after {theirs:.0f} s: {times(theirs / ours)}.")
+
+
+def report_watch(options):
+    print(f"It adds {ms(monitor.measure_bare_python())} ms to a Python that never imports torch.")
+    step, ratio, _ = monitor.measure_watched()
+    print(f"A plain DDP step of {ms(step)} ms takes {ratio:.3f} times as long beside the monitor's threads.")
 
 
 def report_scale(options):

@@ -4,20 +4,28 @@ Whole runs differ by more than the monitor costs. So within one run, each step d
 status thread ran is compared with the step at a moment just after. Picking by a moment favours long steps in both.
 """
 
+import json
+import os
+import statistics
+import subprocess
+import sys
 import threading
 import time
+import timeit
+from unittest import mock
 
 import torch
 
 import rankwise as rw
+from rankwise.watching import watch_children
 
 SECONDS = 120
 _SECONDS_LATER = 0.1
 
 
-def measure() -> tuple[float, float, float]:
+def measure(wrap=rw.ddp) -> tuple[float, float, float]:
     """A step's seconds; the ratio of the run to one without the monitor; and the monitor's share of one core."""
-    model = rw.ddp(torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)))
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)))
     optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(512, 256)
     ours = (thread for thread in threading.enumerate() if thread.name in ("rankwise-monitor", "rankwise-status"))
     clocks = [time.pthread_getcpuclockid(thread.ident) for thread in ours]
@@ -34,3 +42,29 @@ def measure() -> tuple[float, float, float]:
     usual = seconds[later][~is_disturbed[later]].mean()
     added = (seconds[is_disturbed] - usual).sum()
     return seconds.mean().item(), (total / (total - added)).item(), (monitored.sum() / total).item()
+
+
+def measure_watched():
+    """The same for a script that never calls `init`."""
+    command = [sys.executable, "-m", "rankwise", "run", "-n", "2", "-m", "benchmarks.monitor"]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+
+def measure_bare_python():
+    """The seconds that `rankwise watch` adds to each Python under it."""
+    with mock.patch.dict(os.environ):
+        plain = dict(os.environ)
+        watch_children()
+        watched = dict(os.environ)
+
+    def seconds(env):
+        return timeit.timeit(lambda: subprocess.run([sys.executable, "-c", "pass"], env=env, check=True), number=1)
+
+    return statistics.median(seconds(watched) - seconds(plain) for _ in range(100))
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    time.sleep(2)  # The monitors meet in the background.
+    rw.print(json.dumps(measure(torch.nn.parallel.DistributedDataParallel)))
+    torch.distributed.destroy_process_group()

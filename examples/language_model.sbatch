@@ -9,5 +9,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# One task is one rank. With GPUs, add --gpus-per-node, with the same number as --ntasks-per-node.
-srun --kill-on-bad-exit python examples/language_model.py "$@"
+# With GPUs, add --gpus-per-node: each GPU gets a rank. After a crash or a hang, the job starts again.
+srun rankwise run --restarts 3 examples/language_model.py "$@"

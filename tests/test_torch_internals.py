@@ -279,3 +279,16 @@ def test_a_wait_for_a_loader_is_known_by_its_frames(jobs):
     """
     (rank,) = jobs.run_ranks(source, 1)
     assert rank.stdout == "True ['fetch', 'collate']\n", rank
+
+
+def test_torchruns_agent_leaves_the_end_of_a_failed_attempt_to_us(jobs):
+    rank = jobs.script("import os, time; time.sleep(int(os.environ['RANK']) * 2); print('on'); exit(1)", "rank.py")
+    source = f"""
+        import contextlib, torch.distributed.run as torchrun
+        from rankwise.torch_internals.agent import leave_the_end_to_us
+        leave_the_end_to_us(lambda: print("told"))
+        with contextlib.suppress(Exception):
+            torchrun.main(["--master-port={jobs.free_port()}", "--nproc-per-node=2", "{rank}"])
+    """
+    job = jobs.start(source).wait()
+    assert (job.stdout.count("on"), "told" in job.stdout, "rankwise" in job.stderr) == (2, True, False), job

@@ -51,6 +51,8 @@ class Operation:
     """Whether it waits on purpose, for `main_first` or `run_on_main`."""
     report_after: float = 0
     """The seconds that do not count towards a report, as with a checkpoint's disk."""
+    timeout: float = 0
+    """That of the call or of its group, where one has been chosen."""
     can_be_interrupted: bool = True
     is_nccl: bool = False
     needs_every_member: bool = False
@@ -66,6 +68,11 @@ class Operation:
     @property
     def surely_waits(self) -> bool:
         return self.certainty == "waits"
+
+    @property
+    def blocks(self) -> bool:
+        """Whether its rank cannot go on without it. On nccl, all later work on the stream waits for it."""
+        return self.surely_waits or (self.is_nccl and self.is_certain)
 
     def is_overdue(self, threshold: float) -> bool:
         return self.seconds >= threshold + self.report_after
@@ -100,6 +107,8 @@ class Observer(Protocol):
 
 
 class CallTimer(Protocol):
+    optimizer_steps: int
+
     def begin_call(self, *, on_purpose: bool) -> bool:
         """Returns whether the call is timed. Only then must `end_call` follow."""
 

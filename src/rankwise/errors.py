@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,23 @@ class Cause:
 class RankwiseError(RuntimeError):
     """The base of rankwise's errors."""
 
+    would_repeat = False
+    """Whether a new start of the job would meet it again. `rankwise run --restarts` then makes none."""
+
+
+Error = TypeVar("Error", bound=RankwiseError)
+
+
+def lasting(error: Error) -> Error:
+    """Marks a refusal that only an edit can end."""
+    error.would_repeat = True
+    return error
+
 
 class LaunchError(RankwiseError):
     """The job cannot start: the launcher's variables are wrong, or the ranks cannot find each other."""
+
+    would_repeat = True
 
 
 class MismatchError(RankwiseError):

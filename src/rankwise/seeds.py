@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rankwise import meshes, runtime, world
 from rankwise.arguments import integer
-from rankwise.errors import RankwiseError
+from rankwise.errors import RankwiseError, lasting
 
 if TYPE_CHECKING:
     from rankwise.world import Group
@@ -61,11 +61,12 @@ def seed(value: int, *, per_rank: bool | None = None, group: Group | None = None
         raise ValueError("per_rank=False gives all ranks the same random numbers, so it takes no group.")
     is_bare = per_rank is None and group is None
     if is_bare and not _streams.was_shared and world.world_size() > 1 and not _is_a_ranks_child():
-        raise RankwiseError(
+        text = (
             f"rw.seed({value}) gives each rank different random numbers. In the set-up, the ranks would then split the "
             f"data differently, and test samples would be trained on. Call rw.init(seed={value}) instead. If the ranks "
             f"should differ from here on, as for sampling, call rw.seed({value}, per_rank=True)."
         )
+        raise lasting(RankwiseError(text))
     is_set_up = _streams.kind == "by data" and not _streams.count
     _set(value, -1 if per_rank is False else world.rank(group))
     _streams.first_seed, _streams.seed = value if _streams.first_seed is None else _streams.first_seed, value

@@ -136,10 +136,15 @@ def script_frames() -> list[FrameType]:
 
 
 def uncaught_exception() -> BaseException | None:
-    """The exception that has ended the main program, while its threads and `atexit` handlers still run.
+    """The exception that has ended the main program, while its threads and `atexit` handlers still run."""
+    return None if threading.main_thread().is_alive() else exception_at_the_top()
+
+
+def exception_at_the_top() -> BaseException | None:
+    """The exception that ends the main program, from the moment at which `sys.excepthook` is called.
 
     Python leaves it in `sys.last_value`. So does C code that prints an error and goes on, but only an uncaught one has
-    come all the way up, and has ended the main thread.
+    come all the way up.
     """
     error: BaseException | None = getattr(sys, "last_value", None)
     is_at_prompt = hasattr(sys, "ps1") or sys.flags.inspect
@@ -148,7 +153,7 @@ def uncaught_exception() -> BaseException | None:
     outermost = error.__traceback__.tb_frame
     place = outermost.f_globals.get("__name__"), outermost.f_code.co_name
     is_at_top = outermost.f_back is None and place in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
-    return error if is_at_top and not threading.main_thread().is_alive() else None
+    return error if is_at_top else None
 
 
 def _index_of_site(frames: Sequence[Frame]) -> int | None:

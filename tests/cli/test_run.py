@@ -1,5 +1,6 @@
 """`rankwise run` on one host. The scripts leave torch unloaded where they can, as each rank is a cold process."""
 
+import functools
 import json
 import re
 import signal
@@ -7,24 +8,17 @@ import socket
 
 import psutil
 import pytest
+from support import restarts
 from support.probe import PROBE, check_job, noise
 
 from rankwise.cli import main
 
-COMMAND = """
-import runpy, signal
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The suite may run under nohup.
-runpy.run_module("rankwise", run_name="__main__")
-"""
 SAY = "import json, os, signal, sys, time\nsay = lambda *told: os.write(1, json.dumps(told).encode() + b'\\n')\n"
 
 
 @pytest.fixture
 def run(jobs):
-    def run(*arguments, env=None):
-        return jobs.start(COMMAND, "run", *arguments, env=env, name="cli.py")
-
-    return run
+    return functools.partial(restarts.run, jobs)
 
 
 def told(process):
@@ -79,11 +73,11 @@ for _ in numbers:
 def test_sigterm_or_a_second_ctrl_c_leaves_no_rank(jobs, run, signals, code):
     source = "signal.signal(signal.SIGINT, lambda *_: say('alive')); say('alive'); time.sleep(600)"
     process = run("-n", 2, jobs.script(SAY + source)).wait_for("alive", count=2)
-    ranks = psutil.Process(process.pid).children()
+    children = psutil.Process(process.pid).children()
     for count, number in enumerate(signals, 1):
         process.wait_for("alive", count=2 * count).signal(number)
     assert process.wait().returncode == code
-    assert [rank.is_running() for rank in ranks] == [False, False]
+    assert (len(children), [each for each in children if each.is_running()]) == (3, [])  # One is the reaper.
 
 
 def test_it_listens_on_loopback_only(jobs, run):
@@ -100,7 +94,7 @@ def test_an_allocation_without_srun_gets_this_node_and_the_fix(jobs, run):
 
 
 def test_one_task_per_rank_is_refused(jobs):
-    for process in jobs.run_ranks(COMMAND, 2, "run", jobs.script("print('ran')"), name="cli.py"):
+    for process in jobs.run_ranks(restarts.COMMAND, 2, "run", jobs.script("print('ran')"), name="cli.py"):
         assert (process.returncode, process.stdout) == (1, "")
         assert "has started 2 processes on 1 node(s). `rankwise run` starts the ranks itself" in process.stderr
 
@@ -117,6 +111,8 @@ def test_a_missing_script(run):
         ("run", "name a script"),
         ("run --", "name a script"),
         ("run -n 0 a.py", "'0' is not a whole number"),
+        ("run --stall-limit 5m a.py", "needs --restarts"),
+        ("run --restarts 1 --stall-limit soon a.py", "a duration such as"),
         ("", "COMMAND"),
     ],
 )

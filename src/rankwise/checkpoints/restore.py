@@ -27,7 +27,7 @@ from rankwise.checkpoints.trees import TENSOR_KINDS, Node, key_of
 from rankwise.checks import settings
 from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path, name_path
-from rankwise.errors import PeerError, RankwiseError, RankwiseWarning
+from rankwise.errors import PeerError, RankwiseError, RankwiseWarning, lasting
 from rankwise.messages import MOST_ROWS
 from rankwise.torch_internals.models import is_dtensor
 from rankwise.training import models
@@ -165,10 +165,12 @@ class _Restoration:
         for part in parts:
             self._prepare_part(part)
         if self._edits and "changed-settings" not in allowed:
-            raise RankwiseError(
-                f"{reader.folder} was saved with other settings, so restoring it would undo these edits:\n"
-                f"{settings.describe(self._edits)}\nChange them back, or use another directory for a new run.\n"
-                + way_out("changed-settings", "the run should go on with the new settings")
+            raise lasting(
+                RankwiseError(
+                    f"{reader.folder} was saved with other settings, so restoring it would undo these edits:\n"
+                    f"{settings.describe(self._edits)}\nChange them back, or use another directory for a new run.\n"
+                    + way_out("changed-settings", "the run should go on with the new settings")
+                )
             )
 
     def apply(self, step: int) -> None:
@@ -401,13 +403,14 @@ class _Restoration:
         lead = (
             f"{self._reader.folder} does not fit this program: {what}. To take only a part of it, use load_checkpoint."
         )
-        return RankwiseError("\n".join([lead, *more]))
+        return lasting(RankwiseError("\n".join([lead, *more])))
 
     def _other_size(self, name: str, alternative: str) -> RankwiseError:
-        return RankwiseError(
+        text = (
             f"{self._reader.folder} was saved on {self._saved_size} rank(s), and this job has {world.world_size()}, so "
             f"{name} cannot be restored. Use {self._saved_size} rank(s) again, or {alternative}."
         )
+        return lasting(RankwiseError(text))
 
 
 def _parameter_at(path: Path, parameters: Mapping[Any, torch.Tensor]) -> torch.Tensor | None:

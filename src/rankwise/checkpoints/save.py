@@ -7,6 +7,7 @@ import heapq
 import math
 import operator
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankwise import runtime, world
+from rankwise import attempt, runtime, world
 from rankwise.allowed import allowed, way_out
 from rankwise.checkpoints import dcp
 from rankwise.checkpoints.capture import Capture, Role, Shared, as_own_buffer
@@ -29,9 +30,9 @@ from rankwise.checks.replicas import Scope
 from rankwise.collectives import accelerator, buffers
 from rankwise.comm.communicator import Call, Communicator
 from rankwise.comm.headers import short_hash
-from rankwise.errors import MismatchError, PeerError, RankwiseError
+from rankwise.errors import MismatchError, PeerError, RankwiseError, lasting
 from rankwise.messages import summarize
-from rankwise.stacks import call_site
+from rankwise.stacks import call_site, labelled
 from rankwise.timeouts import run_into
 
 _PER_RANK = "`state` must be the same on all ranks. Put what differs between them in `per_rank`."
@@ -85,13 +86,15 @@ class Save(NamedTuple):
             raise verdict.with_lines(self._keep_aside(gives_up_directory=last_kept is None))
         assert last_kept is not None
         write = self._copy(verdict)
-        return _in_a_thread(lambda: write.as_step(last_kept, keep))
+        timer = runtime.current().activity.timer
+        note = attempt.Saved(self.step, timer.optimizer_steps if timer else 0, time.time())
+        return _in_a_thread(lambda: write.as_step(last_kept, keep, note))
 
     def _check(self, last_kept: int | None, left_out: str | None) -> Refusal | Division | None:
         phases, captured, call = self.phases, self.captured, f"{self.phases.name} at {call_site()}"
         if last_kept is None:
             error = RankwiseError(f"{call} {phases.on_main(self._describe_other_run)}")
-            return Refusal(error, way_out("overwrite", "you mean to save over it"))
+            return Refusal(lasting(error), way_out("overwrite", "you mean to save over it"))
         if "nonfinite-weights" not in self.allowed:
             found = phases.on_all(lambda: finite.diverged(captured.contents, captured.only_weights))
             if diverged := finite.divergence_error(
@@ -100,7 +103,8 @@ class Save(NamedTuple):
                 return Refusal(diverged, finite.WAY_OUT)
         if left_out:
             return Refusal(
-                RankwiseError(f"{call}: {left_out}"), way_out("incomplete-state", "you leave it out on purpose")
+                lasting(RankwiseError(f"{call}: {left_out}")),
+                way_out("incomplete-state", "you leave it out on purpose"),
             )
         return compare_ranks(phases, captured, self.allowed)
 
@@ -258,8 +262,11 @@ class _Write(NamedTuple):
     score: Score | None
     items: Sequence[Item]
 
-    def as_step(self, last_kept: int, keep: Keep) -> None:
+    @labelled("checkpoint")
+    def as_step(self, last_kept: int, keep: Keep, note: attempt.Saved) -> None:
         folder = self._commit(last_kept)
+        if self.phases.rank == 0:
+            attempt.tell(note)
         self.phases.on_main(lambda: self.directory.prune(folder, last_kept, keep))
 
     def as_refused(self) -> Path:

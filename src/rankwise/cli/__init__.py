@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rankwise import __version__
 from rankwise.errors import RankwiseError
 from rankwise.messages import notify
+from rankwise.timeouts import to_seconds
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,10 +27,19 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     run = commands.add_parser(
         "run",
         help="start a script's ranks on this node",
-        usage="%(prog)s [-n N] [--share-gpu] [--check-resume] [-m] script ...",
+        usage="%(prog)s [-n N] [--restarts N [--stall-limit TIME]] [--share-gpu] [--check-resume] [-m] script ...",
         allow_abbrev=False,
     )
     run.add_argument("-n", "--nprocs", type=_count, metavar="N", help="ranks on each node (default: one per GPU, or 1)")
+    run.add_argument(
+        "--restarts",
+        type=functools.partial(_count, least=0),
+        metavar="N",
+        help="start a failed or stuck job again, at most N times in a row without a new checkpoint",
+    )
+    run.add_argument(
+        "--stall-limit", type=_duration, metavar="TIME", help="without progress, until a job is stuck (default: 30m)"
+    )
     run.add_argument("--share-gpu", action="store_true", help="let ranks share a GPU over nccl, for debugging")
     run.add_argument("--check-resume", action="store_true", help="test whether the script resumes exactly, and exit")
     run.add_argument("-m", "--module", action="store_true", help="run a module, as python -m does")
@@ -60,16 +70,22 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             del words[0]
         if not words:
             commands.choices[options.name].error(f"name a {'script' if options.name == 'run' else 'command'} to run")
+    if options.name == "run" and options.stall_limit and options.restarts is None:
+        run.error("--stall-limit needs --restarts. To end a stuck job and not start it again, add --restarts 0")
     return options
 
 
 def _run_command(options: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for torch.
     if options.name == "run":
+        from rankwise.cli.restarts import Limits
         from rankwise.cli.run import run_script
 
+        limits = (
+            None if options.restarts is None or options.check_resume else Limits(options.restarts, options.stall_limit)
+        )
         run = functools.partial(
-            run_script, options.script, options.nprocs, is_module=options.module, shares_gpu=options.share_gpu
+            run_script, options.script, options.nprocs, limits, is_module=options.module, shares_gpu=options.share_gpu
         )
         if options.check_resume:
             from rankwise.cli.check_resume import check_resume
@@ -93,7 +109,14 @@ def _run_command(options: argparse.Namespace) -> int:
     return examine(as_json=options.json)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
     return int(text)
+
+
+def _duration(text: str) -> float:
+    try:
+        return to_seconds(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

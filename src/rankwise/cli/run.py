@@ -1,44 +1,42 @@
 """`rankwise run`: torchrun, with its arguments worked out, and with signals and the exit code passed through."""
 
-import contextlib
-import logging
 import os
 import signal
-import socket
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
-from types import FrameType
+from collections.abc import Sequence
 
-import psutil
-from torch.distributed import run as torchrun
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
+from rankwise import attempt
 from rankwise.arguments import SCRATCH
-from rankwise.cli.status import read_job
+from rankwise.cli.ranks import Launch, Ranks, Signal, catching_signals
+from rankwise.cli.restarts import Limits, Restarter
+from rankwise.cli.restarts.nodes import Nodes
+from rankwise.cli.status import OwnStatus
 from rankwise.errors import LaunchError
 from rankwise.launchers import Placement, current
 from rankwise.launchers.inherited import inherited_variables, launcher_placement
 from rankwise.launchers.registry import task_claim
 from rankwise.launchers.variables import Variables
 from rankwise.lifecycle.options import SHARE_GPU, Options, read_options
-from rankwise.messages import duration, notify, printable
+from rankwise.messages import notify
 from rankwise.monitor import status_files
-from rankwise.monitor.overview import Exit, describe_places, has_stalled
+from rankwise.monitor.overview import Exit
 from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
 from rankwise.rendezvous.store import StoreConnection
-from rankwise.timeouts import within
+from rankwise.spawning.reaper import reaping
 from rankwise.watching import watch_children
 
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_SECONDS_FOR_THE_FOLDER = 0.5  # Its server may be what the job waits for.
+_MEMORY = "/dev/shm"  # The ranks' notes must not depend on a file server.
 
 
-def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, shares_gpu: bool = False) -> int:
+def run_script(
+    command: Sequence[str], nprocs: int | None, limits: Limits | None, *, is_module: bool, shares_gpu: bool = False
+) -> int:
+    """Without `limits`, it makes one attempt, and ends no rank by itself."""
     if not is_module and not os.path.exists(command[0]):
         raise LaunchError(f"There is no script {command[0]}. Check the path, or use -m to run a module.")
     watch_children()
+    for name in attempt.FOLDER, attempt.RESTART_COUNT:  # A rank of another job may have submitted this one.
+        os.environ.pop(name, None)
     if shares_gpu:
         os.environ[SHARE_GPU] = "1"
     options = read_options(None, None)
@@ -46,49 +44,42 @@ def run_script(command: Sequence[str], nprocs: int | None, *, is_module: bool, s
     if SCRATCH in os.environ and placement.world_size > 1:
         raise LaunchError("--check-resume runs on one node. Start it without srun or mpirun, or on one node.")
     nprocs = nprocs or _default_count(options)
-    connection, node_rank, job_id = _meet_other_nodes(placement, options)
-    settings = {
-        "nnodes": placement.world_size,
-        "node-rank": node_rank,
-        "nproc-per-node": nprocs,
-        # The static rendezvous shares the store that is already open, so no port is chosen twice.
-        "rdzv-backend": "static",
-        "rdzv-endpoint": "",
-        "rdzv-id": status_files.name_run(job_id),
-        "master-addr": f"[{connection.host}]" if ":" in (connection.host or "") else connection.host,
-        "master-port": connection.port,
-    }
-    flags = [f"--{name}={value}" for name, value in settings.items()]
-    parsed = torchrun.parse_args([*flags, *(["--module"] if is_module else []), "script"])
-    # Set afterwards, as torchrun's parser would take some words for its own. It reads $$ as $, and expands ${name}.
-    parsed.training_script, *parsed.training_script_args = (word.replace("$", "$$") for word in command)
-    own_folder = options.status_folder and status_files.job_folder(options.status_folder, job_id)
-    stalls: list[str] = []
+    connection, node, job_id = _meet_other_nodes(placement, options)
+    launch = Launch(command, is_module, nprocs, node, placement.world_size, status_files.name_run(job_id))
+    status, stall = OwnStatus(options.status_folder, job_id), list[str]()
 
     def note_stall() -> None:  # Before the signal reaches the ranks, which then say only how they have ended.
-        if own_folder and node_rank == 0 and not stalls:
-            _in_status_folder(lambda: stalls.extend(_describe_stall(own_folder)))
+        if node == 0 and not stall and (places := status.describe_stall()):
+            stall.append(f"The job was ended during a stall. {places}")
 
-    seen = _supervise(parsed, before_ending=note_stall)
-    if seen.code:
-        notify("\n".join([seen.text, *stalls]))
-    if own_folder and (seen.code or node_rank == 0):
-        _in_status_folder(lambda: status_files.write_exit(own_folder, seen))
+    with reaping(_MEMORY if os.access(_MEMORY, os.W_OK) else None) as reaper, catching_signals(note_stall) as signals:
+        if limits:
+            nodes = Nodes(connection, launch, options.startup_timeout)
+            seen = Restarter(launch, limits, options, nodes, reaper, signals, status).run()
+        else:
+            seen = _run_once(Ranks(launch, connection, reaper, signals), signals)
+    if seen.code and (lines := stall if limits else [seen.text, *stall]):
+        notify("\n".join(lines))
+    if seen.code or node == 0:
+        status.write_exit(seen)
     return seen.code
 
 
-def _in_status_folder(work: Callable[[], None]) -> None:
-    with contextlib.suppress(OSError):
-        within(_SECONDS_FOR_THE_FOLDER, work)
-
-
-def _describe_stall(job_folder: Path) -> list[str]:
-    """Where the ranks were last seen, if the job had stopped making progress."""
-    record = read_job(job_folder)
-    if not record.entries or (overview := record.best.overview).state != "running" or not has_stalled(overview):
-        return []
-    lead = f"The job was ended during a stall. After {duration(overview.seconds_without_progress)} without progress:"
-    return [lead, *map(printable, describe_places(overview.places, is_stalled=True))]
+def _run_once(ranks: Ranks, signals: Sequence[Signal]) -> Exit:
+    """Takes the exit code of the rank that is most likely the cause."""
+    passed_on = 0
+    while not ranks.have_ended:
+        if not ranks.are_gone:
+            passed_on = len(signals)
+        elif signals[passed_on:]:  # torchrun only waits for the other nodes, and nothing else can end that.
+            os._exit(128 + signals[-1].number)
+        ranks.tend()
+    # Ranks that fail because of another exit with 1, and torchrun sends SIGTERM to those that still run.
+    order_of_codes = {1: 1, -signal.SIGTERM: 2}
+    if not (failures := ranks.failures()):
+        return Exit(0)
+    ranks.kill()
+    return min(failures, key=lambda each: order_of_codes.get(each.code, 0)).exit
 
 
 def _placement_of_node() -> Placement:
@@ -137,57 +128,3 @@ def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConn
     server, job_id = meeting.store.get("server").decode().split()
     # The node with the store trades numbers with node 0.
     return meeting.connection, {int(server): 0, 0: int(server)}.get(placement.rank, placement.rank), job_id
-
-
-def _supervise(parsed: object, before_ending: Callable[[], None]) -> Exit:
-    """Run torchrun on another thread, where it installs no handlers: its own kill the ranks after 30 s."""
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("torch.distributed"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-    _forward_signals(before_ending)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(torchrun.run, parsed)
-        while not wait([running], timeout=0.1).done:  # Any thread may get the signal, but only this one acts.
-            pass
-    try:
-        running.result()
-    except ChildFailedError as error:
-        return _describe_failure(error)
-    return Exit(0)
-
-
-def _forward_signals(before_ending: Callable[[], None]) -> None:
-    interrupted = False
-
-    def forward(number: int, frame: FrameType | None) -> None:
-        nonlocal interrupted
-        ranks = psutil.Process().children()
-        if not ranks:
-            os._exit(128 + number)
-        if number in (signal.SIGINT, signal.SIGTERM):
-            before_ending()
-        # A rank that waits inside torch does not see Ctrl-C, so a second one kills.
-        kills = interrupted and number == signal.SIGINT
-        interrupted = interrupted or number == signal.SIGINT
-        for rank in ranks:
-            with contextlib.suppress(psutil.Error):
-                if kills:
-                    rank.kill()
-                else:
-                    rank.send_signal(number)
-
-    for name in _FORWARDED:
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
-            signal.signal(getattr(signal, name), forward)
-
-
-def _describe_failure(error: ChildFailedError) -> Exit:
-    """Takes the exit code of the rank that is most likely the cause."""
-    # Ranks that fail because of another exit with 1, and torchrun sends SIGTERM to those that still run.
-    order_of_codes = {1: 1, -signal.SIGTERM: 2}
-    rank = min(error.failures, key=lambda rank: order_of_codes.get(error.failures[rank].exitcode, 0))
-    failure = error.failures[rank]
-    who = f"rank {rank} ({socket.gethostname()}, pid {failure.pid})"
-    if failure.exitcode > 0:
-        return Exit(failure.exitcode, f"{who} exited with code {failure.exitcode}.")
-    return Exit(128 - failure.exitcode, f"{who} was killed by {failure.signal_name()}.")

@@ -5,19 +5,22 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rankwise.errors import RankwiseError
 from rankwise.messages import duration, printable, table
 from rankwise.monitor import overview, status_files, times
-from rankwise.monitor.overview import with_exit
+from rankwise.monitor.overview import Exit, PastAttempt, describe_places, has_stalled, with_attempts, with_exit
 from rankwise.monitor.status_files import StatusFile
-from rankwise.timeouts import Deadline
+from rankwise.timeouts import Deadline, within
 
 _MOST_SECONDS_OVERDUE = 30.0  # A job whose next write is later than this is not asked.
 _MOST_LISTED = 20
+_SECONDS_FOR_THE_FOLDER = 0.5  # Its server may be what the job waits for.
+
+Result = TypeVar("Result")
 
 
 class Record(NamedTuple):
@@ -103,6 +106,14 @@ def read_job(path: Path) -> Record:
             continue
         except (OSError, ValueError) as error:
             damage = damage or f"{file} cannot be read: {getattr(error, 'strerror', error)}."
+    attempts, last = status_files.read_attempts(path), max((each.overview.job.attempt for each in entries), default=0)
+    entries = [
+        dataclasses.replace(
+            each, overview=with_attempts(each.overview, attempts), interval=each.interval * (last > len(attempts))
+        )
+        for each in entries
+        if each.overview.job.attempt == last
+    ]
     if seen := status_files.read_exit(path):
         entries = [dataclasses.replace(each, overview=with_exit(each.overview, seen), interval=0) for each in entries]
     return Record(path, entries, damage)
@@ -138,7 +149,7 @@ def _names(record: Record) -> list[str]:
 
 def _choose(records: Sequence[Record], now: float, *, is_named: bool) -> Record | None:
     """The one that is meant, if that is clear. A job has a record for each start, and for programs that it has run."""
-    running = [record for record in records if record.state(now) == "running"]
+    running = [record for record in records if record.state(now) in ("running", "restarting")]
     if len(running) == 1:
         return running[0]
     if running or not (is_named or len(records) == 1):
@@ -183,3 +194,35 @@ def _list_as_text(records: Sequence[Record], now: float) -> str:
         lines.append([printable(cell) for cell in (record.id, record.state(now), seen, about)])
     lead = f"There are {len(records)} jobs. Name one, as in `rankwise status {printable(records[0].id)}`."
     return f"{lead}\n{table(lines, _MOST_LISTED)}"
+
+
+class OwnStatus:
+    """What `rankwise run` reads and writes in its job's folder. Nothing here fails, or waits for long."""
+
+    def __init__(self, root: Path | None, job_id: str) -> None:
+        self._folder = root and status_files.job_folder(root, job_id)
+
+    def describe_stall(self) -> str:
+        """Where the ranks were last seen, if the job has stopped making progress."""
+        record = self._in_folder(read_job)
+        if (
+            not record
+            or not record.entries
+            or (seen := record.best.overview).state != "running"
+            or not has_stalled(seen)
+        ):
+            return ""
+        places = map(printable, describe_places(seen.places, is_stalled=True))
+        return "\n".join([f"After {duration(seen.seconds_without_progress)} without progress:", *places])
+
+    def write_attempts(self, attempts: Sequence[PastAttempt]) -> None:
+        self._in_folder(lambda folder: status_files.write_attempts(folder, attempts))
+
+    def write_exit(self, seen: Exit) -> None:
+        self._in_folder(lambda folder: status_files.write_exit(folder, seen))
+
+    def _in_folder(self, work: Callable[[Path], Result]) -> Result | None:
+        with contextlib.suppress(OSError):
+            if folder := self._folder:
+                return within(_SECONDS_FOR_THE_FOLDER, lambda: work(folder))
+        return None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rankwise.allowed import allowed, way_out
 from rankwise.comm.communicator import Communicator
-from rankwise.errors import MismatchError
+from rankwise.errors import MismatchError, lasting
 from rankwise.messages import name_ranks, ranks_by, table
 
 _TOPIC = "split by "
@@ -57,7 +57,9 @@ def refuse_differences(notes: Mapping[str, Sequence[Any]]) -> None:
     for topic, by_rank in notes.items():
         if topic.startswith(_TOPIC) and (shown := _describe_difference(by_rank)):
             lead = f"ranks split different data in {topic.removeprefix(_TOPIC)}."
-            raise MismatchError("\n".join([lead, shown, _ADVICE, way_out("different-data", "it differs on purpose")]))
+            raise lasting(
+                MismatchError("\n".join([lead, shown, _ADVICE, way_out("different-data", "it differs on purpose")]))
+            )
 
 
 def _describe_difference(notes: Sequence[Any]) -> str | None:

@@ -342,6 +342,7 @@ class Call:
             number=self.number,
             on_purpose=self.wait.on_purpose,
             report_after=self.wait.report_after,
+            timeout=0 if self.wait.report_after else self.wait.timeout or self.communicator.timeout(),
             needs_every_member=True,
         )
 

@@ -110,11 +110,13 @@ def _greet_neighbours(backend: Backend, rank: int, size: int) -> Transport:
 
 def _cannot_connect(rank: int, error: Exception) -> LaunchError:
     interface = os.environ.get("GLOO_SOCKET_IFNAME")
-    return LaunchError(
+    clearer = LaunchError(
         f"The ranks have met, but gloo cannot connect rank {rank} ({socket.gethostname()}) to the others "
         f"over {interface or 'the address of its host name'}: {summarize(error)}\n"
         "Set GLOO_SOCKET_IFNAME to an interface over which the hosts reach each other."
     )
+    clearer.would_repeat = False  # A rank may have died meanwhile.
+    return clearer
 
 
 def _let_new_threads_yield() -> None:

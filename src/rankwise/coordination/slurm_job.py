@@ -79,6 +79,15 @@ def ask_reason() -> Reason:
         return "signal"
 
 
+def ask_seconds_left() -> float | None:
+    """Until Slurm ends the job. None if it has no limit, is ending already, or Slurm does not answer."""
+    try:
+        status = _status(_own_job(), _SECONDS_FOR_A_REASON)
+    except RankwiseError:
+        return None
+    return status.end_time - time.time() if status.state == "RUNNING" and status.end_time else None
+
+
 def requeue() -> str:
     """Returns what to tell the user. It asks again first, as the job may have been cancelled since the signal."""
     try:

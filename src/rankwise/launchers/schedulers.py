@@ -5,6 +5,7 @@ PBS, LSF and Grid Engine start no ranks, but supply these to the MPI inside them
 
 from collections.abc import Mapping
 
+from rankwise.attempt import RESTART_COUNT
 from rankwise.launchers.hostlist import expand_hostlist
 from rankwise.launchers.variables import Variables, host_name, json_hosts
 
@@ -64,7 +65,7 @@ def unused_allocation(env: Variables) -> str | None:
     return None
 
 
-# Which attempt of its launch a process belongs to. Slurm requeues a job, and torchrun restarts its ranks.
+# Which attempt of its launch a process belongs to. Slurm requeues a job, and torchrun or `rankwise run` restarts it.
 
 Attempt = Mapping[str, tuple[str, int]]
 """For each of them: what identifies the launch, and how often it has been started again."""
@@ -77,6 +78,7 @@ def attempt_of(env: Mapping[str, str]) -> Attempt:
     return {
         "slurm": (job, _count(env, "SLURM_RESTART_COUNT")),
         "torchrun": (f"{job}/{agent}", _count(env, "TORCHELASTIC_RESTART_COUNT")),
+        "rankwise": (f"{job}/{env.get('TORCHELASTIC_RUN_ID', '')}", _count(env, RESTART_COUNT)),
     }
 
 

@@ -85,7 +85,9 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     # The monitor comes before the device and the default group, which is where nccl fails or hangs.
     threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
     timer = timer_for(world.device, world.size, threshold)
-    seat = Seat(world.rank, world.size, meeting.assignment, meeting.address, world.device.index is not None)
+    seat = Seat(
+        world.rank, world.size, meeting.assignment, meeting.address, world.device.index is not None, options.timeout
+    )
     monitor = member.monitor = start_monitor(
         seat, meeting.store, meeting.store.get, new.activity, timer, threshold, options.status_folder
     )

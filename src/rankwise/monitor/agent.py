@@ -7,10 +7,12 @@ import itertools
 import random
 import socket
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from rankwise import attempt
 from rankwise.activity import Activity, Operation, WaitId, WorkerInit
 from rankwise.errors import Cause
 from rankwise.messages import notify, summarize
@@ -20,6 +22,7 @@ from rankwise.monitor.heartbeat import Heartbeat
 from rankwise.monitor.loader_workers import send_stacks_and_call
 from rankwise.monitor.overview import Job
 from rankwise.monitor.probe import Probe
+from rankwise.monitor.progress import ProgressNotes
 from rankwise.monitor.protocol import Command, Contact, Decision, Ending, Greeting, RankState, Snapshot
 from rankwise.monitor.reporter import Reporter, Settings
 from rankwise.monitor.sockets import EventLoop, accept_all
@@ -52,6 +55,7 @@ class Monitor:
         activity: Activity,
         timer: StepTimer,
         listener: socket.socket | None,
+        timeout: float,
         *,
         is_passive: bool,
     ) -> None:
@@ -59,6 +63,7 @@ class Monitor:
         self._size, self._threshold, self._activity, self._listener = size, threshold, activity, listener
         self._timer, self._is_passive = timer, is_passive
         self._probe, self._loop = Probe(rank, size, activity, self._timer), EventLoop()
+        self._progress = ProgressNotes(timeout)
         if listener:
             self._loop.add(listener, self._accept)
         self._reporter: Reporter | None = None
@@ -153,6 +158,7 @@ class Monitor:
             )
         finally:
             self._questions.can_be_answered = False
+            self._progress.close()
             if self._reporter:
                 self._reporter.close()
 
@@ -195,8 +201,10 @@ class Monitor:
             self._decide_alone()
 
     def _sample(self, *, thorough: bool) -> RankState:
-        patience = times.SETTLE if self._is_alert else self._threshold / 2
+        patience = times.SETTLE if self._is_alert else min(self._threshold / 2, self._progress.patience)
         state = self._probe.sample(self._loop.now, patience=patience, thorough=thorough)
+        if not thorough:  # A thorough sample has more threads and counts, which would look like a change.
+            self._progress.review(state, self._timer.optimizer_steps)
         failed = self._questions.failed_calls
         others = [each for each in state.operations if all(each.group != call.group for call in failed)]
         if self._is_passive:
@@ -258,6 +266,8 @@ class Monitor:
         if self.is_news(cause):
             notify(report.describe_wait(operation, cause, is_sure=is_sure), cause.ranks)
         self._activity.obstacle = cause
+        if is_sure and operation.blocks:
+            attempt.tell(attempt.Stuck(cause.text, time.time()))
 
     def _leave(self, ending: Ending, lingers: bool) -> None:
         final_state = replace(self._sample(thorough=True), threads=(), operations=(), callers={}, ending=ending)

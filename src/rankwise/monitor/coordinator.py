@@ -6,11 +6,14 @@ rank 0 is silent or gone.
 
 import math
 import socket
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from rankwise import attempt
 from rankwise.activity import Operation
+from rankwise.messages import name_ranks
 from rankwise.monitor import policy, times
 from rankwise.monitor.protocol import Beat, Command, Ending, Greeting, RankState, Snapshot, decode
 from rankwise.monitor.sockets import Address, EventLoop, Link, Reconnector
@@ -179,6 +182,9 @@ class Coordinator:
         if cause:
             self._report_recovery()
             notify_in_time(str(cause), cause.ranks)
+            if stall := policy.find_deadlock(snapshot, self._threshold):
+                why = f"{name_ranks({*stall.ranks, *stall.late})} wait for each other, at {stall.operation.site}."
+                attempt.tell(attempt.Stuck(why, time.time()))
 
     def _note_recovery(self, state: RankState) -> None:
         history = self._history

@@ -27,6 +27,7 @@ class Job:
     nodes: int
     started: float
     """In seconds since 1970."""
+    attempt: int = 1
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,28 @@ class Exit:
 
 
 @dataclass(frozen=True)
+class PastAttempt:
+    """One that `rankwise run --restarts` has seen fail."""
+
+    number: int
+    seconds: float
+    cause: str
+    lost_steps: int
+    """The optimizer steps since its last save, as of a second before its end."""
+    saved_step: int | None
+    """The highest that has been saved by then, if rankwise has seen any."""
+
+    def __str__(self) -> str:
+        lost = f"About {_count(self.lost_steps, 'step')} lost, back to step {self.saved_step}."
+        if self.saved_step is None:
+            lost = f"About {_count(self.lost_steps, 'step')} made, and no checkpoint seen."
+        return f"attempt {self.number} ended after {duration(self.seconds)}. {lost} Cause: {self.cause}"
+
+
+@dataclass(frozen=True)
 class Overview:
     job: Job
-    state: Literal["running", "ended", "finished", "stopped", "failed"]
+    state: Literal["running", "restarting", "ended", "finished", "stopped", "failed"]
     """A job that has ended has left with no exception. It has finished only if its exit code is known to be 0."""
     seconds: float
     """Since the job was joined."""
@@ -76,6 +96,7 @@ class Overview:
     host_memory: Peak | None = None
     device_memory: Peak | None = None
     exit_code: int | None = None
+    attempts: Sequence[PastAttempt] = ()
 
 
 class _Spot(NamedTuple):
@@ -126,6 +147,11 @@ def places_in(snapshot: Snapshot) -> list[Place]:
 def culprit_first(kind: Kind, rank_count: int) -> tuple[int, int]:
     """A sort key."""
     return ["failed", "silent", "working", "ended", "waiting", "elsewhere"].index(kind), rank_count
+
+
+def with_attempts(overview: Overview, attempts: Sequence[PastAttempt]) -> Overview:
+    is_past = overview.job.attempt <= len(attempts)
+    return replace(overview, attempts=attempts, state="restarting" if is_past else overview.state)
 
 
 def with_exit(overview: Overview, seen: Exit) -> Overview:
@@ -227,7 +253,7 @@ def _first_line(text: str) -> str:
     return text.partition("\n")[0]
 
 
-# An overview in words, in at most 24 lines. Pure.
+# An overview in words, in about 24 lines. Pure.
 
 _MOST_SHOWN = 5
 _MOST_DETAILS = 10  # lines, for all places
@@ -244,6 +270,7 @@ def describe(overview: Overview, age: float, *, is_silent: bool) -> str:
         lines += describe_places(overview.places, is_stalled)
     lines += _describe_speed(overview, is_past=is_stalled or not is_running)
     lines += _describe_memory(overview)
+    lines += [f"A{str(each)[1:]}" for each in overview.attempts[-_MOST_SHOWN:]]
     if is_running:
         lines.append(f"These facts are {duration(age)} old.")
     return "\n".join(map(printable, lines))

@@ -84,6 +84,14 @@ def stall_report(snapshot: Snapshot, now: float, threshold: float, history: Hist
     )
 
 
+def find_deadlock(snapshot: Snapshot, threshold: float) -> diagnosis.Stall | None:
+    """Ranks that wait for each other in a circle, in calls without which none of them can go on."""
+    circles = (stall for stall in diagnosis.find_stalls(snapshot, threshold) if stall.circle)
+    return next(
+        (each for each in circles if all(call.blocks and call.seconds >= times.SUSPECT for call in each.circle)), None
+    )
+
+
 def _may_need_decision(operation: Operation) -> bool:
     return bool(operation.error) or operation.seconds >= times.SETTLE
 

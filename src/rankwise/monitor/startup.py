@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from rankwise import attempt
 from rankwise.activity import Activity
 from rankwise.launchers.schedulers import job_names
 from rankwise.launchers.variables import Variables
@@ -39,6 +40,7 @@ class Seat(NamedTuple):
     address: str | None
     """Where the other ranks can reach this one."""
     is_on_gpus: bool
+    timeout: float
     is_passive: bool = False
     """Whether the monitor only reports, and never interrupts a call."""
 
@@ -61,7 +63,9 @@ def start_monitor(
     try:
         if threshold:
             listener = listen(seat.address, 0) if size > 1 else None
-            monitor = Monitor(rank, size, threshold, activity, timer, listener, is_passive=seat.is_passive)
+            monitor = Monitor(
+                rank, size, threshold, activity, timer, listener, seat.timeout, is_passive=seat.is_passive
+            )
             if rank in coordinators:
                 host, port = socket.gethostname(), monitor.port
                 contact = Contact(rank, host, os.getpid(), seat.address or host, port, os.urandom(16).hex())
@@ -109,6 +113,7 @@ def _describe_job(coordinators: Sequence[Contact], seat: Seat) -> Job:
         seat.size,
         seat.assignment.node_count,
         time.time(),
+        attempt.number() if job_id else 1,
     )
 
 

@@ -4,6 +4,7 @@
                          second.json   the same of the other coordinator
                          request       the command writes a new word here to ask for fresh facts
                          failed.json   how the job has exited, from `rankwise run`; or finished.json
+                         attempts.json the attempts that have failed, from `rankwise run --restarts`
 """
 
 import contextlib
@@ -14,22 +15,22 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.arguments import local_path
 from rankwise.launchers.variables import Variables
 from rankwise.monitor import times
-from rankwise.monitor.overview import Exit, Overview
+from rankwise.monitor.overview import Exit, Overview, PastAttempt
 from rankwise.monitor.protocol import decode, encode
 from rankwise.timeouts import ServiceThread
 
 FIRST, SECOND, REQUEST = "first.json", "second.json", "request"
-_FAILED, _FINISHED = "failed.json", "finished.json"
+_FAILED, _FINISHED, _ATTEMPTS = "failed.json", "finished.json", "attempts.json"
 _VERSION = 2
 _JOB_FOLDER = re.compile(r"job-[0-9a-f]{8}")
-_OWN_FILES = (FIRST, SECOND, REQUEST, "first.draft", "second.draft", _FAILED, _FINISHED)
+_OWN_FILES = (FIRST, SECOND, REQUEST, "first.draft", "second.draft", _FAILED, _FINISHED, _ATTEMPTS)
 _LARGEST_FILE = 1 << 22
 _SECONDS_TO_KEEP = 7 * 24 * 3600
 _JOBS_TO_KEEP = 100  # And all that have written in the last ten minutes.
@@ -103,6 +104,16 @@ def read_exit(folder: Path) -> Exit | None:
         with contextlib.suppress(OSError, ValueError), open(folder / name, "rb", opener=_without_waiting) as file:
             return decode(Exit, file.read(_LARGEST_FILE))
     return None
+
+
+def write_attempts(folder: Path, attempts: Sequence[PastAttempt]) -> None:
+    _write(folder / _ATTEMPTS, encode(attempts), os.O_TRUNC)
+
+
+def read_attempts(folder: Path) -> Sequence[PastAttempt]:
+    with contextlib.suppress(OSError, ValueError), open(folder / _ATTEMPTS, "rb", opener=_without_waiting) as file:
+        return decode(Sequence[PastAttempt], file.read(_LARGEST_FILE))  # type: ignore[type-abstract]
+    return ()
 
 
 def server_time(root: Path) -> float:

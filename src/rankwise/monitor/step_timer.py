@@ -67,7 +67,7 @@ class StepTimer:
     """
 
     def __init__(self, device: torch.device | None, interval: float) -> None:
-        self.steps = 0
+        self.steps = self.optimizer_steps = 0
         self.steps_per_second = 0.0
         self.device_memory = 0
         """The most bytes that tensors have taken."""
@@ -133,6 +133,7 @@ class StepTimer:
         if marks := self._marks:
             self._unread.append(_TimedStep(self._number, marks))
         self.steps += 1
+        self.optimizer_steps += kind is StepEnd.OPTIMIZER
         self._number += 1
         now = time.monotonic()
         if not self._counts or now >= self._counts[-1].time + 1:

@@ -22,6 +22,7 @@ DRAIN = 1.0  # For the rest of a transfer, before its connection is broken.
 SLOW_EXIT = 2.0  # A program that has raised is usually gone by then, and says so itself.
 RECOVERY = 1.0  # A wait also ends when its call fails, which the rank says a moment later.
 OWN_WORK = 600.0  # Joining and checkpoints are known to take long.
+LONGEST_SAVE = 3600.0  # Until a rank that stands still in a save or a restore counts as stuck.
 LONGEST_PAUSE = 1800.0  # Between two reports of one stall.
 
 # Under `rankwise watch`

@@ -19,7 +19,7 @@ from rankwise.monitor import threads
 from rankwise.monitor.threads import Stopwatch, ThreadSample
 from rankwise.torch_internals.connections import break_gloo, is_from_gloo, seconds_waited, torchs_gloo_is_lazy
 from rankwise.torch_internals.frames import CallArguments, call_arguments, waiting_call
-from rankwise.torch_internals.groups import all_groups, backends_of, is_nccl, sequence_number
+from rankwise.torch_internals.groups import all_groups, backends_of, chosen_timeout, is_nccl, sequence_number
 from rankwise.torch_internals.recorder import RecordedCall, gloo_progress, nccl_is_in_a_collective, recorded_gloo_calls
 
 _SOME_CALL = "a torch.distributed call"
@@ -194,6 +194,7 @@ class TorchCalls:
             members=members if peers is None else sorted({self._rank, *peers}),
             can_be_interrupted=bool(group and group.is_gloo and not torchs_gloo_is_lazy()),
             is_nccl=bool(group and is_nccl(group.backend)),
+            timeout=group.timeout if group else 0,
         )
 
 
@@ -223,6 +224,8 @@ class GroupFacts(NamedTuple):
     backend: str
     started: int | None = None
     """How many collectives this rank has started. With gloo it may be too high."""
+    timeout: float = 0
+    """If it has been given another one than the default group."""
 
     @property
     def is_gloo(self) -> bool:
@@ -250,7 +253,9 @@ class TorchGroups:
             except (KeyError, ValueError):
                 return []
             some = None if len(members) == self._size else sorted(members)
-            self._facts[group] = GroupFacts(name_group(group.group_name, members), group.group_name, some, "")
+            name, timeout = name_group(group.group_name, members), chosen_timeout(group) or 0
+            own_timeout = 0 if timeout == chosen_timeout(default) else timeout
+            self._facts[group] = GroupFacts(name, group.group_name, some, "", timeout=own_timeout)
         common, backends = self._facts[group], backends_of(group) or {"unknown": group}
         facts = [
             common._replace(name=f"{common.name}/{name}", backend=name, started=sequence_number(backend))

@@ -82,6 +82,7 @@ def meet(
                 if connection or deadline.left <= 0:
                     raise
             except LaunchError as error:
+                error.would_repeat = deadline.left > 0  # A rank that is late may be in time at the next start.
                 if placement.launcher == "mpich":  # The others may know nothing of it.
                     pmi.end_job_at_exit(True)
                 if doubt:

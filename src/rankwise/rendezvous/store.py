@@ -87,6 +87,17 @@ def serve(host: str, ports: Sequence[int], job: str, *, loopback: bool) -> Store
     )
 
 
+@contextlib.contextmanager
+def serving(host: str, *, loopback: bool) -> Iterator[StoreConnection]:
+    """A store on any free port, which is not kept after the block."""
+    served = serve(host, (0,), "", loopback=loopback)
+    assert served is not None
+    try:
+        yield served
+    finally:
+        del _served[os.getpid(), "", served.port or 0]
+
+
 def _attempts(ports: Sequence[int]) -> Iterator[int]:
     patience = Deadline(_SECONDS_FOR_A_BUSY_PORT)
     yield from ports

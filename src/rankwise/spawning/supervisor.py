@@ -7,19 +7,17 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Protocol
 
 from rankwise.launchers import registry, torchrun
 from rankwise.launchers.detection import LAUNCHER_VARIABLE
 from rankwise.launchers.inherited import PARENT, inherited_variables
-from rankwise.spawning import reaper
+from rankwise.spawning.reaper import Reaper, kill_group, reaping
 
 _WAIT_FOR_CAUSE = 5.0
 
@@ -45,17 +43,19 @@ class Failure:
 
 @dataclass
 class Supervisor:
-    folder: Path
-    reaper_stdin: IO[bytes]
-    """Only this process may hold it open: its end tells the reaper that this process has died."""
+    reaper: Reaper
     ranks: list[Process] = field(default_factory=list)
     running: dict[int, Process] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> Path:
+        return self.reaper.folder
 
     def add(self, process: Process) -> None:
         """It must lead a process group of its own."""
         self.ranks.append(process)
         self.running[process.pid] = process
-        self._tell_reaper()
+        self.reaper.watch(self.running)
 
     def wait(self, meanwhile: Callable[[], None]) -> Failure | None:
         """The first failure, or None if all ranks end well. After a consequence, it waits briefly for the cause."""
@@ -80,13 +80,9 @@ class Supervisor:
         if process.pid in self.running:
             process.kill()
             if sys.platform != "win32":
-                reaper.kill_group(process.pid)
+                kill_group(process.pid)
             del self.running[process.pid]
-            self._tell_reaper()
-
-    def _tell_reaper(self) -> None:
-        with contextlib.suppress(OSError):  # The job can do without it.
-            self.reaper_stdin.write(f"{' '.join(map(str, self.running))}\n".encode())
+            self.reaper.watch(self.running)
 
     def _failure(self, rank: int, code: int | None) -> Failure | None:
         with contextlib.suppress(FileNotFoundError):
@@ -100,20 +96,15 @@ class Supervisor:
 @contextlib.contextmanager
 def new_job() -> Iterator[Supervisor]:
     """Leaving the block kills the ranks and removes the folder. If this process dies first, the reaper does."""
-    with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-        command = [sys.executable, "-I", "-S", reaper.__file__, folder]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as reaper_process:
-            assert reaper_process.stdin is not None
-            job = Supervisor(Path(folder), reaper_process.stdin)
-            try:
-                yield job
-            finally:
-                for process in job.ranks:
-                    job.end(process)
-                for process in job.ranks:
-                    process.wait()
-                reaper_process.kill()
-                reaper_process.wait()
+    with reaping() as reaper:
+        job = Supervisor(reaper)
+        try:
+            yield job
+        finally:
+            for process in job.ranks:
+                job.end(process)
+            for process in job.ranks:
+                process.wait()
 
 
 def environment(rank: int, size: int) -> Mapping[str, str]:

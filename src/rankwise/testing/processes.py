@@ -76,7 +76,7 @@ def fork(job: Supervisor, rank: int, size: int, run: Callable[[], int]) -> Fork:
     code = 1
     try:
         os.setsid()
-        job.reaper_stdin.close()
+        job.reaper.stdin.close()
         os.environ.clear()
         os.environ.update(environment)
         torch.set_num_threads(1)  # The ranks share the cores.

@@ -58,7 +58,8 @@ def adopt() -> None:
         return
     current.close(None)
     options = read_options(None, None)
-    threshold = min(options.stall_warning, (chosen_timeout(group) or math.inf) / 2)  # nccl ends us at the timeout.
+    timeout = chosen_timeout(group)
+    threshold = min(options.stall_warning, (timeout or math.inf) / 2)  # nccl ends us at the timeout.
     if not threshold:
         return
     timer = timer_for(None, group.size(), threshold)
@@ -74,7 +75,7 @@ def adopt() -> None:
         cleanup.callback(TorchHooks(timer, times_waits=group.size() > 1).remove)
         cleanup.callback(setattr, current.activity, "monitor", None)
         cleanup.push(functools.partial(leave, member))
-        _meetings[os.getpid()] = _Meeting(group, member, start)
+        _meetings[os.getpid()] = _Meeting(group, member, start, max(options.timeout, timeout or 0))
         cleanup.callback(_end_meeting)
         cleanup.callback(close_at_exit(current))
         current.cleanup = cleanup.pop_all()
@@ -100,7 +101,8 @@ def _end_meeting() -> None:
 
 
 class _Meeting:
-    def __init__(self, group: dist.ProcessGroup, member: Member, start: Start) -> None:
+    def __init__(self, group: dist.ProcessGroup, member: Member, start: Start, timeout: float) -> None:
+        self._timeout = timeout
         self._rank, self._size, self._member, self._start = group.rank(), group.size(), member, start
         self._is_on_gpus = "nccl" in dist.get_backend_config(group)
         self._connection = connection = connection_of(group)
@@ -142,9 +144,8 @@ class _Meeting:
             self._wait(lambda: self._store.add("came", 0) >= self._size)
             self._store.set("layout", json.dumps(vars(self._arrange())))
         layout = RankAssignment(**json.loads(self._read("layout")))
-        seat = Seat(
-            self._rank, self._size, layout, outward_address(self._address, layout), self._is_on_gpus, is_passive=True
-        )
+        address = outward_address(self._address, layout)
+        seat = Seat(self._rank, self._size, layout, address, self._is_on_gpus, self._timeout, is_passive=True)
         monitor = self._start(seat, self._store, self._read)
         with self._lock:
             if monitor and self._has_left:  # Connecting has taken longer than the job.

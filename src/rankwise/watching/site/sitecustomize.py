@@ -69,6 +69,27 @@ def wrap(c10d: "Any") -> None:
     c10d.init_process_group, c10d.destroy_process_group = init_process_group, destroy_process_group
 
 
+def tell_of_exceptions() -> None:
+    """`rankwise run --restarts` wants the exception at once. A script may replace the hook, so the exit tells too."""
+    import atexit
+
+    def tell() -> None:
+        try:
+            if hasattr(sys, "last_value"):
+                from rankwise.watching.uncaught import tell_launcher
+
+                tell_launcher()
+        except Exception:
+            pass
+
+    def show_and_tell(*error: "Any", show: "Any" = sys.excepthook) -> None:
+        show(*error)
+        tell()
+
+    sys.excepthook = show_and_tell
+    atexit.register(tell)
+
+
 def run_the_next() -> None:
     """This file hides the sitecustomize that Python would have run."""
     sys.path[:] = [each for each in sys.path if each != os.path.dirname(__file__)]
@@ -84,3 +105,5 @@ def run_the_next() -> None:
 
 sys.meta_path.insert(0, Finder)  # type: ignore[arg-type,unused-ignore]
 run_the_next()
+if "RANKWISE_ATTEMPT_FOLDER" in os.environ:
+    tell_of_exceptions()
