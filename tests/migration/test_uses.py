@@ -38,6 +38,9 @@ CALLERS = [
     (sample("base"), "from utils import get_rank as r; r()", "from utils import get_rank as r; r(group=1)", "get_rank"),
     (sample("detr"), "self.get_rank = 1", "utils.get_rank = lambda: 0", "is_main_process"),
     (sample("detr"), "patch('torch.get_rank')", "mock.patch('utils.get_rank')", "save_on_master"),
+    (sample("detr"), "f(utils, get_rank=1)", "patch.multiple(utils, get_rank=f)", "save_on_master"),
+    (sample("detr"), "m = other; m.get_rank = f", "m = utils; m.get_rank = f", "save_on_master"),
+    (sample("detr"), "table['get_rank'] = f", "vars(utils)['get_rank'] = f", "save_on_master"),
     (sample("comm"), "utils.get_local_rank()", "utils._LOCAL_PROCESS_GROUP = group", "get_local_rank"),
     (
         sample("comm"),

@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import os
+import sys
 from collections.abc import Sequence
 
 from rankwise import __version__
@@ -13,9 +15,14 @@ from rankwise.timeouts import to_seconds
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     try:
-        return _run_command(options)
+        code = _run_command(options)
+        sys.stdout.flush()
+        return code
     except RankwiseError as error:
         notify(str(error))
+        return 1
+    except BrokenPipeError:  # As under `| head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
 
 

@@ -64,9 +64,8 @@ def migrate(path: str, forced: Sequence[str], *, writes: bool, as_json: bool) ->
         ]
         report.append(_conclusion(status, changes=bool(diff), writes=writes))
         text = _CONTROL.sub(lambda found: printable(found[0]), diff and f"{diff}\n") + "\n".join(report) + "\n"
-        sys.stdout.buffer.write(
-            text.encode(errors="surrogateescape")
-        )  # As bytes, so that the diff keeps the file's line ends.
+        # As bytes, so that the diff keeps the file's line ends.
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
     return status
 
 

@@ -61,18 +61,18 @@ class Source:
     def nodes(self) -> list[ast.AST]:
         return list(ast.walk(self.tree))
 
-    def nodes_with(self, word: str) -> list[ast.expr | ast.stmt]:
-        """The names, attributes, imports, `global`s and strings that are that word, or end in "." and that word."""
+    def nodes_with(self, word: str) -> list[ast.expr | ast.stmt | ast.keyword]:
+        """The names, attributes, keywords, imports, `global`s and strings that are that word, or end in "." and it."""
         return self._by_word.get(word, [])
 
     @functools.cached_property
-    def _by_word(self) -> dict[str, list[ast.expr | ast.stmt]]:
-        found: dict[str, list[ast.expr | ast.stmt]] = defaultdict(list)
+    def _by_word(self) -> dict[str, list[ast.expr | ast.stmt | ast.keyword]]:
+        found: dict[str, list[ast.expr | ast.stmt | ast.keyword]] = defaultdict(list)
         for node in self.nodes:
             match node:
                 case ast.Name(name):
                     found[last_name(self.imports.get(name, name))].append(node)
-                case ast.Attribute(_, name) | ast.Constant(str(name)):
+                case ast.Attribute(_, name) | ast.Constant(str(name)) | ast.keyword(str(name)):
                     found[last_name(name)].append(node)
                 case ast.ImportFrom() | ast.Global():
                     for each in node.names:

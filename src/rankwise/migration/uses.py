@@ -12,7 +12,7 @@ from rankwise.migration.source import Defined, Source, first_line, last_name
 
 class Site(NamedTuple):
     source: Source
-    node: ast.expr | ast.stmt
+    node: ast.expr | ast.stmt | ast.keyword
 
     def __str__(self) -> str:
         return f"{self.source.path}:{self.node.lineno}"
@@ -58,7 +58,7 @@ class Uses:
                 yield site, parent
 
     def assigning(self, name: str) -> Iterator[Site]:
-        """Where it gets a new value while the program runs: by assignment, `global`, `setattr` or `mock.patch`."""
+        """Where it gets a new value while the program runs: by assignment, `global`, `setattr`, `vars` or `mock`."""
         for site in self.of(name):
             if isinstance(site.node, ast.Attribute) and not isinstance(site.node.ctx, ast.Load):
                 yield site
@@ -67,16 +67,31 @@ class Uses:
             parent = next(source.ancestors(node))
             if isinstance(node, ast.Global) and source is self._pasted:
                 yield site
-            elif isinstance(node, ast.Constant) and isinstance(parent, ast.Call):
-                is_patch = last_name(source.dotted(parent.func)) in ("setattr", "patch", "object")
-                if is_patch and any(each in ast.unparse(parent) for each in self._module_names):
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                if any(self._is_alias(source, each, ast.unparse(node.value)) for each in source.nodes):
                     yield site
+            elif isinstance(parent, ast.Subscript) and isinstance(parent.ctx, ast.Store):
+                if self._is_named_in(parent.value) or (source is self._pasted and "globals" in ast.unparse(parent)):
+                    yield site
+            elif isinstance(node, ast.Constant | ast.keyword) and isinstance(parent, ast.Call):
+                is_patch = last_name(source.dotted(parent.func)) in ("setattr", "patch", "object", "multiple", "update")
+                if is_patch and self._is_named_in(parent):
+                    yield site
+
+    def _is_named_in(self, node: ast.AST) -> bool:
+        return any(each in ast.unparse(node) for each in self._module_names)
+
+    def _is_alias(self, source: Source, node: ast.AST, name: str) -> bool:
+        """Whether it gives the pasted module that name."""
+        is_named = isinstance(node, ast.Assign) and name in map(ast.unparse, node.targets)
+        return is_named and last_name(source.dotted(node.value)) in self._module_names  # type: ignore[attr-defined]
 
     def reading(self, name: str) -> Iterator[Site]:
         """Where a variable of the file, or an environment variable of that name, may be read."""
         for site in self.sites(name):
             is_own = site.source is self._pasted
-            if not isinstance(site.node, ast.Name) or (is_own and isinstance(site.node.ctx, ast.Load)):
+            is_variable = is_own and isinstance(getattr(site.node, "ctx", None), ast.Load)
+            if is_variable or not isinstance(site.node, ast.Name | ast.keyword):
                 yield site
 
     def passing(self, function: str, keyword: str) -> Iterator[Site]:

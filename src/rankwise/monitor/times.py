@@ -28,6 +28,7 @@ LONGEST_PAUSE = 1800.0  # Between two reports of one stall.
 # Under `rankwise watch`
 WATCH_MEETING = 300.0  # For all ranks to make their group. On nccl, that waits for nobody.
 WATCH_AT_EXIT = 2.0  # For the rest of that meeting, in a job that is already over.
+WATCH_IN_STORE = 60.0  # For a store that is busy. A call that returns while Python shuts down aborts the process.
 
 # Leaving
 LINGER = 3.0  # Closing a gloo connection drops what is unsent, and rank 0 takes the store with it.

@@ -30,7 +30,7 @@ from rankwise.rendezvous import assignment
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, absentees, arrange, contradiction, duplicates
 from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.routes import Hint
-from rankwise.rendezvous.store import StoreConnection, is_open
+from rankwise.rendezvous.store import StoreConnection, lookout
 from rankwise.timeouts import NOTICE_AFTER, Deadline
 
 # After a fault, how long rank 0 waits for another arrival, so that late ranks get the error too.
@@ -128,12 +128,13 @@ def _round(store: dist.Store, number: int) -> dist.Store:
 
 def _wait_until_open(next_round: dist.Store, connection: StoreConnection, deadline: Deadline) -> None:
     """Rank 0 may still be in the previous script. A call that waits in torch logs pages when that ends."""
-    while deadline.left > 0:
-        if not is_open(connection):
-            raise dist.DistNetworkError("The store has closed.")
-        if next_round.check(["open"]):
-            return
-        time.sleep(deadline.pause)
+    with lookout(connection) as is_open:
+        while deadline.left > 0:
+            if not is_open():
+                raise dist.DistNetworkError("The store has closed.")
+            if next_round.check(["open"]):
+                return
+            time.sleep(deadline.pause)
 
 
 def _collect(

@@ -178,14 +178,28 @@ def try_address(host: str, port: int, job: str | None) -> StoreConnection | Miss
     return Miss(f"another job ({owner})" if owner else "another job", occupied=True)
 
 
-def is_open(connection: StoreConnection) -> bool:
-    """Whether the store still listens, asked without torch."""
+@contextlib.contextmanager
+def lookout(connection: StoreConnection) -> Iterator[Callable[[], bool]]:
+    """Gives a call that says whether the store is still open, where a call into torch would log pages.
+
+    It connects only once, since the store looks up the name of each new client, and serves nobody meanwhile.
+    """
+
+    def is_open() -> bool:
+        try:
+            return bool(probe.recv(64))
+        except OSError as error:
+            return not isinstance(error, ConnectionError)
+
     try:
-        with socket.create_connection((connection.host, connection.port or 0), timeout=2) as probe:
-            _ping(probe)
+        probe = socket.create_connection((connection.host, connection.port or 0), timeout=2)
     except OSError as error:
-        return not isinstance(error, ConnectionError)
-    return True
+        yield functools.partial(bool, not isinstance(error, ConnectionError))
+        return
+    with probe:
+        _ping(probe)
+        probe.setblocking(False)
+        yield is_open
 
 
 def _connect(address: str, port: int) -> tuple[dist.Store, str | None]:

@@ -38,7 +38,7 @@ from rankwise.rendezvous import network
 from rankwise.rendezvous.assignment import JoinRequest, RankAssignment, arrange
 from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.meeting import outward_address
-from rankwise.rendezvous.store import is_open
+from rankwise.rendezvous.store import lookout
 from rankwise.timeouts import Deadline, ServiceThread
 from rankwise.torch_internals.groups import chosen_timeout
 
@@ -123,13 +123,18 @@ class _Meeting:
     def end(self) -> None:
         self._deadline = Deadline(times.WATCH_AT_EXIT)
         self._is_ending.set()
-        self._thread.wait_for_end(times.WATCH_AT_EXIT + times.STOP)
+        self._thread.wait_for_end(times.WATCH_IN_STORE)
         with self._lock:
             self._has_left = True
 
     def _run(self) -> None:
         try:
-            self._meet()
+            with (
+                lookout(self._connection)
+                if self._connection.port
+                else contextlib.nullcontext(lambda: True) as self._is_open
+            ):
+                self._meet()
         except (_GivenUpError, dist.DistError):  # The store's host has ended, which is for the script to notice.
             pass
         except Exception as error:
@@ -172,7 +177,7 @@ class _Meeting:
     def _wait(self, is_over: Callable[[], bool]) -> None:
         while not is_over():
             time.sleep(self._deadline.pause)
-            if self._connection.port and not is_open(self._connection):  # torch would log pages.
+            if not self._is_open():
                 raise _GivenUpError
             is_overdue = self._deadline.left <= 0
             if (is_overdue or self._is_ending.is_set()) and (came := self._store.add("came", 0)) < self._size:
