@@ -13,9 +13,11 @@ from types import SimpleNamespace
 from rankwise.activity import Activity
 from rankwise.collectives import buffers
 from rankwise.comm.communicator import Communicator
-from rankwise.comm.transport import Transport
+from rankwise.comm.transport import Streams, Transport
+from rankwise.keys import TAG_BYTES
 
 _SECONDS = 120
+_FRAME = TAG_BYTES + 8
 
 
 @dataclass
@@ -67,13 +69,14 @@ class Twins(InMemoryBackend):
 
     def take(self, peer, tag):
         rounds, data = super().take(peer, tag)
+        data = data[_FRAME:]
         if data[0] & 0x7F == ord(")"):  # How marshal begins a short tuple.
             heading, partials = marshal.loads(data)
             ranges = self._ranges(peer, (peer - self.rank) % self.size)
             values = [marshal.loads(marshal.dumps(partials[-1][2])) for _ in ranges]  # So that they share no parts.
             data = marshal.dumps((heading, [(*each, value) for each, value in zip(ranges, values, strict=True)]))
-            data += bytes(-len(data) % 64)  # As a real one is sent.
-        return rounds, data
+            data += bytes(-(_FRAME + len(data)) % 64)  # As a real one is sent.
+        return rounds, bytes(TAG_BYTES) + len(data).to_bytes(8, "little") + data
 
     def _ranges(self, first, count):
         """The nodes of the binary tree over the ranks that cover `count` of them."""
@@ -108,6 +111,7 @@ def run_among_twins(size, body):
 
 
 def _communicator(backend, size):
-    return Communicator(
-        "in memory", backend.rank, range(size), Activity(), lambda: Transport(backend), lambda: _SECONDS
-    )
+    """Its tags have their length, and prove nothing: a twin's message is not the one that was signed."""
+    streams = dict.fromkeys(range(size), SimpleNamespace(sign=lambda message: bytes(TAG_BYTES), verify=lambda *_: None))
+    transport = Transport(backend, Streams(streams, streams))
+    return Communicator("in memory", backend.rank, range(size), Activity(), lambda: transport, lambda: _SECONDS)

@@ -96,7 +96,7 @@ def test_small_calls_at_many_ranks(rounds):
             (rounds, rounds, 2 * rounds - 1)
         }, name
         received = max(each.bytes_received for each in traffic)
-        assert received <= size * most_bytes, name
+        assert received <= size * most_bytes + 64 * rounds, name  # Each message has a tag.
         assert name == "barrier" or received <= run_among_twins(size, body)[1].bytes_received, name
 
 

@@ -200,8 +200,9 @@ def test_an_interface_that_one_rank_lacks_is_named_on_all(start, size):
 def test_ranks_that_have_met_but_cannot_connect_get_the_remedy(jobs):
     source = """
         import torch.distributed as dist
-        from rankwise.comm import transport
-        transport.connect_through_store(dist.HashStore(), rank=0, size=2, patience=0.2)
+        from rankwise.keys import NO_KEY
+from rankwise.comm import transport
+        transport.connect_through_store(dist.HashStore(), rank=0, size=2, key=NO_KEY, patience=0.2)
     """
     error = error_of(jobs.start(source, env={"GLOO_SOCKET_IFNAME": "lo"}))
     assert error.startswith(f"The ranks have met, but gloo cannot connect rank 0 ({HERE}) to the others over lo")

@@ -167,7 +167,8 @@ class Jobs:
         self._get_zygote = get_zygote
         self._cleanup = contextlib.ExitStack()
         self._files = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="jobs-")))
-        self.status_folder = self._files / "status"
+        self.status_folder, self.home = self._files / "status", self._files / "home"
+        self.home.mkdir()
 
     def close(self):
         self._cleanup.close()
@@ -235,7 +236,7 @@ class Jobs:
         pytest.fail(f"No free port in {PORTS}")
 
     def _environment(self, env):
-        base = base_environment() | {"RANKWISE_STATUS_DIR": self.status_folder}
+        base = base_environment() | {"RANKWISE_STATUS_DIR": self.status_folder, "HOME": self.home}
         if any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
             base["CUDA_VISIBLE_DEVICES"] = ""  # Unmarked tests expect the CPU on every machine.
         return {name: str(value) for name, value in (base | self.env | (env or {})).items() if value is not None}

@@ -59,7 +59,8 @@ def examine(*, as_json: bool) -> int:
             own = replace(own, rank=job.rank, device_name=devices.name_of(job.device))
             # One step at a time, so that the report of a failure has all that was found before it.
             notices = meeting.notices if (meeting := runtime.current().meeting) else ()
-            facts = replace(facts, ranks=[own], complaints=[*facts.complaints, *notices])
+            key = meeting.key.source if meeting and job.size > 1 else None
+            facts = replace(facts, ranks=[own], complaints=[*facts.complaints, *notices], key=key)
             facts = replace(facts, ranks=gather_object(own) or [own])
             facts = replace(facts, collective=_try_collective(job))
             # Launchers end the whole job when one rank fails, so nobody leaves before the report is out.
@@ -216,6 +217,8 @@ class Facts:
     collective: Collective | None = None
     complaints: Sequence[str] = ()
     """What start-up has said. Each holds its own remedy."""
+    key: str | None = None
+    """Where the key by which the ranks know each other is from."""
 
 
 @dataclass(frozen=True)
@@ -282,6 +285,7 @@ def render_text(facts: Facts, diagnosis: Diagnosis) -> str:
         "Settings\n" + _variables(settings) if settings else "",
         "Versions: " + ", ".join(f"{name} {version}" for name, version in own.versions.items()),
         ("Ranks\n" if own.device else "This process, which could not join a job\n") + _ranks(facts.ranks),
+        f"The ranks have met with {facts.key}." if facts.key else "",
         _collective(facts.collective) if facts.collective else _interfaces(own.host, facts.interfaces),
         *(_finding("Note", note) for note in diagnosis.notes),
         *(_finding("Problem", problem) for problem in diagnosis.problems),

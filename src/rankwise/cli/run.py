@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Sequence
 
-from rankwise import attempt
+from rankwise import attempt, keys
 from rankwise.arguments import SCRATCH
 from rankwise.cli.ranks import Launch, Ranks, Signal, catching_signals
 from rankwise.cli.restarts import Limits, Restarter
@@ -44,8 +44,10 @@ def run_script(
     if SCRATCH in os.environ and placement.world_size > 1:
         raise LaunchError("--check-resume runs on one node. Start it without srun or mpirun, or on one node.")
     nprocs = nprocs or _default_count(options)
-    connection, node, job_id = _meet_other_nodes(placement, options)
+    connection, node, key = _meet_other_nodes(placement, options)
+    job_id = key.tag("id")[:8]
     launch = Launch(command, is_module, nprocs, node, placement.world_size, status_files.name_run(job_id))
+    keys.hand_to_ranks(key, launch.run_id)
     status, stall = OwnStatus(options.status_folder, job_id), list[str]()
 
     def note_stall() -> None:  # Before the signal reaches the ranks, which then say only how they have ended.
@@ -109,13 +111,12 @@ def _default_count(options: Options) -> int:
         return 1
 
 
-def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConnection, int, str]:
-    """The job's store, this node's number, and an id for the job. torchrun wants the store on node 0."""
-    job_id = os.urandom(4).hex()
+def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConnection, int, keys.Key]:
+    """The job's store, this node's number, and a key for this launch. torchrun wants the store on node 0."""
     if placement.world_size == 1:
         connection = store.serve("127.0.0.1", (0,), "", loopback=True)
         assert connection is not None
-        return connection, 0, job_id
+        return connection, 0, keys.Key(os.urandom(32), "a new key")
     advice = "`rankwise run` starts the ranks itself: start it once on each node, or start the script with python."
     if placement.launcher == "torchrun":
         raise LaunchError(f"torchrun has started this process. {advice}")
@@ -124,7 +125,7 @@ def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConn
         nodes = f"{meeting.assignment.node_count} node(s)"
         raise LaunchError(f"{placement.launcher} has started {placement.world_size} processes on {nodes}. {advice}")
     if meeting.connection.served_here:
-        meeting.store.set("server", f"{placement.rank} {job_id}")
-    server, job_id = meeting.store.get("server").decode().split()
+        meeting.store.set("server", str(placement.rank))
+    server = int(meeting.store.get("server"))
     # The node with the store trades numbers with node 0.
-    return meeting.connection, {int(server): 0, 0: int(server)}.get(placement.rank, placement.rank), job_id
+    return meeting.connection, {server: 0, 0: server}.get(placement.rank, placement.rank), meeting.key

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from rankwise import keys
 from rankwise.collectives import payloads
 from rankwise.collectives.dispatch import Group, run, uncompiled
 from rankwise.comm.communicator import Call, Communicator, Wait, first_given
@@ -151,17 +152,19 @@ def send_from(call: Call, source: int, value: Any, *, subject: str | None = None
 
 def scatter_from(call: Call, source: int, messages: Sequence[bytes]) -> bytes | None:
     """Rank r gets the source's `messages[r]`, or None if there are too few."""
-    lengths = call.agree(detail=[*map(len, messages[: call.size])]).details[source]
+    labels = call.agree(detail=[(len(each), keys.digest(each)) for each in messages[: call.size]]).details[source]
     if call.rank == source:
-        others = (rank for rank in range(len(lengths)) if rank != source)
+        others = (rank for rank in range(len(labels)) if rank != source)
         outgoing = {rank: [torch.frombuffer(bytearray(messages[rank]), dtype=torch.uint8)] for rank in others}
         call.peers.wait([work for rank, pieces in outgoing.items() for work in call.peers.post(pieces, rank, (), rank)])
-    if call.rank >= len(lengths):
+    if call.rank >= len(labels):
         return None
     if call.rank == source:
         return messages[source]
-    room = bytearray(lengths[call.rank])
+    length, digest = labels[call.rank]
+    room = bytearray(length)
     call.peers.wait(call.peers.post((), source, [torch.frombuffer(room, dtype=torch.uint8)], source))
+    keys.verify_digest(room, digest)
     return bytes(room)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from rankwise import keys
 from rankwise.collectives import accelerator, buffers
 from rankwise.collectives.buffers import Block
 from rankwise.collectives.structure import Path, name_path
@@ -18,8 +19,8 @@ from rankwise.messages import summarize
 
 Form = tuple[str, str, tuple[int, ...]]
 """The kind of device on which a block travels, its dtype and its shape."""
-Label = tuple[bytes | int, list[Form]]
-"""For the header: the pickle if it is small, else its length; and each block's form."""
+Label = tuple[bytes | tuple[int, bytes], list[Form]]
+"""For the header: the pickle if it is small, else its length and digest; and each block's form."""
 
 
 class Payload(NamedTuple):
@@ -30,10 +31,12 @@ class Payload(NamedTuple):
     forms: list[Form]
     cuts_graph: bool = False
     """Whether a tensor in it requires grad. The graph stays behind."""
+    digest: bytes = b""
+    """Of a stream that travels as a block. It is from the header."""
 
     @property
     def label(self) -> Label:
-        return self.stream if isinstance(self.stream, bytes) else len(self.stream), self.forms
+        return self.stream if isinstance(self.stream, bytes) else (len(self.stream), self.digest), self.forms
 
 
 def pack(call: Call, value: Any, *, shown_as: Any = None) -> Payload:
@@ -45,12 +48,13 @@ def pack(call: Call, value: Any, *, shown_as: Any = None) -> Payload:
         raise TypeError(
             f"{name_path(path)} cannot be pickled ({summarize(error)}). Send plain data in its place."
         ) from error
-    fits = len(stream) <= call.communicator.inline_limit
+    fits = len(stream) <= call.communicator.inline_limit or call.size == 1
     forms = [
         (accelerator.travels_as(call, buffers.kind_of(block)), buffers.dtype_of(block), tuple(block.shape))
         for block in pickler.blocks
     ]
-    return Payload(stream if fits else np.frombuffer(stream, np.uint8), pickler.blocks, forms, pickler.cuts_graph)
+    payload = Payload(stream, pickler.blocks, forms, pickler.cuts_graph)
+    return payload if fits else payload._replace(stream=np.frombuffer(stream, np.uint8), digest=keys.digest(stream))
 
 
 def deliver(
@@ -83,6 +87,9 @@ def deliver(
         if device_kind:
             accelerator.collect(call, on_device, destination, device_kind)
         algorithms.collect(call.peers, pieces, destination)
+    for payload in payloads:
+        if payload and payload is not own and not isinstance(payload.stream, bytes):
+            keys.verify_digest(payload.stream.data, payload.digest)
     return payloads
 
 
@@ -130,8 +137,8 @@ def _dump(value: Any) -> tuple[bytes, "_Pickler"]:
 
 def _make_room(label: Label) -> Payload:
     stream, forms = label
-    room = stream if isinstance(stream, bytes) else np.empty(stream, np.uint8)
-    return Payload(room, [buffers.allocate(*form) for form in forms], forms)
+    room, digest = (stream, b"") if isinstance(stream, bytes) else (np.empty(stream[0], np.uint8), stream[1])
+    return Payload(room, [buffers.allocate(*form) for form in forms], forms, digest=digest)
 
 
 def _copy(block: Block) -> Block:

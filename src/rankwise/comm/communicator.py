@@ -66,7 +66,7 @@ class Communicator:
         return self._activity.failures.get(self.name)
 
     def use(self, transport: Transport) -> None:
-        self.peers.backend, self.transport = transport.backend, transport
+        self.peers.backend, self.peers.streams, self.transport = transport.backend, transport.streams, transport
 
     def add_note(self, topic: str, value: Any) -> None:
         """A small hashable value, which rides with the next call. See `Call.differing_notes`."""

@@ -15,6 +15,7 @@ from rankwise.activity import Activity, name_group
 from rankwise.comm import algorithms, transport
 from rankwise.comm.communicator import Call, Communicator
 from rankwise.comm.transport import Backend, LostPeerError, Peers, Transport
+from rankwise.keys import Key, find_key
 from rankwise.timeouts import DEFAULT_TIMEOUT, FOREVER, Deadline, RunningClock, ServiceThread, in_background
 from rankwise.torch_internals.connections import HAS_HASH_STORE, break_gloo
 from rankwise.torch_internals.groups import (
@@ -35,6 +36,7 @@ class Communicators:
         """The communicator of all ranks, once `init` has connected them."""
         self.timeout = DEFAULT_TIMEOUT
         """For the groups that were given none of their own."""
+        self._key: Key | None = None
         self._activity = activity
         self._by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator] = weakref.WeakKeyDictionary()
         self._separate: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, Communicator]]
@@ -47,10 +49,10 @@ class Communicators:
         self._has_forked = False
         self._lock = threading.RLock()
 
-    def connect_job(self, store: dist.Store, rank: int, size: int, timeout: float, patience: float) -> None:
+    def connect_job(self, store: dist.Store, rank: int, size: int, key: Key, timeout: float, patience: float) -> None:
         """Every rank must call this at about the same time."""
-        self.timeout = timeout
-        connect = functools.partial(transport.connect_through_store, store, rank, size, patience)
+        self.timeout, self._key = timeout, key
+        connect = functools.partial(transport.connect_through_store, store, rank, size, key, patience)
         job = self._add("job", rank, range(size), connect, lambda: max(timeout, _chosen_timeout(dist.group.WORLD) or 0))
         if size > 1:
             job.use(connect())
@@ -124,10 +126,10 @@ class Communicators:
                 in_background(functools.partial(break_gloo, peers.backend, [peers.addresses[peer]]))
                 ended.wait(1)
 
-    def _meet_over_directory(self, peers: Peers) -> Transport:
+    def _meet_over_directory(self, peers: Peers, key: Key) -> Transport:
         ended = self._meetings[peers] = threading.Event()
         try:
-            return _connect_over(peers)
+            return _connect_over(peers, key)
         finally:
             del self._meetings[peers]
             ended.set()
@@ -143,12 +145,13 @@ class Communicators:
     def _way_to_connect(self, group: dist.ProcessGroup, members: Sequence[int], name: str) -> Callable[[], Transport]:
         """The store is the last choice, as it ends with the rank that holds it."""
         rank, size, tag = group.rank(), group.size(), zlib.crc32(name.encode()) >> 2
+        key = self._key or find_key(dist.get_world_size() if size > 1 else 1)
         if self._directory:
-            return functools.partial(self._meet_over_directory, _peers_on(self._directory, rank, members, tag))
+            return functools.partial(self._meet_over_directory, _peers_on(self._directory, rank, members, tag), key)
         is_partial = size < dist.get_world_size()
         if is_partial and HAS_HASH_STORE and (backend := backends_of(group).get("gloo")):
-            return functools.partial(_connect_over, _peers_on(backend, rank, range(size), tag))
-        return functools.partial(_connect_through_store, store_of(group), name, rank, size, self._closed)
+            return functools.partial(_connect_over, _peers_on(backend, rank, range(size), tag), key)
+        return functools.partial(_connect_through_store, store_of(group), name, rank, size, key, self._closed)
 
     def _add(
         self,
@@ -174,14 +177,17 @@ def _peers_on(backend: Backend, rank: int, addresses: Sequence[int], tag: int) -
     return peers
 
 
-def _connect_over(peers: Peers) -> Transport:
+def _connect_over(peers: Peers, key: Key) -> Transport:
     def all_gather(own: bytes) -> list[bytes]:
         return [address for _, address in algorithms.share(peers, (None, own))]
 
-    return transport.connect_without_store(all_gather, peers.rank, peers.size)
+    peers.greet(key)
+    return transport.connect_without_store(all_gather, peers.rank, peers.size, key)
 
 
-def _connect_through_store(store: dist.Store, name: str, rank: int, size: int, closed: threading.Event) -> Transport:
+def _connect_through_store(
+    store: dist.Store, name: str, rank: int, size: int, key: Key, closed: threading.Event
+) -> Transport:
     # The store may have served an earlier group of the same name.
     store = dist.PrefixStore(f"rankwise/{name}/{store.add(f'rankwise/{name}/uses/{rank}', 1)}", store)
     store.add("came", 1)
@@ -189,7 +195,7 @@ def _connect_through_store(store: dist.Store, name: str, rank: int, size: int, c
     while store.add("came", 0) < size:  # A call that waits in the store would block torch's other threads.
         if closed.wait(waiting.pause):
             raise LostPeerError(None)
-    return transport.connect_through_store(store, rank, size, SECONDS_TO_CONNECT)
+    return transport.connect_through_store(store, rank, size, key, SECONDS_TO_CONNECT)
 
 
 # The timeout of our own calls. gloo's would count the time in which the job was suspended.

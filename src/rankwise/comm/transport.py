@@ -10,13 +10,14 @@ import marshal
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
+from rankwise.keys import HOW_TO_SHARE, TAG_BYTES, Key, Stream, nonce
 from rankwise.messages import summarize
 from rankwise.timeouts import in_background, within
 from rankwise.torch_internals.connections import GLOO_CONNECTS_LAZILY, break_gloo, gloo_address_key, prepare_gloo
@@ -39,8 +40,16 @@ class Backend(Protocol):
     def recv(self, tensors: list[torch.Tensor], peer: int, tag: int, /) -> Any: ...
 
 
+class Streams(NamedTuple):
+    """By peer, for those with whom this rank trades headers."""
+
+    outgoing: Mapping[int, Stream]
+    incoming: Mapping[int, Stream]
+
+
 class Transport(NamedTuple):
     backend: Backend
+    streams: Streams
     connected: Sequence[int] = ()
     """The peers whose connection is known to exist."""
 
@@ -60,13 +69,13 @@ def steps(size: int) -> list[tuple[int, int]]:
     return [(distance, min(distance, size - distance)) for distance in distances]
 
 
-def connect_through_store(store: dist.Store, rank: int, size: int, patience: float) -> Transport:
+def connect_through_store(store: dist.Store, rank: int, size: int, key: Key, patience: float) -> Transport:
     """Every rank must call this at about the same time. `patience` is how long connecting may take."""
 
     def connect() -> Transport:
         _let_new_threads_yield()
         make = prepare_gloo(store, rank, size, lazy=is_lazy(size))
-        return _greet_neighbours(make(), rank, size)
+        return _greet_neighbours(make(), rank, size, key)
 
     try:
         return within(patience, connect)
@@ -74,12 +83,12 @@ def connect_through_store(store: dist.Store, rank: int, size: int, patience: flo
         raise _cannot_connect(rank, error) from error.__context__
 
 
-def connect_without_store(all_gather: AllGather, rank: int, size: int) -> Transport:
+def connect_without_store(all_gather: AllGather, rank: int, size: int, key: Key) -> Transport:
     """On a thread of its own. The store lives in one rank, which need not be a member and may have finished."""
     _let_new_threads_yield()
     backend = exchange_addresses(all_gather, rank, size, lazy=is_lazy(size))
     try:
-        return _greet_neighbours(backend, rank, size)
+        return _greet_neighbours(backend, rank, size, key)
     except RuntimeError as error:
         raise _cannot_connect(rank, error) from error.__context__
 
@@ -98,17 +107,20 @@ def exchange_addresses(all_gather: AllGather, rank: int, size: int, *, lazy: boo
     return backend
 
 
-def _greet_neighbours(backend: Backend, rank: int, size: int) -> Transport:
+def _greet_neighbours(backend: Backend, rank: int, size: int, key: Key) -> Transport:
     """So that the connections that every call uses exist, and are known to work."""
-    neighbours = [((rank - distance) % size, (rank + distance) % size) for distance, _ in steps(size)]
-    heard, said = torch.empty(2, 1, device="cpu")
-    for below, above in neighbours:
-        for work in backend.recv([heard], above, _GREETING_TAG), backend.send([said], below, _GREETING_TAG):
-            work.wait()
-    return Transport(backend, sorted({peer for pair in neighbours for peer in pair}))
+    peers = Peers(rank, size, tag=_GREETING_TAG)
+    peers.backend = backend
+    try:
+        peers.greet(key)
+    except LostPeerError as lost:
+        raise RuntimeError(lost.__cause__) from None
+    return Transport(backend, peers.streams, sorted({*peers.streams.outgoing, *peers.streams.incoming}))
 
 
 def _cannot_connect(rank: int, error: Exception) -> LaunchError:
+    if isinstance(error, LaunchError):
+        return error
     interface = os.environ.get("GLOO_SOCKET_IFNAME")
     clearer = LaunchError(
         f"The ranks have met, but gloo cannot connect rank {rank} ({socket.gethostname()}) to the others "
@@ -137,6 +149,8 @@ Pending = list[tuple[int, Any]]
 
 _INBOX_BYTES = 256 << 10
 _OUTBOX_BYTES, _OUTBOX_STEP = 2048, 64
+_LENGTH_BYTES = 8
+_FRAME_BYTES = TAG_BYTES + _LENGTH_BYTES  # They come before each value, in this order.
 
 
 class LostPeerError(Exception):
@@ -150,6 +164,7 @@ class Peers:
     """For one thread at a time. `addresses` are the members' ranks in the backend, if it serves others too."""
 
     backend: Backend
+    streams: Streams
 
     def __init__(self, rank: int, size: int, *, addresses: Sequence[int] | None = None, tag: int = 0) -> None:
         self.rank, self.size, self.steps = rank, size, steps(size)
@@ -157,32 +172,49 @@ class Peers:
         self.completed = 0
         """The number of messages sent and received."""
         self.addresses, self._tag = addresses or range(size), tag
-        self._inbox = bytearray(_INBOX_BYTES if self.steps else 1)
-        self._inbox_tensor = torch.frombuffer(self._inbox, dtype=torch.uint8)
-        # Making a tensor takes as long as the rest of a small call, and marshal ignores what follows its data.
+        self._inbox = memoryview(bytearray(_INBOX_BYTES if self.steps else 1))
+        self._inbox_tensor = _as_tensor(self._inbox)
+        # Making a tensor takes as long as the rest of a small call, and what follows a message is ignored.
         self._outbox = bytearray(_OUTBOX_BYTES)
         stops = range(_OUTBOX_STEP, _OUTBOX_BYTES + 1, _OUTBOX_STEP) if self.steps else ()
         self._outbox_starts = [torch.frombuffer(self._outbox, dtype=torch.uint8, count=stop) for stop in stops]
+
+    def greet(self, key: Key) -> None:
+        """Each rank gives a nonce to those that will send to it, so that nothing from another connection verifies."""
+        own, outgoing, incoming, strangers = nonce(), {}, {}, []
+        said = bytearray(f"{own}{key.tag('greeting', own)}".encode())
+        for distance, _ in self.steps:
+            above, below, heard = (self.rank + distance) % self.size, (self.rank - distance) % self.size, said.copy()
+            self.wait(self.post([_as_tensor(said)], above, [_as_tensor(heard)], below))
+            theirs, tag = heard[: len(own)].decode("latin-1"), heard[len(own) :].decode("latin-1")
+            strangers += [] if key.has_made(tag, "greeting", theirs) else [below]
+            outgoing[below], incoming[above] = Stream(key.derive(self.rank, theirs)), Stream(key.derive(above, own))
+        if strangers:
+            raise LaunchError(
+                f"This process has {key.source}, and member {strangers[0]} of its group has another. {HOW_TO_SHARE}"
+            )
+        self.streams = Streams(outgoing, incoming)
 
     def trade(self, value: Any, to: int, source: int) -> Any:
         """Send one value and receive one. It is anything that `marshal` takes, but no bare int.
 
         One that does not fit the inbox is announced by its length.
         """
-        message = marshal.dumps(value)
-        if len(message) <= _OUTBOX_BYTES:
-            self._outbox[: len(message)] = message
-            outgoing = [self._outbox_starts[(len(message) - 1) // _OUTBOX_STEP]]
+        signing, verifying = self.streams.outgoing[to % self.size], self.streams.incoming[source % self.size]
+        data = marshal.dumps(value)
+        if (length := _FRAME_BYTES + len(data)) <= _OUTBOX_BYTES:
+            self._outbox[:length] = _framed(data, signing)
+            outgoing = [self._outbox_starts[(length - 1) // _OUTBOX_STEP]]
         else:
-            parts = (message,) if len(message) <= _INBOX_BYTES else (marshal.dumps(len(message)), message)
-            outgoing = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts]
+            parts = (data,) if length <= _INBOX_BYTES else (marshal.dumps(length), data)
+            outgoing = [_as_tensor(bytearray(_framed(part, signing))) for part in parts]
         pending = self.post(outgoing, to, (self._inbox_tensor,), source)
         self.wait(pending[:2])
-        arrived = marshal.loads(self._inbox)
+        arrived = _decoded(self._inbox, verifying)
         if type(arrived) is int:
-            room = bytearray(arrived)
-            self.wait(self.post((), to, (torch.frombuffer(room, dtype=torch.uint8),), source))
-            arrived = marshal.loads(room)
+            room = memoryview(bytearray(arrived))
+            self.wait(self.post((), to, (_as_tensor(room),), source))
+            arrived = _decoded(room, verifying)
         if pending[2:]:
             self.wait(pending[2:])
         return arrived
@@ -209,6 +241,21 @@ class Peers:
                 raise _lost(peer, error) from error
             self.completed += 1
         self.waiting_for = None
+
+
+def _framed(data: bytes, stream: Stream) -> bytes:
+    message = len(data).to_bytes(_LENGTH_BYTES, "little") + data
+    return stream.sign(message) + message
+
+
+def _decoded(frame: memoryview, stream: Stream) -> Any:
+    end = _FRAME_BYTES + int.from_bytes(frame[TAG_BYTES:_FRAME_BYTES], "little")
+    stream.verify(frame[TAG_BYTES:end], frame[:TAG_BYTES])
+    return marshal.loads(frame[_FRAME_BYTES:end])
+
+
+def _as_tensor(memory: bytearray | memoryview) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _lost(peer: int, error: RuntimeError) -> LostPeerError:

@@ -22,6 +22,8 @@ class Launcher:
     prefixes: tuple[str, ...] = ()
     """Of the variables from which other libraries take a rank. `spawn` hides these from its ranks."""
     speaks_pmi: bool = False
+    is_private: bool = False
+    """Whether its jobs run in a network of the user's own, and so need no key."""
     how_to_give_address: str = "Set MASTER_ADDR=<rank 0's host> for every rank."
 
     @property
@@ -84,10 +86,17 @@ LAUNCHERS = (
     ),
     Launcher("pmi", mpi.other_pmi, "mpi", "PMI_RANK", "PMI_SIZE", ("PMI_",)),
     Launcher("kubeflow", platforms.kubeflow, prefixes=("PET_",)),
-    Launcher("sagemaker", platforms.sagemaker),
-    Launcher("vertex", platforms.vertex),
-    Launcher("aws-batch", platforms.aws_batch, "other", "AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES"),
-    Launcher("skypilot", platforms.skypilot),
+    Launcher("sagemaker", platforms.sagemaker, is_private=True),
+    Launcher("vertex", platforms.vertex, is_private=True),
+    Launcher(
+        "aws-batch",
+        platforms.aws_batch,
+        "other",
+        "AWS_BATCH_JOB_NODE_INDEX",
+        "AWS_BATCH_JOB_NUM_NODES",
+        is_private=True,
+    ),
+    Launcher("skypilot", platforms.skypilot, is_private=True),
 )
 
 

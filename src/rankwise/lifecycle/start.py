@@ -81,12 +81,20 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
 
     # Our own connections come first, because we can tell the user why they fail.
     patience = min(options.startup_timeout, SECONDS_TO_CONNECT + world.size / 100)
-    communicators.connect_job(dist.PrefixStore("job", meeting.store), world.rank, world.size, options.timeout, patience)
+    communicators.connect_job(
+        dist.PrefixStore("job", meeting.store), world.rank, world.size, meeting.key, options.timeout, patience
+    )
     # The monitor comes before the device and the default group, which is where nccl fails or hangs.
     threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
     timer = timer_for(world.device, world.size, threshold)
     seat = Seat(
-        world.rank, world.size, meeting.assignment, meeting.address, world.device.index is not None, options.timeout
+        world.rank,
+        world.size,
+        meeting.assignment,
+        meeting.address,
+        world.device.index is not None,
+        options.timeout,
+        meeting.key,
     )
     monitor = member.monitor = start_monitor(
         seat, meeting.store, meeting.store.get, new.activity, timer, threshold, options.status_folder

@@ -91,15 +91,15 @@ class Monitor:
     def coordinate(self, token: str) -> None:
         self._coordinator = Coordinator(self._loop, self._state.rank, self._size, token, self._threshold)
 
-    def report_to(self, coordinator: Contact, connection: socket.socket, own_address: str | None) -> None:
-        greeting = Greeting(coordinator.token, own_address, self.port)
+    def report_to(self, coordinator: Contact, connection: socket.socket, token: str, own_address: str | None) -> None:
+        greeting = Greeting(token, own_address, self.port)
         self._heartbeats.append(Heartbeat(self._loop, coordinator, connection, self._state, greeting, self._receive))
 
-    def report_to_itself(self, coordinator: Contact) -> None:
+    def report_to_itself(self, coordinator: Contact, token: str) -> None:
         assert self._coordinator is not None
         own, coordinators = socket.socketpair()
         self._coordinator.roster.adopt(coordinators)
-        self.report_to(coordinator, own, coordinator.address)
+        self.report_to(coordinator, own, token, coordinator.address)
 
     def start(self, job: Job, settings: Settings) -> None:
         if self._coordinator:

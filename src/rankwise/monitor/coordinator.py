@@ -4,6 +4,7 @@ Rank 0 runs one, and so does a rank on another node. Both send decisions, but th
 rank 0 is silent or gone.
 """
 
+import hmac
 import math
 import socket
 import time
@@ -298,7 +299,7 @@ class Roster:
         self.record(beat)
 
     def _admit(self, link: Link, rank: int, greeting: Greeting | None) -> None:
-        if greeting is None or greeting.token != self._token:
+        if greeting is None or not hmac.compare_digest(greeting.token.encode(), self._token.encode()):
             raise ValueError("wrong token")
         self._listens_at[rank] = greeting.address or link.socket.getpeername()[0], greeting.port
         if earlier := self.links.get(rank):  # Only the rank has noticed that it was lost.

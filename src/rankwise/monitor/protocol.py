@@ -144,7 +144,7 @@ class Contact:
     pid: int
     address: str
     port: int
-    token: str
+    nonce: str
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rankwise import attempt
 from rankwise.activity import Activity
+from rankwise.keys import NO_KEY, Key, nonce
 from rankwise.launchers.schedulers import job_names
 from rankwise.launchers.variables import Variables
 from rankwise.messages import notify, summarize
@@ -41,6 +42,7 @@ class Seat(NamedTuple):
     """Where the other ranks can reach this one."""
     is_on_gpus: bool
     timeout: float
+    key: Key = NO_KEY
     is_passive: bool = False
     """Whether the monitor only reports, and never interrupts a call."""
 
@@ -68,8 +70,8 @@ def start_monitor(
             )
             if rank in coordinators:
                 host, port = socket.gethostname(), monitor.port
-                contact = Contact(rank, host, os.getpid(), seat.address or host, port, os.urandom(16).hex())
-                monitor.coordinate(contact.token)
+                contact = Contact(rank, host, os.getpid(), seat.address or host, port, nonce())
+                monitor.coordinate(_token(contact, seat))
     except OSError as error:
         notify(f"the monitor of rank {rank} cannot start, and is off ({summarize(error)}). The job goes on.")
     if rank in coordinators:
@@ -81,29 +83,34 @@ def start_monitor(
             contacts = [decode(Contact, text) for text in introductions if text != encode(None)]
             for each in contacts:
                 if size > 1:
-                    _connect(monitor, rank, each, seat.address)
+                    _connect(monitor, each, seat)
                 else:
-                    monitor.report_to_itself(each)
+                    monitor.report_to_itself(each, _token(each, seat))
             settings = Settings(status_folder, size == 1 and hasattr(sys, "ps1"), seat.is_on_gpus)
             monitor.start(_describe_job(contacts, seat), settings)
             on_error.pop_all()
     return monitor
 
 
-def _connect(monitor: Monitor, rank: int, coordinator: Contact, own_address: str | None) -> None:
+def _token(coordinator: Contact, seat: Seat) -> str:
+    """It covers the address, so whoever puts another in the store gets nothing that the coordinator would take."""
+    return seat.key.tag("monitor", encode(coordinator))
+
+
+def _connect(monitor: Monitor, coordinator: Contact, seat: Seat) -> None:
     try:
         connection = socket.create_connection((coordinator.address, coordinator.port), times.FIRST_CONNECTION)
-        monitor.report_to(coordinator, connection, own_address)
+        monitor.report_to(coordinator, connection, _token(coordinator, seat), seat.address)
     except OSError as error:
         notify(
-            f"rank {rank} cannot send heartbeats to {coordinator.address} ({error}), so reports may not show this "
-            f"rank. The job goes on. Check whether a firewall blocks port {coordinator.port} there."
+            f"rank {seat.rank} cannot send heartbeats to {coordinator.address} ({error}), so reports may not show "
+            f"this rank. The job goes on. Check whether a firewall blocks port {coordinator.port} there."
         )
 
 
 def _describe_job(coordinators: Sequence[Contact], seat: Seat) -> Job:
-    """Its id is the same for both coordinators, and does not give their tokens away."""
-    own_id = hashlib.sha256("".join(each.token for each in coordinators).encode()).hexdigest()[:8]
+    """Its id is the same for both coordinators."""
+    own_id = hashlib.sha256("".join(each.nonce for each in coordinators).encode()).hexdigest()[:8]
     is_runs_job = (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == (str(seat.rank), str(seat.size))
     job_id = id_of_run(os.environ) if is_runs_job else None
     return Job(

@@ -42,6 +42,8 @@ class JoinRequest:
     users_local_rank: int | None = None
     detour: str | None = None
     """What to say of a MASTER_ADDR that has not led it to the store."""
+    nonce: str = ""
+    """The answer must repeat it, so that an old one does not count."""
 
 
 @dataclass(frozen=True)

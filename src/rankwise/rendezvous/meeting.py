@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
+from rankwise.keys import NO_KEY, Key, find_key
 from rankwise.launchers import Placement, torchrun
 from rankwise.launchers.current import current_doubt
 from rankwise.launchers.detection import OWN_RANKS_ADVICE, Doubt, is_task_with_rank
@@ -34,6 +35,8 @@ class Meeting(NamedTuple):
     connection: StoreConnection
     store: dist.Store
     """The part of the store that is this attempt's alone."""
+    key: Key
+    """So is this."""
     assignment: RankAssignment
     address: str | None
     """Where the other ranks can reach this one."""
@@ -64,6 +67,8 @@ def meet(
     doubt = None if connection else current_doubt(placement)  # A group that exists has all its ranks.
     if connection:  # It is this job's alone, and the launcher's id may not be known on every rank.
         placement = replace(placement, job_id=None)
+    # Only their user can read the file in which these meet, so rank 0's nonce is secret enough.
+    key = NO_KEY if placement.launcher == "spawn" and placement.store_file else find_key(placement.world_size)
     pmi.end_job_at_exit(False)
     variables = {name: text for name in torchrun.PLACE if checks_variables and (text := env.text(name))}
     # Until they have met, the ranks cannot agree on who gives a notice. So about one on each node does.
@@ -77,7 +82,7 @@ def meet(
                 reached = connection or connecting.connect(placement, deadline, cleanup)
                 request = _join_request(reached, placement, device_request, objection, variables)
                 request = replace(request, task_rank=doubt.task_rank if doubt else None)
-                return _take_part(reached, placement, request, deadline, doubt)
+                return _take_part(reached, placement, request, key, deadline, doubt)
             except _StoreClosedEarlyError:
                 if connection or deadline.left <= 0:
                     raise
@@ -120,13 +125,19 @@ def _join_request(
 
 
 def _take_part(
-    connection: StoreConnection, placement: Placement, request: JoinRequest, deadline: Deadline, doubt: Doubt | None
+    connection: StoreConnection,
+    placement: Placement,
+    request: JoinRequest,
+    key: Key,
+    deadline: Deadline,
+    doubt: Doubt | None,
 ) -> Meeting:
     """In the roll call. It blocks in the store, so it runs on another thread, and this one keeps the time."""
-    keys = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", connection.store)
+    store = dist.PrefixStore(f"rankwise/{placement.job_id or ''}", connection.store)
     # A rank 0 that found its store already open is a duplicate, and must not open a round of its own.
     is_duplicate = connection.is_ours and not connection.served_here and placement.opens_store is not False
     leads = placement.rank == 0 and not is_duplicate
+    key = key.derive(placement.job_id or "")
     progress = roll_call.Progress(in_open_round=leads)
     place = endpoint(connection.host, connection.port) if connection.host and connection.port else placement.store_file
 
@@ -134,8 +145,8 @@ def _take_part(
 
     def lead_or_attend() -> roll_call.Admission:
         if leads:
-            return roll_call.lead(keys, request, deadline, placement.launcher, hint, doubt)
-        return roll_call.attend(keys, request, deadline, progress, connection)
+            return roll_call.lead(store, request, key, deadline, placement.launcher, hint, doubt)
+        return roll_call.attend(store, request, key, deadline, progress, connection)
 
     def remind() -> None:  # Once rank 0 is there, it says who is missing.
         deadline.still_waiting(lambda: None if progress.in_open_round else f"rank 0 at {place}")
@@ -145,6 +156,8 @@ def _take_part(
     try:
         admission = within(max(deadline.left, 0) + _VERDICT_DELAY, lead_or_attend, remind)
     except TimeoutError:
+        if progress.has_met_another_key:
+            raise LaunchError(roll_call.describe_other_key(key)) from None
         raise LaunchError(
             f"Waited {deadline.seconds:g} s (startup_timeout) for rank 0 to answer at {place}. "
             "Check that it has started and reaches rankwise.init()."
@@ -156,7 +169,9 @@ def _take_part(
         ) from None
     connection.store.set_timeout(timeout)
     outward = outward_address(request.address, admission.assignment)
-    return Meeting(connection, admission.store, admission.assignment, outward, admission.rank, admission.notices)
+    return Meeting(
+        connection, admission.store, admission.key, admission.assignment, outward, admission.rank, admission.notices
+    )
 
 
 def outward_address(toward_store: str | None, assignment: RankAssignment) -> str | None:

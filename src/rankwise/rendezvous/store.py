@@ -18,7 +18,13 @@ from rankwise.errors import LaunchError
 from rankwise.rendezvous.address import endpoint, is_loopback
 from rankwise.rendezvous.network import listen
 from rankwise.timeouts import NOTICE_AFTER, Deadline, within
-from rankwise.torch_internals.connections import LIBUV_TAKES_A_SOCKET, STORE_PING, STORE_PING_REPLY
+from rankwise.torch_internals.connections import (
+    LIBUV_TAKES_A_SOCKET,
+    STORE_HAS_TLS,
+    STORE_PING,
+    STORE_PING_REPLY,
+    STORE_TLS_KEY,
+)
 
 _OWNER = "rankwise/job"
 # How long something else may hold our only port. It could be the previous job, on its way out.
@@ -47,7 +53,9 @@ class Miss(NamedTuple):
     is_unknown_name: bool = False
 
 
-_OTHER_PROGRAM = Miss("a program that is not torch's store", occupied=True)
+_OTHER_PROGRAM = Miss(
+    "a program that is not torch's store" + f", or a store that wants {STORE_TLS_KEY}" * STORE_HAS_TLS, occupied=True
+)
 _SILENT_PROGRAM = Miss("a program that does not answer", occupied=True)
 
 
@@ -172,7 +180,8 @@ def try_address(host: str, port: int, job: str | None) -> StoreConnection | Miss
     try:
         store, owner = within(30, lambda: _connect(address, port))
     except (RuntimeError, TimeoutError):
-        return Miss("the store there stopped answering")
+        uses_tls = STORE_HAS_TLS and bool(os.environ.get(STORE_TLS_KEY))
+        return Miss("the store there stopped answering" + f", or has another {STORE_TLS_KEY}" * uses_tls)
     if job is None or owner == job:
         return StoreConnection(store, host, port, is_ours=job is not None)
     return Miss(f"another job ({owner})" if owner else "another job", occupied=True)

@@ -28,6 +28,7 @@ _FROM_TORCH = re.compile(r"\[(enforce fail at )?\S*gloo\S*:\d+\]|Gloo connect|Ap
 _TIMED_OUT = re.compile(r"Timed out waiting (\d+)ms")
 _UNUSED_TAG = 2**31 - 1
 _LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
+STORE_HAS_TLS, STORE_TLS_KEY = torch.__version__ >= "2.16", "TORCH_TCPSTORE_TLS_PSK"
 STORE_PING_REPLY = b"\r\n\r\n"  # It makes a line-based server reply too.
 STORE_PING = struct.pack("=BIB", 0, 0x3C85F7CE, 13) + STORE_PING_REPLY  # validate, its magic number, ping
 
