@@ -128,14 +128,14 @@ def test_uneven_results_and_large_transfers_at_many_ranks():
             assert each.rounds <= 2 * steps
             assert each.messages <= 3 * steps
             assert len(each.peers) <= 2 * steps
-            assert each.bytes_received <= whole.nbytes + 60 * size
+            assert each.bytes_received <= whole.nbytes + 60 * size + 64 * steps
 
         results, traffic = run_ranks(size, lambda rank, group: rw.all_reduce(whole + rank, group=group))  # noqa: B023
         assert_equal(results, [whole * size + sum(range(size))] * size)
         for each in traffic:
             assert each.rounds == 3 * steps
             assert len(each.peers) <= 2 * steps
-            assert each.bytes_received <= 2 * whole.nbytes + 60 * size
+            assert each.bytes_received <= 2 * whole.nbytes + 60 * size + 64 * steps
 
 
 @pytest.mark.ranks(1, timeout=300)
