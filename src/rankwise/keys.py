@@ -11,6 +11,7 @@ import hashlib
 import hmac
 import os
 import secrets
+import struct
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,8 @@ from rankwise.errors import LaunchError, RankwiseError
 from rankwise.launchers import registry
 
 VARIABLE, OF_RUN = "RANKWISE_KEY", "RANKWISE_RUN_KEY"
-TAG_BYTES = 32
+FRAME = struct.Struct("<32sQ")
+"""What comes before each message of a stream: its tag and its length."""
 HOW_TO_SHARE = (
     f"If the hosts share no home folder, set {VARIABLE} to the same secret on all of them, such as the output of "
     "`openssl rand -hex 32`. If you trust everyone on the network, set RANKWISE_ALLOW=no-key on all of them instead."
@@ -67,14 +69,17 @@ class Stream:
         self._so_far = hmac.new(key.secret, digestmod="sha256")
 
     def sign(self, message: bytes) -> bytes:
-        """`message` must begin with its length."""
-        self._so_far.update(message)
-        return self._so_far.digest()
+        self._so_far.update(b"%d:" % len(message) + message)
+        return FRAME.pack(self._so_far.digest(), len(message)) + message
 
-    def verify(self, message: memoryview, tag: memoryview) -> None:
-        self._so_far.update(message)
+    def verify(self, signed: memoryview) -> memoryview:
+        """Returns the message. What follows it is ignored."""
+        tag, length = FRAME.unpack_from(signed)
+        message = signed[FRAME.size : FRAME.size + length]
+        self._so_far.update(b"%d:" % length + message)
         if not hmac.compare_digest(self._so_far.digest(), tag):
             raise UnverifiedError
+        return message
 
 
 def nonce() -> str:

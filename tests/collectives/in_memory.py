@@ -14,10 +14,9 @@ from rankwise.activity import Activity
 from rankwise.collectives import buffers
 from rankwise.comm.communicator import Communicator
 from rankwise.comm.transport import Streams, Transport
-from rankwise.keys import TAG_BYTES
+from rankwise.keys import FRAME
 
 _SECONDS = 120
-_FRAME = TAG_BYTES + 8
 
 
 @dataclass
@@ -69,14 +68,14 @@ class Twins(InMemoryBackend):
 
     def take(self, peer, tag):
         rounds, data = super().take(peer, tag)
-        data = data[_FRAME:]
+        data = data[FRAME.size :]
         if data[0] & 0x7F == ord(")"):  # How marshal begins a short tuple.
             heading, partials = marshal.loads(data)
             ranges = self._ranges(peer, (peer - self.rank) % self.size)
             values = [marshal.loads(marshal.dumps(partials[-1][2])) for _ in ranges]  # So that they share no parts.
             data = marshal.dumps((heading, [(*each, value) for each, value in zip(ranges, values, strict=True)]))
-            data += bytes(-(_FRAME + len(data)) % 64)  # As a real one is sent.
-        return rounds, bytes(TAG_BYTES) + len(data).to_bytes(8, "little") + data
+            data += bytes(-(FRAME.size + len(data)) % 64)  # As a real one is sent.
+        return rounds, _sign(data)
 
     def _ranges(self, first, count):
         """The nodes of the binary tree over the ranks that cover `count` of them."""
@@ -110,8 +109,12 @@ def run_among_twins(size, body):
     return body(1, _communicator(backend, size)), backend.traffic
 
 
+def _sign(message):
+    return FRAME.pack(b"", len(message)) + message
+
+
 def _communicator(backend, size):
     """Its tags have their length, and prove nothing: a twin's message is not the one that was signed."""
-    streams = dict.fromkeys(range(size), SimpleNamespace(sign=lambda message: bytes(TAG_BYTES), verify=lambda *_: None))
+    streams = dict.fromkeys(range(size), SimpleNamespace(sign=_sign, verify=lambda signed: signed[FRAME.size :]))
     transport = Transport(backend, Streams(streams, streams))
     return Communicator("in memory", backend.rank, range(size), Activity(), lambda: transport, lambda: _SECONDS)

@@ -179,8 +179,8 @@ def test_the_key_is_in_no_store_status_or_report(jobs):
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="torch's store has no TLS")
 @pytest.mark.parametrize("secrets", ["aa", "ab", "a-", "-a"])
 def test_the_errors_name_a_wrong_key_of_torchs_own(jobs, secrets):
-    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port(), "RANKWISE_STARTUP_TIMEOUT": 15}
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port()}
     envs = [job | {"RANK": n, "TORCH_TCPSTORE_TLS_PSK": each.strip("-") * 64 or None} for n, each in enumerate(secrets)]
     _, second = (jobs.command([sys.executable, jobs.script(SUM)], env=env) for env in envs)
-    error = second.wait(120).stderr.rpartition("LaunchError")[2]
-    assert second.stdout == "[0, 1]\n" if secrets == "aa" else "TORCH_TCPSTORE_TLS_PSK" in error, second
+    second.wait_for("[0, 1]" if secrets == "aa" else "TORCH_TCPSTORE_TLS_PSK", 120)
+    assert ("[0, 1]" in second.stdout) == (secrets == "aa")

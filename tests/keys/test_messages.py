@@ -20,7 +20,7 @@ from rankwise.timeouts import Deadline, in_background
 SOURCE = Path(rankwise.__file__).parent
 # Each function that decodes, with the way in which its bytes come. Those of a peer have a case below.
 DECODERS = {
-    "comm/transport.py:_decoded": "header",
+    "comm/transport.py:trade": "header",
     "collectives/structure.py:forms_in": "header",
     "collectives/structure.py:match": "header",
     "collectives/structure.py:decode_key": "header",

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.errors import LaunchError
-from rankwise.keys import HOW_TO_SHARE, TAG_BYTES, Key, Stream, nonce
+from rankwise.keys import FRAME, HOW_TO_SHARE, Key, Stream, nonce
 from rankwise.messages import summarize
 from rankwise.timeouts import in_background, within
 from rankwise.torch_internals.connections import GLOO_CONNECTS_LAZILY, break_gloo, gloo_address_key, prepare_gloo
@@ -149,8 +149,6 @@ Pending = list[tuple[int, Any]]
 
 _INBOX_BYTES = 256 << 10
 _OUTBOX_BYTES, _OUTBOX_STEP = 2048, 64
-_LENGTH_BYTES = 8
-_FRAME_BYTES = TAG_BYTES + _LENGTH_BYTES  # They come before each value, in this order.
 
 
 class LostPeerError(Exception):
@@ -173,7 +171,7 @@ class Peers:
         """The number of messages sent and received."""
         self.addresses, self._tag = addresses or range(size), tag
         self._inbox = memoryview(bytearray(_INBOX_BYTES if self.steps else 1))
-        self._inbox_tensor = _as_tensor(self._inbox)
+        self._inbox_tensors = [_as_tensor(self._inbox)]
         # Making a tensor takes as long as the rest of a small call, and what follows a message is ignored.
         self._outbox = bytearray(_OUTBOX_BYTES)
         stops = range(_OUTBOX_STEP, _OUTBOX_BYTES + 1, _OUTBOX_STEP) if self.steps else ()
@@ -200,21 +198,23 @@ class Peers:
 
         One that does not fit the inbox is announced by its length.
         """
+        # gloo's sender waits until the receiver says that it is ready. So we say that first, and sign meanwhile.
+        pending = self.post((), to, self._inbox_tensors, source)
         signing, verifying = self.streams.outgoing[to % self.size], self.streams.incoming[source % self.size]
         data = marshal.dumps(value)
-        if (length := _FRAME_BYTES + len(data)) <= _OUTBOX_BYTES:
-            self._outbox[:length] = _framed(data, signing)
+        if (length := FRAME.size + len(data)) <= _OUTBOX_BYTES:
+            self._outbox[:length] = signing.sign(data)
             outgoing = [self._outbox_starts[(length - 1) // _OUTBOX_STEP]]
         else:
             parts = (data,) if length <= _INBOX_BYTES else (marshal.dumps(length), data)
-            outgoing = [_as_tensor(bytearray(_framed(part, signing))) for part in parts]
-        pending = self.post(outgoing, to, (self._inbox_tensor,), source)
+            outgoing = [_as_tensor(bytearray(signing.sign(part))) for part in parts]
+        pending += self.post(outgoing, to, (), source)
         self.wait(pending[:2])
-        arrived = _decoded(self._inbox, verifying)
+        arrived = marshal.loads(verifying.verify(self._inbox))
         if type(arrived) is int:
             room = memoryview(bytearray(arrived))
             self.wait(self.post((), to, (_as_tensor(room),), source))
-            arrived = _decoded(room, verifying)
+            arrived = marshal.loads(verifying.verify(room))
         if pending[2:]:
             self.wait(pending[2:])
         return arrived
@@ -241,17 +241,6 @@ class Peers:
                 raise _lost(peer, error) from error
             self.completed += 1
         self.waiting_for = None
-
-
-def _framed(data: bytes, stream: Stream) -> bytes:
-    message = len(data).to_bytes(_LENGTH_BYTES, "little") + data
-    return stream.sign(message) + message
-
-
-def _decoded(frame: memoryview, stream: Stream) -> Any:
-    end = _FRAME_BYTES + int.from_bytes(frame[TAG_BYTES:_FRAME_BYTES], "little")
-    stream.verify(frame[TAG_BYTES:end], frame[:TAG_BYTES])
-    return marshal.loads(frame[_FRAME_BYTES:end])
 
 
 def _as_tensor(memory: bytearray | memoryview) -> torch.Tensor:
