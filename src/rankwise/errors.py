@@ -44,6 +44,12 @@ def lasting(error: Error) -> Error:
     return error
 
 
+def passing(error: Error) -> Error:
+    """Marks a failure that a new start may not meet."""
+    error.would_repeat = False
+    return error
+
+
 class LaunchError(RankwiseError):
     """The job cannot start: the launcher's variables are wrong, or the ranks cannot find each other."""
 

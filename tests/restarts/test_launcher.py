@@ -53,6 +53,12 @@ def test_it_gives_up_with_the_exit_code_of_the_rank(jobs):
     assert start(jobs, "sys.exit(7 * rank)", "--restarts", 0).wait().returncode == 7
 
 
+def test_torchruns_own_restarts_are_off(jobs):
+    script = jobs.script(HEAD + "say('up'); meet(); sys.exit(3)")
+    job = run(jobs, "-n", 2, "--restarts", 0, script, env={"PET_MAX_RESTARTS": 2}).wait()
+    assert (job.returncode, job.stdout) == (3, "up\nup\n"), job
+
+
 def test_a_rank_that_has_raised_is_not_waited_for_while_its_threads_run(jobs):
     source = "import threading; threading.Thread(target=time.sleep, args=[600]).start(); 1 / 0"
     job = start(jobs, source, "--restarts", 0).wait()

@@ -40,6 +40,7 @@ class Launch(NamedTuple):
             "nnodes": self.nodes,
             "node-rank": self.node,
             "nproc-per-node": self.nprocs,
+            "max-restarts": 0,  # torchrun's own do not reach the other nodes, and PET_MAX_RESTARTS may ask for them.
             # The static rendezvous shares the store that is already open, so no port is chosen twice.
             "rdzv-backend": "static",
             "rdzv-endpoint": "",
@@ -94,6 +95,12 @@ def catching_signals(before_ending: Callable[[], None]) -> Iterator[list[Signal]
         yield received
 
 
+def leave_on_ctrl_c(signals: Sequence[Signal]) -> None:
+    """For a launcher that has no rank to pass it to."""
+    if any(each.number == signal.SIGINT for each in signals):
+        raise SystemExit(128 + signal.SIGINT)
+
+
 class Ranks:
     """torchrun runs on another thread, where it installs no handlers: its own kill the ranks after 30 s.
 
@@ -107,8 +114,16 @@ class Ranks:
         self._count, self._reaper, self._signals = launch.nprocs, reaper, signals
         self._signals_sent: dict[psutil.Process, int] = {}
         self._groups: set[int] = set()
+        self._other_children = set(psutil.Process().children())  # the reaper, and any of a shell that has used exec
         arguments = launch.arguments(store)
         self._torchrun = in_background(lambda: torchrun.run(arguments))
+
+    def __enter__(self) -> "Ranks":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self.kill()
 
     @property
     def have_ended(self) -> bool:
@@ -155,9 +170,9 @@ class Ranks:
         return []
 
     def _find_ranks(self) -> Iterator[psutil.Process]:
-        for child in psutil.Process().children():
+        for child in set(psutil.Process().children()) - self._other_children:
             with contextlib.suppress(OSError):  # scontrol is a child too.
-                if child.pid != self._reaper.pid and (sys.platform == "win32" or os.getpgid(child.pid) == child.pid):
+                if sys.platform == "win32" or os.getpgid(child.pid) == child.pid:
                     yield child
 
 

@@ -59,7 +59,8 @@ def run_script(
             nodes = Nodes(connection, launch, options.startup_timeout)
             seen = Restarter(launch, limits, options, nodes, reaper, signals, status).run()
         else:
-            seen = _run_once(Ranks(launch, connection, reaper, signals), signals)
+            with Ranks(launch, connection, reaper, signals) as ranks:
+                seen = _run_once(ranks, signals)
     if seen.code and (lines := stall if limits else [seen.text, *stall]):
         notify("\n".join(lines))
     if seen.code or node == 0:

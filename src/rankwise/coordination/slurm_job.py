@@ -72,9 +72,9 @@ def why_unsignalled(env: Mapping[str, str], pid: int) -> str | None:
     )
 
 
-def ask_reason() -> Reason:
+def ask_reason(*, patiently: bool = False) -> Reason:
     try:
-        return reason_in(_status(_own_job(), _SECONDS_FOR_A_REASON), time.time())
+        return reason_in(_status(_own_job(), _SECONDS_TO_REQUEUE if patiently else _SECONDS_FOR_A_REASON), time.time())
     except RankwiseError:
         return "signal"
 

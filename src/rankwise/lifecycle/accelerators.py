@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from rankwise.errors import Cause, LaunchError
+from rankwise.errors import Cause, LaunchError, passing
 from rankwise.lifecycle.options import Options
 from rankwise.messages import NCCL_ADVICE, notify, summarize
 from rankwise.rendezvous import devices
@@ -43,7 +43,7 @@ def connect(joined: Runtime, make_group: Callable[[], None], options: Options) -
     limit = min(options.startup_timeout, options.timeout / 2)  # At the timeout, nccl ends the process.
     count = wait_for(joined, "to finish their first all_reduce", total.item, limit, NOTICE_AFTER)
     if count != world.size:
-        raise LaunchError(f"The first all_reduce gave {count} where {world.size} is right. {_advice(world)}")
+        raise passing(LaunchError(f"The first all_reduce gave {count} where {world.size} is right. {_advice(world)}"))
 
 
 def wait_for(joined: Runtime, what: str, call: Callable[[], Result], limit: float, usual: float) -> Result:
@@ -65,7 +65,7 @@ def wait_for(joined: Runtime, what: str, call: Callable[[], Result], limit: floa
     try:
         return within(limit, on_device(world, call), look)
     except TimeoutError:
-        raise LaunchError(f"Waited {limit:g} s for {subject}. {_advice(world)}") from None
+        raise passing(LaunchError(f"Waited {limit:g} s for {subject}. {_advice(world)}")) from None
 
 
 def finish_work(joined: Runtime, limit: float) -> Cause | None:

@@ -33,7 +33,7 @@ from rankwise.rendezvous.devices import DeviceRequest
 from rankwise.rendezvous.meeting import Meeting, meet
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.runtime import Runtime, World
-from rankwise.torch_internals.groups import mute_advice_to_bind, nccl_counter, should_bind_nccl
+from rankwise.torch_internals.groups import chosen_timeout, mute_advice_to_bind, nccl_counter, should_bind_nccl
 
 _SECONDS_TO_OBJECT = 30.0
 
@@ -87,13 +87,14 @@ def _connect(new: Runtime, cleanup: contextlib.ExitStack, meeting: Meeting, opti
     # The monitor comes before the device and the default group, which is where nccl fails or hangs.
     threshold = min(options.stall_warning, options.timeout / 2)  # nccl ends the process at the timeout.
     timer = timer_for(world.device, world.size, threshold)
+    own_timeout = chosen_timeout(dist.group.WORLD) if adopts and dist.group.WORLD else None
     seat = Seat(
         world.rank,
         world.size,
         meeting.assignment,
         meeting.address,
         world.device.index is not None,
-        options.timeout,
+        max(options.timeout, own_timeout or 0),
         meeting.key,
     )
     monitor = member.monitor = start_monitor(

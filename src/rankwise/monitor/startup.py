@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rankwise import attempt
 from rankwise.activity import Activity
-from rankwise.keys import NO_KEY, Key, nonce
+from rankwise.keys import Key, nonce
 from rankwise.launchers.schedulers import job_names
 from rankwise.launchers.variables import Variables
 from rankwise.messages import notify, summarize
@@ -42,7 +42,7 @@ class Seat(NamedTuple):
     """Where the other ranks can reach this one."""
     is_on_gpus: bool
     timeout: float
-    key: Key = NO_KEY
+    key: Key
     is_passive: bool = False
     """Whether the monitor only reports, and never interrupts a call."""
 

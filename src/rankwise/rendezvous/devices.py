@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankwise.errors import LaunchError
+from rankwise.errors import LaunchError, passing
 from rankwise.messages import name_ranks, summarize, table
 from rankwise.torch_internals.groups import accelerator_kind
 
@@ -187,10 +187,11 @@ def _properties(kind: str, count: int) -> list[object]:
         except Exception as error:
             if found:  # Under MIG, NVML counts the host's cards, but CUDA shows one instance.
                 break
-            raise LaunchError(
+            failure = LaunchError(
                 f"torch counts {count} {kind} device(s) on {socket.gethostname()}, but cannot start them: "
                 f"{summarize(error)}\nCheck the driver on that host. To run on the CPU, set RANKWISE_DEVICE=cpu."
-            ) from None
+            )
+            raise passing(failure) from None  # A killed rank may still hold one.
     return found
 
 

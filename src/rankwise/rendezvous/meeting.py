@@ -91,9 +91,9 @@ def meet(
                 if placement.launcher == "mpich":  # The others may know nothing of it.
                     pmi.end_job_at_exit(True)
                 if doubt:
-                    raise LaunchError(f"{error}\n{doubt.text}") from None
-                if is_task_with_rank(placement) and placement.notice:
-                    raise LaunchError(f"{error}\n{placement.notice} {OWN_RANKS_ADVICE}") from None
+                    error.args = (f"{error}\n{doubt.text}",)
+                elif is_task_with_rank(placement) and placement.notice:
+                    error.args = (f"{error}\n{placement.notice} {OWN_RANKS_ADVICE}",)
                 raise
 
 

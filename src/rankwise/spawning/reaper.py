@@ -19,7 +19,6 @@ from typing import IO, NamedTuple
 class Reaper(NamedTuple):
     folder: Path
     """For the job's own files."""
-    pid: int
     stdin: IO[bytes]
     """Only this process may hold it open: its end tells the reaper that this process has died."""
 
@@ -40,7 +39,7 @@ def reaping(parent_folder: str | None = None) -> Iterator[Reaper]:
     ):
         assert process.stdin is not None
         try:
-            yield Reaper(Path(folder), process.pid, process.stdin)
+            yield Reaper(Path(folder), process.stdin)
         finally:
             process.kill()
             process.wait()

@@ -26,6 +26,7 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwise import runtime, stacks
+from rankwise.keys import NO_KEY
 from rankwise.lifecycle.options import connection_of, read_options
 from rankwise.lifecycle.stop import Member, close_at_exit, leave
 from rankwise.messages import notify, summarize
@@ -150,7 +151,7 @@ class _Meeting:
             self._store.set("layout", json.dumps(vars(self._arrange())))
         layout = RankAssignment(**json.loads(self._read("layout")))
         address = outward_address(self._address, layout)
-        seat = Seat(self._rank, self._size, layout, address, self._is_on_gpus, self._timeout, is_passive=True)
+        seat = Seat(self._rank, self._size, layout, address, self._is_on_gpus, self._timeout, NO_KEY, is_passive=True)
         monitor = self._start(seat, self._store, self._read)
         with self._lock:
             if monitor and self._has_left:  # Connecting has taken longer than the job.

@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from rankwise import attempt
-from rankwise.cli.ranks import Launch, Ranks, Signal
+from rankwise.cli.ranks import Launch, Ranks, Signal, leave_on_ctrl_c
 from rankwise.cli.restarts import verdict as verdicts
 from rankwise.cli.restarts.attempts import Attempt
 from rankwise.cli.restarts.nodes import Agreement, Nodes
@@ -71,8 +71,10 @@ class Restarter:
         os.environ.update({attempt.FOLDER: str(self._folder), attempt.RESTART_COUNT: str(number - 1)})
         leave_the_end_to_us(first_exit.set)
         progress = Progress(self._folder, self._limits.stall, self._options.timeout)
-        with self._nodes.attempt(number) as (store, nodes):
-            ranks = Ranks(self._launch, store, self._reaper, self._signals)
+        with (
+            self._nodes.attempt(number, lambda: leave_on_ctrl_c(self._signals)) as (store, nodes),
+            Ranks(self._launch, store, self._reaper, self._signals) as ranks,
+        ):
             current = Attempt(ranks, nodes, progress, self._folder, first_exit, self._signals, self._status)
             failures, saved = current.run(), self._last_save()
             self._signals[:] = [
@@ -103,8 +105,9 @@ class Restarter:
 
     def _wait_for_reports(self, nodes: Agreement, current: Attempt) -> list[Report] | None:
         """None if a node is lost. Slurm takes minutes to notice that, and requeues only a job that has not ended."""
-        patience = Deadline(self._options.startup_timeout)
+        patience, passed_on = Deadline(self._options.startup_timeout), len(self._signals)
         while nodes.reports is None and not nodes.is_cut_off:
+            leave_on_ctrl_c(self._signals[passed_on:])
             if nodes.grace is None:  # Other nodes still work.
                 patience = Deadline(patience.seconds)
             if patience.left <= 0 or (self._signals and patience.elapsed > _SECONDS_FOR_NODES_AFTER_A_SIGNAL):
@@ -123,7 +126,7 @@ class Restarter:
         is_known = self._tally.saved_step >= 0 or not self._past
         notify(verdicts.describe_use(time.time() - self._began, self._useful, attempts, is_known=is_known))
         if verdict.action == "give up" and verdict.cause and verdict.cause.code != STUCK:
-            notify(f"{verdict.cause.text}\n{verdict.cause.details}".rstrip())
+            notify("\n".join(map(printable, [verdict.cause.text, *verdict.cause.details.splitlines()])))
 
     def _requeue_before_the_limit(self) -> None:
         """The ranks may hang, or may not know Slurm's warning."""
@@ -137,7 +140,7 @@ class Restarter:
     def _requeue(self, why: str) -> None:
         """Slurm's requeues count as restarts, so that a job that never saves does not come back for ever."""
         with self._requeuing:
-            if self._is_over or (reason := slurm_job.ask_reason()) not in ("time limit", "preempted"):
+            if self._is_over or (reason := slurm_job.ask_reason(patiently=True)) not in ("time limit", "preempted"):
                 return
             self._is_over = True
             has_saved = self._tally.saved_step >= 0 or self._last_save()

@@ -1,6 +1,7 @@
 """One attempt on this node: its ranks run until all nodes have finished, or until any node raises the alarm."""
 
 import signal
+import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -57,9 +58,12 @@ class Attempt:
         while not ranks.have_ended and dying.left > 0:
             ranks.tend()
             ranks.kill()
-        raised = attempt.read(self._folder, attempt.Raised)
-        failed = ranks.failures() if ranks.have_ended else []
+        if not ranks.have_ended:
+            return [Failure(1, f"a rank on {socket.gethostname()} has not ended, even on SIGKILL.", ended_at)]
+        raised, failed = attempt.read(self._folder, attempt.Raised), ranks.failures()
         found = [_failure(each, raised.get(each.pid), ended_at, is_later=each.pid in were_running) for each in failed]
+        if self._nodes.grace == 0:  # The node that has found it may have sent its report before.
+            found.append(Failure(STUCK, "the job is stuck.", 0, "consequence"))
         return [*{each.kind: each for each in reversed(most_telling_first(found))}.values()]
 
     def tend(self) -> None:
@@ -81,7 +85,7 @@ def _failure(rank: FailedRank, raised: attempt.Raised | None, ended_at: float, *
     if raised:
         text = f"{rank.name} raised {raised.summary}"
         if raised.follows_another:
-            return Failure(1, text, raised.time, "consequence", raised.traceback)
+            return Failure(1, text, raised.time, "consequence")
         return Failure(1, text, raised.time, "refusal" if raised.would_repeat else "fault", raised.traceback)
     if rank.code in _STOP_CODES:
         return Failure(code, text, ended_at, "stop")

@@ -11,7 +11,7 @@ over, left   node 0 has had the last word; how many have seen that
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -83,7 +83,7 @@ class Nodes:
         self._keys = dist.PrefixStore(launch.run_id, connection.store)
 
     @contextlib.contextmanager
-    def attempt(self, number: int) -> Iterator[tuple[StoreConnection, Agreement]]:
+    def attempt(self, number: int, while_waiting: Callable[[], None]) -> Iterator[tuple[StoreConnection, Agreement]]:
         """Gives the address of the ranks' store."""
         keys, own = dist.PrefixStore(f"attempt-{number}", self._keys), self._connection
         with contextlib.ExitStack() as stack:
@@ -91,7 +91,7 @@ class Nodes:
                 served = stack.enter_context(stores.serving(own.host or "", loopback=own.is_on_loopback))
                 keys.set("port", str(served.port))
             try:
-                port = int(within(self._patience, lambda: keys.get("port")))
+                port = int(within(self._patience, lambda: keys.get("port"), while_waiting))
             except (TimeoutError, dist.DistError):
                 raise LaunchError(
                     f"The launcher on {own.host} has not begun attempt {number}. It may be lost."
