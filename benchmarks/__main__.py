@@ -1,8 +1,10 @@
 """Runs the benchmarks, and prints the tables of docs/performance.md and docs/design.md. Linux only."""
 
 import argparse
+import itertools
 import math
 import os
+import re
 import statistics
 import tempfile
 from unittest import mock
@@ -10,13 +12,14 @@ from unittest import mock
 import rankwise as rw
 from benchmarks import (
     breakdown,
+    checkpoints,
     checks,
     collectives,
+    data,
     delay,
     memory,
     monitor,
     restarts,
-    resuming,
     scale,
     startup,
     status,
@@ -25,7 +28,7 @@ from rankwise.monitor.stragglers import steps_to_time
 
 PARTS = (
     *("collectives", "breakdown", "scheduling", "delay", "memory", "startup", "monitor"),
-    *("status", "slow_ranks", "checks", "resuming", "restarts", "watch", "scale"),
+    *("status", "slow_ranks", "checks", "checkpoints", "data", "restarts", "watch", "scale"),
 )
 SMALL = "float|small|Diff|0.5 MB"
 
@@ -135,23 +138,29 @@ def report_checks(options):
     print(f"checkpoints.loop adds {(in_loop - alone) * 1e6:.0f} µs to a batch of {alone * 1e6:.0f} µs.")
 
 
-def report_resuming(options):
-    lines = []
-    for is_sharded, megabytes in [(True, 100), (True, 1000), (False, 100), (False, 1000)]:
-        with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory.
-            found = on_ranks(2, resuming.measure_checkpoints, megabytes, is_sharded, folder)
-        lines.append(
-            [
-                f"{megabytes:,} MB, {'sharded' if is_sharded else 'replicated'}",
-                ms(found["copy"]),
-                *(f"{found[name] / found['copy']:.2f}" for name in ("pause", "async_save", "torch.save")),
-                *(ms(found[name]) for name in ("whole save", "restore")),
-                f"{found['save memory']:.2f}; {found['restore memory']:.2f}",
-            ]
-        )
-    pauses = ["Pause of `save`", "Of `dcp.async_save`", "Of `torch.save`"]
-    print_table(["State", "One copy, ms", *pauses, "Whole save, ms", "Restore, ms", "Extra memory"], lines)
-    extra, seconds = resuming.measure_loader()
+def report_checkpoints(options):
+    sizes = {"90 large tensors": [360], "3,000 small tensors": [50]}
+    print_table(
+        ["State", "Pause, ms", "`async_save`'s pause", "`torch.save`", "`dcp.save`", "`dcp.load`", "Memory"], []
+    )
+    for name in checkpoints.MODELS:
+        for megabytes, kind in itertools.product(sizes.get(name, [100, 2000]), ["DDP", "FSDP2"]):
+            if re.search(options.only, title := f"{name}, {megabytes:,} MB, {kind}"):
+                with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory.
+                    found = on_ranks(2, checkpoints.measure, name, megabytes, kind == "FSDP2", folder)
+                pairs = (
+                    ("async_save", "save"),
+                    ("torch.save", "save"),
+                    ("dcp.save", "whole save"),
+                    ("dcp.load", "restore"),
+                )
+                ratios = (times(found[theirs] / found[ours]) for theirs, ours in pairs)
+                memory = f"{found['save memory']:.2f}; {found['restore memory']:.2f}"
+                print(f"| {title} | {ms(found['save'])} | {' | '.join(ratios)} | {memory} |", flush=True)
+
+
+def report_data(options):
+    extra, seconds = data.measure_loader()
     for batch_size, each in extra.items():
         print(f"TrainLoader adds {each * 1e6:.0f} µs to a sample, in batches of {batch_size}.")
     print(f"The first batch deep in an epoch of ten million samples takes {ms(seconds)} ms.")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rankwise.checkpoints.manager import Checkpoints as Checkpoints
     from rankwise.checkpoints.single_file import load_checkpoint as load_checkpoint
     from rankwise.checkpoints.single_file import save_checkpoint as save_checkpoint
+    from rankwise.checkpoints.warm_start import load_into as load_into
     from rankwise.checks.finite import assert_finite as assert_finite
     from rankwise.checks.replicas import check_replicas as check_replicas
     from rankwise.checks.same import assert_same as assert_same
@@ -68,6 +69,7 @@ else:
         "rankwise.allowed": "allow",
         "rankwise.checkpoints.manager": "Checkpoints",
         "rankwise.checkpoints.single_file": "load_checkpoint save_checkpoint",
+        "rankwise.checkpoints.warm_start": "load_into",
         "rankwise.checks.finite": "assert_finite",
         "rankwise.checks.replicas": "check_replicas",
         "rankwise.checks.same": "assert_same",

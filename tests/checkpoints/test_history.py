@@ -12,7 +12,7 @@ import torch
 from monitor.matrix import script
 
 import rankwise as rw
-from rankwise.checkpoints import dcp, folders
+from rankwise.checkpoints import dcp, folders, reader
 
 
 class Job:
@@ -267,7 +267,7 @@ def test_a_reader_beside_a_writer_quietly_gets_whole_steps(jobs):
 def test_a_step_that_is_pruned_while_it_is_read(tmp_path, monkeypatch, moment, open_files):
     Job(tmp_path / "later").save(2)
     Job(tmp_path / "run").save(1)
-    original, once = getattr(dcp.Reader, moment), threading.Lock()
+    original, once = getattr(reader.Reader, moment), threading.Lock()
 
     def prune_first(*arguments):
         if rw.rank() == 1 and once.acquire(blocking=False):
@@ -275,8 +275,8 @@ def test_a_step_that_is_pruned_while_it_is_read(tmp_path, monkeypatch, moment, o
             folders.delete(tmp_path / "run/step-00000001")
         return original(*arguments)
 
-    monkeypatch.setattr(dcp.Reader, moment, prune_first)
-    monkeypatch.setattr(dcp, "_MOST_OPEN_FILES", open_files)
+    monkeypatch.setattr(reader.Reader, moment, prune_first)
+    monkeypatch.setattr(reader, "_MOST_OPEN_FILES", open_files)
     assert Job(tmp_path / "run").restore() in [(2, 2), (1, 1)][: 1 + bool(open_files and moment != "open")]
 
 

@@ -176,7 +176,8 @@ RIVAL = script("""
 def test_of_two_live_jobs_that_save_at_once_one_wins_and_no_mixed_step_verifies(jobs, rounds, is_atomic):
     rivals = {own: jobs.start_ranks(RIVAL, 2, own, rounds, is_atomic) for own in (1, 2)}
     assert eventually(lambda: any(rank.returncode is not None for rank in rivals[1] + rivals[2]), 600)
-    assert [rank.wait().returncode for rank in rivals[1] + rivals[2]] == [0] * 4, rivals
+    eventually(lambda: all(rank.returncode is not None for rank in rivals[1] + rivals[2]))
+    assert [rank.returncode for rank in rivals[1] + rivals[2]] == [0] * 4, rivals
     for number in range(rounds):
         winners = [own for own, (main, _) in rivals.items() if str(number) in main.stdout.split()]
         found = []

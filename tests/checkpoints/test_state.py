@@ -168,7 +168,7 @@ def test_each_rank_gets_its_own_state_buffers_and_random_streams(tmp_path):
 
 @pytest.mark.ranks(4)
 def test_any_placements_are_written_once_and_read_into_any_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "_BYTES_IN_A_PIECE", 40_000)
+    monkeypatch.setattr(digests, "BYTES_IN_A_PIECE", 40_000)
     mesh, whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), torch.arange(301.0 * 203).view(301, -1)
     layouts = [(mesh, [Replicate(), Shard(0)]), (mesh, [Shard(0), Shard(1)]), (mesh["tp"], [Shard(1)]), None]
     for step, layout in enumerate(layouts):
@@ -184,7 +184,7 @@ def test_any_placements_are_written_once_and_read_into_any_others(tmp_path, monk
 
 @pytest.mark.ranks(1)
 def test_a_tensor_whose_rows_are_too_large_for_a_chunk_is_split_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "_BYTES_IN_A_PIECE", 40)
+    monkeypatch.setattr(digests, "BYTES_IN_A_PIECE", 40)
     whole = torch.arange(2.0 * 3 * 25).view(1, 25, 3, 2).permute(0, 3, 2, 1)
     folder = saved(tmp_path, {"d": {"x": whole}})
     chunks = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata["d.x"].chunks

@@ -255,11 +255,11 @@ def test_wherever_the_disk_fills_up_one_whole_step_is_restored(small_disk):
 
 def test_a_slow_disk_is_not_taken_for_a_stall(jobs):
     source = script("""
-        from rankwise.checkpoints import dcp
+        from rankwise.checkpoints import dcp, reader
         rw.init(stall_warning=3, timeout=6)
-        write_part, verify = dcp.write_part, dcp.Reader.verify
+        write_part, verify = dcp.write_part, reader.Reader.verify
         dcp.write_part = lambda *arguments: time.sleep(7 * rw.rank()) or write_part(*arguments)
-        dcp.Reader.verify = lambda *arguments: time.sleep(7 * rw.rank()) or verify(*arguments)
+        reader.Reader.verify = lambda *arguments: time.sleep(7 * rw.rank()) or verify(*arguments)
         with rw.Checkpoints("run", {}) as checkpoints:
             checkpoints.save(1)
             print(checkpoints.restore())

@@ -201,7 +201,7 @@ def test_ranks_that_have_met_but_cannot_connect_get_the_remedy(jobs):
     source = """
         import torch.distributed as dist
         from rankwise.keys import NO_KEY
-from rankwise.comm import transport
+        from rankwise.comm import transport
         transport.connect_through_store(dist.HashStore(), rank=0, size=2, key=NO_KEY, patience=0.2)
     """
     error = error_of(jobs.start(source, env={"GLOO_SOCKET_IFNAME": "lo"}))

@@ -11,9 +11,10 @@ rankwise.rank_3.parts.NAME...      its own parts
 rankwise.rank_3.buffers.KEY        its buffers, where they differ from rank 0's
 """
 
+import functools
 import itertools
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -27,8 +28,7 @@ from rankwise.checkpoints import dcp, hidden, pickles, state_dicts, trees
 from rankwise.checkpoints.dcp import Chunk, Item
 from rankwise.checkpoints.state_dicts import OURS, Owner, ParameterNames
 from rankwise.checkpoints.trees import Leaf, key_of
-from rankwise.checks import complete, finite, settings
-from rankwise.checks.digests import pieces
+from rankwise.checks import complete, digests, finite, settings
 from rankwise.collectives.structure import Path
 from rankwise.training import models
 from rankwise.wrappers import unwrap
@@ -115,6 +115,7 @@ def capture(
     leaves: dict[str, Leaf] = {}
     found: list[tuple[Owner, list[str]]] = []
     contents: dict[str, Any] = {}
+    addresses: dict[str, int] = {}
 
     def add(owner: Owner) -> None:
         before, state_dict = len(leaves), state_dicts.state_dict_of(owner.value, names)
@@ -125,33 +126,37 @@ def capture(
         section, name = ("parts", part_name(owner)) if len(owner.path) > 1 else (owner.root, owner.path[0])
         (own_index if owner.is_own else index)[section][name] = record
         contents[owner.where()] = unwrap(owner.value) if isinstance(owner.value, Module) else state_dict
-        found.append((owner, [*itertools.islice(leaves, before, None)]))
+        found.append((owner, keys := [*itertools.islice(leaves, before, None)]))
+        tensors = (key for key in keys if leaves[key].kind in ("tensor", "sharded"))
+        addresses.update((key, complete.address_of(leaves[key].value)) for key in tensors)
 
     for owner in owners:
         add(owner)
-    parts = [*hidden.parts_of(owners, names, _addresses(leaves))]
+    parts = [*hidden.parts_of(owners, names, frozenset(addresses.values()))]
     for part in parts:
         add(part)
 
     ignored = {(owner.path, path) for owner, path in state_dicts.ignored_paths([*owners, *parts], names)}
     buffers = {each.path: state_dicts.buffer_names(each.value) for each in owners if isinstance(each.value, Module)}
-    shared, own, indices = {}, [], [_index(own_path(rank, "index"), own_index)]
-    if rank == 0:
-        indices.append(_index((OURS, "index"), index))
+    shared, own, indices = {}, [], [_index(own_path(rank, "index"), pickles.dumps(own_index, must_load=False))]
+    if rank == 0:  # It is large, and nothing changes it. So the writer can pickle it.
+        indices.append(_index((OURS, "index"), functools.partial(pickles.dumps, index, must_load=False)))
+    frozen, layouts = _frozen_addresses(owners, names), dict[object, Any]()
     for owner, keys in found:
         may_differ = {path for owners_path, path in ignored if owners_path == owner.path}
+        depth, usual_role = len(stored_path(owner, rank)), _role_of(owner.value)
         for key in keys:
             leaf = leaves[key]
-            path = leaf.path[len(stored_path(owner, rank)) :]
-            items = [*_items(key, leaf, owner, path)]
+            path = leaf.path[depth:]
+            items = _items(key, leaf, owner, path, layouts, is_frozen=addresses.get(key) in frozen)
             if owner.is_own:
                 own.append(Shared(owner.where(*path), leaf, "other", items))
             else:
                 is_buffer = path[:1] in may_differ or path[:2] in may_differ or _is_buffer(owner, path, buffers)
-                role = "buffer" if is_buffer and leaf.kind == "tensor" else _role_of(owner.value)
+                role = "buffer" if is_buffer and leaf.kind == "tensor" else usual_role
                 shared[key] = Shared(owner.where(*path), leaf, role, items)
     only_weights = frozenset(each.where() for each in parts if isinstance(each.value, hidden.OwnParameters))
-    return Capture(shared, own, indices, contents, only_weights, _addresses(leaves))
+    return Capture(shared, own, indices, contents, only_weights, frozenset(addresses.values()))
 
 
 def _role_of(owner: Any) -> Role:
@@ -183,8 +188,13 @@ def _flatten(
         ) from None
 
 
-def _addresses(leaves: Mapping[str, Leaf]) -> frozenset[int]:
-    return frozenset(complete.address_of(each.value) for each in leaves.values() if each.kind in ("tensor", "sharded"))
+def _frozen_addresses(owners: Sequence[Owner], names: ParameterNames) -> set[int]:
+    """Of the parameters that nothing seems to train. Only their hashes show whether they change."""
+    optimizers = [each.value for each in owners if isinstance(each.value, Optimizer)]
+    stepped = {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+    return {
+        complete.address_of(each) for each in names if not each.requires_grad or (stepped and id(each) not in stepped)
+    }
 
 
 def _added_groups(optimizer: Any, names: ParameterNames) -> dict[int, list[tuple[str, str, bool]]]:
@@ -197,20 +207,24 @@ def _added_groups(optimizer: Any, names: ParameterNames) -> dict[int, list[tuple
 
 
 def _index(path: Path, content: Any) -> Item:
-    return Item(key_of(path), tuple(map(str, path)), pickles.dumps(content, must_load=False))
+    return Item(key_of(path), tuple(map(str, path)), content)
 
 
-def _items(key: str, leaf: Leaf, owner: Owner, path: Path) -> Iterator[Item]:
+def _items(
+    key: str, leaf: Leaf, owner: Owner, path: Path, layouts: dict[object, Any], *, is_frozen: bool
+) -> list[Item]:
     if leaf.kind == "value":
-        yield Item(key, leaf.place, _dumped(leaf.value, owner.root, (*owner.path, *path)))
-        return
+        return [Item(key, leaf.place, _dumped(leaf.value, owner.root, (*owner.path, *path)))]
     if leaf.kind == "sharded" and any(placement.is_partial() for placement in leaf.value.placements):
         raise TypeError(
             f"{owner.where(*path)} is a DTensor that is not yet summed: its placement is Partial. Call .full_tensor()."
         )
-    for chunk in dcp.local_chunks(leaf.value):
-        for piece in _split(chunk):
-            yield Item(key, leaf.place, piece, tuple(leaf.value.shape))
+    whole_shape = tuple(leaf.value.shape)
+    return [
+        Item(key, leaf.place, values, values.dtype, offsets, tuple(values.shape), whole_shape, is_frozen)
+        for chunk in dcp.local_chunks(leaf.value, layouts)
+        for offsets, values in _split(chunk)
+    ]
 
 
 def _dumped(value: Any, root: str, path: Path) -> bytes:
@@ -228,11 +242,11 @@ def _dumped(value: Any, root: str, path: Path) -> bytes:
 
 def _split(chunk: Chunk) -> Iterator[Chunk]:
     """Ranks can then share the writing of one tensor, and reading needs little room."""
-    if not chunk.values.numel():
+    if chunk.values.nbytes <= digests.BYTES_IN_A_PIECE:
         yield chunk
         return
     passed = 0  # The pieces follow each other in row-major order.
-    for piece in pieces(chunk.values):
+    for piece in digests.pieces(chunk.values):
         within = np.unravel_index(passed, chunk.values.shape)
         yield Chunk(tuple(start + int(index) for start, index in zip(chunk.offsets, within, strict=True)), piece)
         passed += piece.numel()

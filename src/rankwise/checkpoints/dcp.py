@@ -1,29 +1,28 @@
-"""Files in the format of torch.distributed.checkpoint: each entry is a `torch.save`, and `.metadata` says where.
+"""Writing files as torch.distributed.checkpoint does: each entry is a `torch.save`, and `.metadata` says where.
 
 torch's own `save` and `load` communicate on its groups, unpickle whatever the files hold, and verify nothing.
 """
 
-import contextlib
 import importlib
-import itertools
+import io
 import pickle
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from math import prod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from zlib_ng import zlib_ng
 
-from rankwise.checkpoints import folders, pickles
+from rankwise.checkpoints import folders
 from rankwise.checkpoints.files import creating
-from rankwise.checkpoints.folders import Checksum, DamagedError, Manifest
+from rankwise.checkpoints.folders import Checksum
 from rankwise.checkpoints.trees import Place
-from rankwise.errors import RankwiseError
+from rankwise.collectives.buffers import DTYPE_NAMES
 from rankwise.torch_internals.models import is_dtensor
-from rankwise.torch_internals.state import PORTABLE_TENSOR_PROPERTIES, dtensor_chunks, storage_info
+from rankwise.torch_internals.state import PORTABLE_TENSOR_PROPERTIES, dtensor_chunks, envelope, storage_info
 
-_MOST_OPEN_FILES = 64
+Identity = tuple[str, tuple[int, ...], tuple[int, ...], str]
+"""Which block it is, as plain data: its key, offsets, shape and dtype."""
 
 
 class Chunk(NamedTuple):
@@ -38,24 +37,17 @@ class Item(NamedTuple):
 
     key: str
     place: Place
-    content: Chunk | bytes
+    content: Any
+    """A block of a tensor, and later a memoryview of its copy. Without `dtype`, bytes, or what makes them."""
+    dtype: torch.dtype | None = None
+    offsets: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()
     whole_shape: tuple[int, ...] = ()
+    is_frozen: bool = False
 
     @property
-    def nbytes(self) -> int:
-        return len(self.content) if isinstance(self.content, bytes) else self.content.values.nbytes
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """Which block it is, as plain data."""
-        if isinstance(self.content, bytes):
-            return (self.key,)
-        return (
-            self.key,
-            tuple(map(int, self.content.offsets)),
-            tuple(self.content.values.shape),
-            str(self.content.values.dtype),
-        )
+    def identity(self) -> Identity:
+        return self.key, self.offsets, self.shape, DTYPE_NAMES[self.dtype] if self.dtype else ""
 
 
 class Block(NamedTuple):
@@ -76,12 +68,9 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     blocks: list[Block]
 
-    def fits(self, tensor: torch.Tensor) -> bool:
-        return (tuple(tensor.shape), tensor.dtype) == (self.shape, self.dtype)
-
 
 class Part(NamedTuple):
-    """What a rank has written."""
+    """A file that a rank has written."""
 
     file: str
     checksum: Checksum
@@ -89,17 +78,13 @@ class Part(NamedTuple):
     places: Mapping[str, Place]
 
 
-def local_chunks(tensor: torch.Tensor) -> list[Chunk]:
-    """This rank's blocks of the tensor, over the same memory."""
-    tensor = tensor.detach()
-    if not tensor.numel():  # It needs an entry all the same.
+def local_chunks(tensor: torch.Tensor, layouts: dict[object, Any]) -> list[Chunk]:
+    """This rank's blocks of the tensor, over the same memory. Pass the same dict for all tensors of a state."""
+    if is_dtensor(tensor) and all(tensor.shape):
+        return [Chunk(offsets, values) for offsets, values in dtensor_chunks(tensor, layouts) if values.numel()]
+    if not all(tensor.shape):  # It needs an entry all the same.
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    if not is_dtensor(tensor):
-        return [Chunk((0,) * tensor.dim(), tensor)]
-    return [Chunk(offsets, values) for offsets, values in dtensor_chunks(tensor) if values.numel()]
-
-
-# Writing
+    return [Chunk((0,) * tensor.dim(), tensor.detach() if tensor.requires_grad else tensor)]
 
 
 def torchs_metadata() -> Any:
@@ -107,21 +92,30 @@ def torchs_metadata() -> Any:
     return importlib.import_module("torch.distributed.checkpoint.metadata")
 
 
-def write_part(folder: Path, rank: int, items: Sequence[Item]) -> Part:
-    """Each tensor must be on the CPU, and fill its storage."""
-    name, entries = f"__{rank}_0.distcp", dict[str, Entry]()
-    with creating(folder / name) as file, pickles.raising_the_os_error():
-        stream: Any = _Summing(file)
-        for key, _, content, whole_shape in items:
-            start = stream.size
-            if isinstance(content, bytes):
-                stream.write(content)
-                entries[key] = Entry(None, (), [Block(name, start, len(content))])
-            else:
-                torch.save(content.values, stream)
-                block = Block(name, start, stream.size - start, content.offsets, tuple(content.values.shape))
-                entries.setdefault(key, Entry(content.values.dtype, whole_shape, [])).blocks.append(block)
-    return Part(name, Checksum(stream.size, stream.crc32), entries, {item.key: item.place for item in items})
+def write_part(path: Path, items: Sequence[Item], advance: Callable[[int], object]) -> Part:
+    with creating(path) as file:
+        return lay_out(path.name, items, lambda data: advance(file.write(data)))
+
+
+def lay_out(name: str, items: Sequence[Item], write: Callable[[Any], object]) -> Part:
+    """It sums what it passes to `write`. Reading a file back would vouch for whatever another job has put there."""
+    size, crc32, entries = 0, 0, dict[str, Entry]()
+    for item in items:
+        start = size
+        for data in _bytes_of(item):
+            write(data)
+            size, crc32 = size + len(data), zlib_ng.crc32(data, crc32)
+        block = Block(name, start, size - start, item.offsets, item.shape)
+        entries.setdefault(item.key, Entry(item.dtype, item.whole_shape, [])).blocks.append(block)
+    return Part(name, Checksum(size, crc32), entries, {item.key: item.place for item in items})
+
+
+def _bytes_of(item: Item) -> Iterator[Any]:
+    if item.dtype:
+        before, after = envelope(item.dtype, item.shape)
+        yield from (before, item.content, after)
+    else:
+        yield item.content() if callable(item.content) else item.content
 
 
 def write_metadata(folder: Path, parts: Sequence[Part]) -> dict[str, Checksum]:
@@ -141,22 +135,11 @@ def write_metadata(folder: Path, parts: Sequence[Part]) -> dict[str, Checksum]:
                     extent = torch.Size(block.offsets), torch.Size(block.shape)
                     entries[key].chunks.append(metadata.ChunkStorageMetadata(*extent))
     places = {key: place for part in parts for key, place in part.places.items()}
+    content = io.BytesIO()
+    _MetadataPickler(content, protocol=4).dump(metadata.Metadata(entries, places, stored))
     with creating(folder / folders.METADATA) as file:
-        _MetadataPickler(stream := _Summing(file), protocol=4).dump(metadata.Metadata(entries, places, stored))
-    return {part.file: part.checksum for part in parts} | {folders.METADATA: Checksum(stream.size, stream.crc32)}
-
-
-class _Summing:
-    """It sums what this process writes. Reading the file back would vouch for whatever another job has put there."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.size = self.crc32 = 0
-        self._file, self.flush = file, file.flush
-
-    def write(self, data: Any) -> int:
-        written = self._file.write(data)
-        self.size, self.crc32 = self.size + written, zlib.crc32(data, self.crc32)
-        return written
+        own = Checksum(file.write(content.getbuffer()), zlib_ng.crc32(content.getbuffer()))
+    return {part.file: part.checksum for part in parts} | {folders.METADATA: own}
 
 
 class _MetadataPickler(pickle.Pickler):
@@ -165,153 +148,3 @@ class _MetadataPickler(pickle.Pickler):
             return NotImplemented
         make, arguments, state, *_ = value.__reduce_ex__(4)
         return make, arguments, state[:PORTABLE_TENSOR_PROPERTIES]
-
-
-# Reading
-
-
-class Reader:
-    """One step. Its files stay open, so that it can be read to the end while a writer prunes it."""
-
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self._manifest = folder, manifest
-        self._files: dict[str, IO[bytes]] = {}
-        self._entries: dict[str, Entry] | None = None
-
-    def open(self) -> None:
-        for name in sorted(self._manifest.files)[:_MOST_OPEN_FILES]:
-            self._files[name] = self._open(name)
-        self._require_same_step()
-
-    def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
-
-    def verify(self, names: Iterable[str]) -> None:
-        for name in names:
-            size, crc32, expected = 0, 0, self._manifest.files[name]
-            with self._file(name) as file:
-                while block := file.read(1 << 20):
-                    size, crc32 = size + len(block), zlib.crc32(block, crc32)
-            if size != expected.size:
-                raise DamagedError(f"{self.folder / name} has {size:,} bytes, and not {expected.size:,}")
-            if crc32 != expected.crc32:
-                raise DamagedError(f"{self.folder / name} does not match its checksum")
-
-    @property
-    def entries(self) -> Mapping[str, Entry]:
-        if self._entries is None:
-            with self._file(folders.METADATA) as file:
-                try:
-                    self._entries = _entries_in(_MetadataUnpickler(file).load())
-                except pickle.UnpicklingError as error:
-                    raise RankwiseError(f"{file.name} cannot be read: {error}.") from None
-        return self._entries
-
-    def values(self, keys: Iterable[str], loads: Callable[[bytes], Any] = pickles.loads) -> dict[str, Any]:
-        """Entries that are not tensors."""
-        found = {}
-        for key, data in self._read((key, self.entries[key].blocks[0]) for key in keys):
-            try:
-                found[key] = loads(data)
-            except pickle.UnpicklingError as error:
-                raise RankwiseError(
-                    f"{key} in {self.folder} holds {pickles.refused_in(error)}, and loading that could run code. If "
-                    "you trust it, allow it with torch.serialization.add_safe_globals."
-                ) from None
-        return found
-
-    def fill(self, targets: Iterable[tuple[str, Chunk]]) -> None:
-        """Read into each chunk the stored blocks that overlap it, one at a time."""
-        needed = []
-        for key, chunk in (each for each in targets if each[1].values.numel()):
-            overlaps = [
-                (block, spans) for block in self.entries[key].blocks if (spans := _overlap(chunk, block)) is not None
-            ]
-            if sum(prod(map(len, spans)) for _, spans in overlaps) != chunk.values.numel():
-                raise RankwiseError(f"{self.folder} lacks a part of {key}, which no rank held when it was saved.")
-            needed += [((chunk, block.offsets, spans), block) for block, spans in overlaps]
-        for (chunk, offsets, spans), data in self._read(needed):
-            _narrowed(chunk, spans).copy_(_narrowed(Chunk(offsets, pickles.loads(data)), spans))
-
-    def _read(self, needed: Iterable[tuple[Any, Block]]) -> Iterator[tuple[Any, bytes]]:
-        in_order = sorted(needed, key=lambda each: each[1])
-        for name, blocks in itertools.groupby(in_order, key=lambda each: each[1].file):
-            with self._file(name) as file:
-                for purpose, block in blocks:
-                    file.seek(block.start)
-                    yield purpose, file.read(block.length)
-
-    @contextlib.contextmanager
-    def _file(self, name: str) -> Iterator[IO[bytes]]:
-        if name in self._files:
-            self._files[name].seek(0)
-            yield self._files[name]
-            return
-        with self._open(name) as file:
-            self._require_same_step()
-            yield file
-
-    def _open(self, name: str) -> IO[bytes]:
-        if name not in self._manifest.files:
-            raise DamagedError(f"{self.folder / folders.METADATA} names a file that the manifest lacks")
-        try:
-            return (self.folder / name).open("rb")
-        except FileNotFoundError as error:
-            raise DamagedError(f"{error.filename} is missing") from None
-
-    def _require_same_step(self) -> None:
-        """The manifest is deleted first. So if it is still there, the files that are open by now are its own."""
-        if not folders.still_has(self.folder, self._manifest):
-            raise DamagedError(f"{self.folder / folders.MANIFEST} is missing, or has changed")
-
-
-class _Record:
-    """Stands for any of torch's classes in `.metadata`, whose fields differ between its versions."""
-
-    state: Any = None
-
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("torch.distributed.checkpoint.") or module == "torch.serialization":
-            return _Record
-        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
-            return vars(torch)[name]
-        raise pickle.UnpicklingError(f"it holds {module}.{name}, and loading that could run code")
-
-
-def _entries_in(metadata: _Record) -> dict[str, Entry]:
-    stored = {
-        (index.state["fqn"], tuple(index.state.get("offset") or ())): [
-            info.state[each] for each in ("relative_path", "offset", "length")
-        ]
-        for index, info in metadata.state["storage_data"].items()
-    }
-    entries = {}
-    for key, record in metadata.state["state_dict_metadata"].items():
-        if not record.state:
-            entries[key] = Entry(None, (), [Block(*stored[key, ()])])
-            continue
-        extents = ((tuple(each.state["offsets"]), tuple(each.state["sizes"])) for each in record.state["chunks"])
-        blocks = [Block._make([*stored[key, offsets], offsets, shape]) for offsets, shape in extents]
-        entries[key] = Entry(record.state["properties"].state[0], tuple(record.state["size"]), blocks)
-    return entries
-
-
-def _overlap(chunk: Chunk, block: Block) -> list[range] | None:
-    """For each dimension, the indices in the whole tensor that both have."""
-    extents = zip(chunk.offsets, chunk.values.shape, block.offsets, block.shape, strict=True)
-    spans = [range(max(own, other), min(own + length, other + size)) for own, length, other, size in extents]
-    return spans if all(spans) else None
-
-
-def _narrowed(chunk: Chunk, spans: Sequence[range]) -> torch.Tensor:
-    pairs = zip(spans, chunk.offsets, strict=True)
-    return chunk.values[tuple(slice(span.start - offset, span.stop - offset) for span, offset in pairs)]

@@ -129,6 +129,11 @@ class Directory:
     def whole_steps(self) -> list[int]:
         return sorted({each.step for each in folders.history(self._found) if each.manifest})
 
+    def frozen_files(self) -> dict[str, str]:
+        """By the hash of its content, the newest file of frozen weights, as a path in the directory."""
+        steps = ((each.name, each.manifest.files) for each in reversed(self._found) if each.manifest)
+        return {each.content: f"{step}/{name}" for step, files in steps for name, each in files.items() if each.content}
+
     def begin(self, step: int, *, is_refused: bool) -> StepFolder:
         """What earlier writes have left unfinished goes first, to make room."""
         taken = folders.refused(self.path) if is_refused else self._found

@@ -6,12 +6,14 @@ import glob
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
+from zlib_ng import zlib_ng
 
+_BYTES_AT_ONCE = 256 << 10  # They stay in the CPU's cache.
 _CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EBUSY)
 
 
@@ -68,6 +70,14 @@ def creating(path: Path) -> Iterator[IO[bytes]]:
         yield file
         file.flush()
         _sync_descriptor(file.fileno())
+
+
+def size_and_crc32(file: Any, advance: Callable[[int], object]) -> tuple[int, int]:
+    size, crc32, memory = 0, 0, memoryview(bytearray(_BYTES_AT_ONCE))
+    while count := file.readinto(memory):
+        size, crc32 = size + count, zlib_ng.crc32(memory[:count], crc32)
+        advance(count)
+    return size, crc32
 
 
 def sync_folder(folder: Path) -> None:

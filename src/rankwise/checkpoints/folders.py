@@ -1,7 +1,8 @@
 """The folders of a checkpoint directory: what each holds, and how one is begun, committed, set aside and deleted.
 
     step-00000500/
-        __0_0.distcp ...      each rank's part, and
+        __0_0.distcp ...      each rank's part,
+        __0_1.distcp ...      its frozen weights, if it has any, often as a link to an earlier step's file, and
         .metadata             their index, both in the format of torch.distributed.checkpoint
         rankwise.json         the manifest, which is written last and deleted first. It alone makes a step whole.
         rankwise.unfinished   says that a folder with no manifest is being written or deleted, and is not damaged
@@ -29,8 +30,8 @@ MANIFEST = "rankwise.json"
 REFUSED = "refused-"
 NAME = re.compile(rf"({REFUSED})?step-([0-9]+)(?:\.again-([0-9]+))?")
 _UNFINISHED = "rankwise.unfinished"
-_FORMAT, _VERSION = "rankwise_checkpoints", 1
-_DATA = re.compile(r"__[0-9]+_0\.distcp|\.metadata")
+_FORMAT, _VERSION = "rankwise_checkpoints", 2  # A step with no file of frozen weights is written as version 1.
+_DATA = re.compile(r"__[0-9]+_[01]\.distcp|\.metadata")
 
 
 class DamagedError(RankwiseError):
@@ -40,6 +41,8 @@ class DamagedError(RankwiseError):
 class Checksum(NamedTuple):
     size: int
     crc32: int
+    content: str | None = None
+    """Of a file of frozen weights, the hash of what it holds."""
 
 
 class Score(NamedTuple):
@@ -107,6 +110,14 @@ def rollbacks_in(found: Sequence[StepFolder]) -> tuple[int, ...]:
     return max((each.manifest.rollbacks for each in found if each.manifest), key=len, default=())
 
 
+def data_file(rank: int, *, is_frozen: bool = False) -> str:
+    return f"__{rank}_{is_frozen:d}.distcp"
+
+
+def writer_of(file: str) -> int:
+    return 0 if file == METADATA else int(file.split("_")[2])
+
+
 def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
@@ -128,6 +139,16 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamagedError(f"{error.filename} is missing") from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise DamagedError(f"{folder / MANIFEST} is damaged") from None
+
+
+def read_step(folder: Path) -> StepFolder:
+    """One that the user has named, and may have renamed."""
+    name = NAME.fullmatch(folder.name)
+    step = StepFolder(int(name[2]) if name else 0, 0, folder.name)
+    try:
+        return step._replace(manifest=read_manifest(folder))
+    except DamagedError as error:
+        return step._replace(damage=str(error))
 
 
 def still_has(folder: Path, manifest: Manifest) -> bool:
@@ -167,10 +188,14 @@ def is_begun(folder: Path) -> bool:
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
-    files = {name: checksum._asdict() for name, checksum in manifest.files.items()}
+    files = {
+        name: {field: value for field, value in checksum._asdict().items() if value is not None}
+        for name, checksum in manifest.files.items()
+    }
+    version = _VERSION if any(each.content for each in manifest.files.values()) else 1
     sync_folder(folder)
     with creating(folder / MANIFEST) as file:
-        file.write(json.dumps({_FORMAT: _VERSION, **manifest._asdict(), "files": files}, indent=1).encode())
+        file.write(json.dumps({_FORMAT: version, **manifest._asdict(), "files": files}, indent=1).encode())
     with contextlib.suppress(OSError):  # Some mounts cannot delete.
         (folder / _UNFINISHED).unlink()
     sync_folder(folder)

@@ -14,6 +14,7 @@ from rankwise.checkpoints import trees
 from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path
 from rankwise.torch_internals.models import is_dtensor
+from rankwise.torch_internals.state import local_part
 
 
 class _Memory(NamedTuple):
@@ -56,7 +57,7 @@ class MemoryInUse:
 
     def may_overwrite(self, owner: Any, block: Any) -> bool:
         """Not if it overlaps an earlier block, or if an unknown `load_state_dict` would be handed its own memory."""
-        local = block.detach().to_local() if is_dtensor(block) else block
+        local: Any = local_part(block) if is_dtensor(block) else block
         is_array = isinstance(local, np.ndarray)
         is_shared = not self._take("cpu" if is_array else local.device.type, *_memory_of(local)[:2])
         strides = local.strides if is_array else local.stride()

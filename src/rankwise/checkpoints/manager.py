@@ -17,14 +17,15 @@ from torch.optim import Optimizer
 
 from rankwise import runtime, world
 from rankwise.arguments import integer, optional_integer, path_to_write, scratch_folder
-from rankwise.checkpoints import dcp, folders, rehearsal, state_dicts
+from rankwise.checkpoints import dcp, folders, frozen, rehearsal, state_dicts
 from rankwise.checkpoints.capture import Capture, Position, capture
+from rankwise.checkpoints.copies import Copies
 from rankwise.checkpoints.directory import Bookmark, Directory, Elsewhere, Keep, checked_directory, require_shared
 from rankwise.checkpoints.folders import Score
 from rankwise.checkpoints.loop import Loop, Schedule, adopt_loader
-from rankwise.checkpoints.phases import Phases
+from rankwise.checkpoints.phases import Phases, without_collections
 from rankwise.checkpoints.restore import Program, report_skipped, restore
-from rankwise.checkpoints.save import Copies, Refusal, Save, compare_ranks, meet
+from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
 from rankwise.collectives.dispatch import run
 from rankwise.data.loader import keeping_streams
@@ -100,7 +101,7 @@ class Checkpoints:
             optional_integer(keep_every, "keep_every", least=1),
         )
         self._background, self._open_blocks = background, 0
-        self._copies = Copies()
+        self._copies, self._hashes = Copies(), frozen.Hashes()
         self._write: Future[None] | None = None  # until its outcome has been raised
         self._damaged: set[int] = set()  # The steps that `restore` has skipped.
         self._is_directory_checked = self._is_state_checked = self._has_saved = False
@@ -237,11 +238,9 @@ class Checkpoints:
     def _save(self, step: int, score: Score | None) -> None:
         phases, checks_off = self._begin(f"Checkpoints.save({step})")
         self._take_over_from_earlier_use(step)
-        captured = phases.on_all(self._capture)
-        left_out = None if "incomplete-state" in checks_off else self._left_out(phases, captured)
-        save = Save(phases, checks_off, self._directory, step, score, captured, self._copies)
         saves = runtime.current().saves
-        self._write = saves.write = save.start(self._keep, self._elsewhere(), left_out)
+        with without_collections():
+            self._write = saves.write = self._start_save(phases, checks_off, step, score)
         saves.count, saves.has_step = saves.count + 1, True
         self._note_use()
         self._damaged, self._has_saved = {each for each in self._damaged if each < step}, True
@@ -252,6 +251,12 @@ class Checkpoints:
         else:  # Nothing would be left to raise the write's error.
             self._copies.release()
             self.wait()
+
+    def _start_save(self, phases: Phases, checks_off: frozenset[str], step: int, score: Score | None) -> Future[None]:
+        captured = phases.on_all(self._capture)
+        left_out = None if "incomplete-state" in checks_off else self._left_out(phases, captured)
+        save = Save(phases, checks_off, self._directory, step, score, captured, self._copies, self._hashes)
+        return save.start(self._keep, self._elsewhere(), left_out)
 
     @labelled("checkpoint")
     def wait(self) -> None:
@@ -293,11 +298,13 @@ class Checkpoints:
         source = self._directory
         if scratch_folder() and not self._has_saved:
             source, step = rehearsal.source_of(source, self._given_path, step, is_a_run=bool(self._values(Optimizer)))
-        outcome = restore(phases, source, step, program)
+        with without_collections():
+            outcome = restore(phases, source, step, program)
         runtime.current().saves.has_step = runtime.current().saves.has_step or outcome.step is not None
         self._damaged = self._damaged.union(outcome.skipped) - {outcome.step}
         report_skipped(outcome, self._directory.path)
-        if not self._is_state_checked:  # Better now than at the first save, hours later.
+        is_all_loaded = outcome.step is not None and "incomplete-state" not in checks_off
+        if not self._is_state_checked and not is_all_loaded:  # Better now than at the first save, hours later.
             with keeping_streams():  # torchdata's loader draws a seed when it is asked for its state.
                 verdict = compare_ranks(phases, phases.on_all(self._capture), checks_off)
             if isinstance(verdict, Refusal):

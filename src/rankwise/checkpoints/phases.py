@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from rankwise.collectives.dispatch import communicator_for, run
@@ -15,6 +16,18 @@ Result = TypeVar("Result")
 # Disks are slow, and some ranks have more to write. So a wait here is reported late, whatever `stall_warning` says.
 _QUIET_SECONDS = 900.0
 _LEAST_TIMEOUT = 3600.0
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """The records of a large state would set off full passes of the garbage collector, which double the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Phases(NamedTuple):
@@ -34,9 +47,9 @@ class Phases(NamedTuple):
         self.run(Call.meet)
         return result
 
-    def on_main(self, work: Callable[[], Result]) -> Result:
-        """Every rank gets the result. If `work` refuses with a RankwiseError, every rank raises that."""
-        outcome = self.on_all(lambda: outcome_of(work, RankwiseError) if self.rank == 0 else None)
+    def on_main(self, work: Callable[[], Result], refusal: type[Exception] = RankwiseError) -> Result:
+        """Every rank gets the result. If `work` raises a `refusal`, every rank raises that."""
+        outcome = self.on_all(lambda: outcome_of(work, refusal) if self.rank == 0 else None)
         return from_main(self.name, self.communicator, outcome, self._wait)  # type: ignore[no-any-return]
 
     def first(self, work: Callable[[], str | None]) -> str | None:

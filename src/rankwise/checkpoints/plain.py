@@ -1,6 +1,5 @@
 """Reading a step as plain state dicts, with no objects of the program to load them into."""
 
-import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ import torch
 
 from rankwise.checkpoints import folders, pickles, trees
 from rankwise.checkpoints.capture import INDEX, own_path
-from rankwise.checkpoints.dcp import Chunk, Entry, Reader
+from rankwise.checkpoints.dcp import Chunk, Entry
+from rankwise.checkpoints.reader import Reader, verified
 from rankwise.checkpoints.trees import TENSOR_KINDS, Node, key_of
 from rankwise.collectives import buffers
 
@@ -20,10 +20,7 @@ def read_step(folder: Path, rank: int | None = None) -> dict[str, Any]:
         raise IsADirectoryError(
             f"{folder} holds several steps. Pass the folder of one, such as {folder / steps[0].name}."
         )
-    manifest = folders.read_manifest(folder)
-    with contextlib.closing(Reader(folder, manifest)) as reader:
-        reader.open()
-        reader.verify(manifest.files)
+    with verified(folder) as reader:
         index = read_index(reader)
         if rank is not None and rank >= index["world_size"]:
             raise FileNotFoundError(f"{folder} was saved on {index['world_size']} rank(s), and has no rank {rank}.")

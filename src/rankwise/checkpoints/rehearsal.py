@@ -12,7 +12,6 @@ from rankwise import seeds, world
 from rankwise.arguments import scratch_folder
 from rankwise.checkpoints import folders
 from rankwise.checkpoints.capture import Capture
-from rankwise.checkpoints.dcp import Chunk
 from rankwise.checkpoints.directory import Directory
 from rankwise.checks.digests import checksums, fingerprints
 from rankwise.collectives.agreement import barrier
@@ -78,7 +77,7 @@ class Rehearsal:
         entries.sort(key=lambda each: (each.leaf.kind != "value", each.role != "other"))
         digests = self._batches | {RANDOM: _digest(seeds.capture() | {"streams": None})}
         for name, leaf, _, items in entries:
-            blocks = [item.content.values for item in items if isinstance(item.content, Chunk)]
+            blocks = [item.content for item in items if item.dtype]
             digests[name] = _digest(leaf.value if leaf.kind == "value" else checksums(blocks))
         self._notes[moment], self._notes[f"{moment} step"], self._batches = digests, step, {}
         Path(str(scratch_folder()), "..", f"{self._leg}-{world.rank()}.json").write_text(json.dumps(self._notes))

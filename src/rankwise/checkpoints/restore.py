@@ -1,6 +1,7 @@
 """One restore: choose the newest step that verifies, check that it fits the program, and only then load it."""
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import asdict
@@ -15,22 +16,24 @@ from torch.optim import Optimizer
 
 from rankwise import seeds, world
 from rankwise.allowed import way_out
-from rankwise.checkpoints import dcp, folders, hidden, in_place, state_dicts, trees
+from rankwise.checkpoints import dcp, folders, frozen, hidden, in_place, state_dicts, trees
 from rankwise.checkpoints.capture import Position, own_buffer_key, part_name, stored_path
-from rankwise.checkpoints.dcp import Reader
 from rankwise.checkpoints.directory import Directory
 from rankwise.checkpoints.folders import DamagedError, StepFolder
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.plain import empty, read_index, read_trees
+from rankwise.checkpoints.reader import Reader
 from rankwise.checkpoints.state_dicts import Owner
 from rankwise.checkpoints.trees import TENSOR_KINDS, Node, key_of
 from rankwise.checks import settings
 from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path, name_path
 from rankwise.errors import PeerError, RankwiseError, RankwiseWarning, lasting
-from rankwise.messages import MOST_ROWS
+from rankwise.messages import MOST_ROWS, notify
 from rankwise.torch_internals.models import is_dtensor
+from rankwise.torch_internals.state import loads_by_copying
 from rankwise.training import models
+from rankwise.wrappers import unwrap
 
 
 class Program(NamedTuple):
@@ -42,6 +45,8 @@ class Program(NamedTuple):
     allowed: Collection[str]
     takes_random: bool
     """Whether its random state is restored too."""
+    is_partial: bool = False
+    """Whether it takes only some entries of the step, in its own dtypes, and nothing of the run around them."""
 
 
 class Outcome(NamedTuple):
@@ -65,7 +70,7 @@ def restore(phases: Phases, directory: Directory, asked: int | None, program: Pr
         skipped: dict[int, str] = {}
         for folder in candidates:
             try:
-                damage = folder.damage or _verify_and_load(phases, directory.path, folder, program)
+                damage = folder.damage or load_step(phases, directory.path, folder, program)
             except Exception as error:  # If one rank has raised, all have.
                 if (isinstance(error, PeerError) and not error.recoverable) or not _is_gone(phases, directory, folder):
                     raise
@@ -97,26 +102,31 @@ def _is_gone(phases: Phases, directory: Directory, folder: StepFolder) -> bool:
     return manifest is not None and not phases.on_main(lambda: folders.still_has(path, manifest))
 
 
-def _verify_and_load(phases: Phases, directory: FilePath, folder: StepFolder, program: Program) -> str | None:
-    """Returns the damage, if the step has any. The ranks divide the files among them to verify them."""
+def load_step(phases: Phases, directory: FilePath, folder: StepFolder, program: Program) -> str | None:
+    """Returns the damage, if the step has any. A rank verifies the files that it is most likely to load."""
     assert folder.manifest is not None
-    reader, share = (
-        Reader(directory / folder.name, folder.manifest),
-        [*folder.manifest.files][phases.rank :: world.world_size()],
-    )
+    reader, files = Reader(directory / folder.name, folder.manifest), folder.manifest.files
 
-    def find_damage() -> str | None:
+    def find_damage() -> dict[str, str]:
         try:
             reader.open()
-            reader.verify(share)
         except DamagedError as error:
-            return str(error)
-        return None
+            return {folders.METADATA: str(error)}
+        return reader.verify([name for name in files if folders.writer_of(name) % world.world_size() == phases.rank])
 
     with contextlib.closing(reader), contextlib.ExitStack() as undo:
-        if damage := phases.first(find_damage):
-            return damage
+        found = phases.on_all(find_damage)
+        damage = dict(sorted(phases.run(lambda call: call.combine(found, operator.or_)).items()))
+        contents = {name: content for name in damage if (content := files[name].content)}
+        if fatal := [text for name, text in damage.items() if name not in contents]:
+            return fatal[0]
         restoration = phases.on_all(lambda: _Restoration(reader, program, undo))
+        if damage:
+            text, reader.skipped = next(iter(damage.values())), contents
+            if not frozen.are_held(phases, reader, contents, restoration.chunks):
+                return text
+            if phases.rank == 0:
+                notify(f"{text}. The program's own frozen weights match its hash, so the job goes on with those.")
         phases.on_all(lambda: restoration.apply(folder.step))
         undo.pop_all()
     restoration.restore_buckets()
@@ -135,14 +145,15 @@ class _Restoration:
     """Making it checks that the checkpoint fits, and changes only what `undo` takes back. `apply` then loads it."""
 
     def __init__(self, reader: Reader, program: Program, undo: contextlib.ExitStack) -> None:
-        state, per_rank, self._position, allowed, self._takes_random = program
+        state, per_rank, self._position, allowed, self._takes_random, self._is_partial = program
         self._reader, self._rank, self._allowed, self._state = reader, world.rank(), allowed, [state, per_rank]
         self._index = read_index(reader)
         self._saved_size = self._index["world_size"]
         self._is_same_size, self._has_own_part = self._saved_size == world.world_size(), self._rank < self._saved_size
         self._own_index = read_index(reader, self._rank if self._has_own_part else 0)
         self._held: Collection[str] = ()
-        self._make_room_for_loader(undo)
+        if not self._is_partial:
+            self._make_room_for_loader(undo)
         self._owners = state_dicts.owners_in(state, per_rank)
         self._names = state_dicts.parameter_names(self._owners)
         self._values: dict[str, Any] = {}
@@ -172,11 +183,13 @@ class _Restoration:
                     + way_out("changed-settings", "the run should go on with the new settings")
                 )
             )
+        layouts: dict[object, Any] = {}
+        self.chunks = [
+            (key, each) for key, tensor in self._targets.values() for each in dcp.local_chunks(tensor, layouts)
+        ]
 
     def apply(self, step: int) -> None:
-        self._reader.fill(
-            (source, chunk) for source, tensor in self._targets.values() for chunk in dcp.local_chunks(tensor)
-        )
+        self._reader.fill(self.chunks)
         entries = self._values | {key: tensor for key, (_, tensor) in self._targets.items()}
         for key, array in self._arrays.items():
             array[...] = entries[key].numpy()
@@ -224,10 +237,12 @@ class _Restoration:
                     "leave it out of per_rank, and the rest is restored. "
                     f'rw.load_checkpoint("{self._reader.folder}/rank-0") returns what rank 0 had',
                 )
-            if (new := [name for name in state if name not in records]) and "incomplete-state" not in self._allowed:
+            if (new := [name for name in state if name not in records]) and self._is_partial:
+                raise self._misfit(f"it lacks {name_path((new[0],), root)}, and has {', '.join(records)}")
+            if new and "incomplete-state" not in self._allowed:
                 what = f"it lacks {name_path((new[0],), root)}"
                 raise self._misfit(what, way_out("incomplete-state", "that should start afresh"))
-            if extra := [name for name in records if name not in state]:
+            if (extra := [name for name in records if name not in state]) and not self._is_partial:
                 raise self._misfit(
                     f"it also has {name_path((extra[0],), root)}. Put that in the state before restore()"
                 )
@@ -282,9 +297,9 @@ class _Restoration:
         owner, leaves = saved.owner, list(trees.leaves_of(saved.node))
         own = state_dicts.state_dict_of(owner.value, self._names)
         self._values |= self._reader.values(key for _, (kind, key, _) in leaves if kind in ("value", "generator"))
-        self._require_fit(saved, own)
-
         parts = dict(in_place.parts_of(own))
+        self._require_fit(saved, own, parts)
+
         current = in_place.blocks_to_reuse(owner.value, parts)
         parameters = (
             state_dicts.named_parameters(owner.value, self._names) if isinstance(owner.value, Optimizer) else {}
@@ -305,7 +320,12 @@ class _Restoration:
                             owner._replace(path=(*owner.path, *path), value=found), inner, state_dicts.traits_of(found)
                         )
                     )
-        self._saved.append(saved)
+        is_in_place = (
+            kind in TENSOR_KINDS and self._targets[key][1] is parts.get(path) for path, (kind, key, _) in leaves
+        )
+        # `load_state_dict` takes a time that grows with the square of a module's children.
+        if not (isinstance(owner.value, Module) and all(is_in_place) and loads_by_copying(unwrap(owner.value))):
+            self._saved.append(saved)
 
     def _source_of(self, key: str) -> str:
         own_buffer = own_buffer_key(self._rank, key)
@@ -325,7 +345,7 @@ class _Restoration:
             if is_alike and self._memory.may_overwrite(owner.value, current):
                 self._arrays[key] = current
             return tensor
-        if isinstance(current, torch.Tensor) and entry.fits(current):
+        if isinstance(current, torch.Tensor) and self._fits(owner, entry, current):
             return current if self._memory.may_overwrite(owner.value, current) else torch.empty_like(current)
         if parameter is not None and parameter.shape == entry.shape and path[-1] != "step":
             return torch.empty_like(parameter, dtype=entry.dtype)
@@ -343,7 +363,7 @@ class _Restoration:
 
     # Whether it fits
 
-    def _require_fit(self, saved: _Saved, own: Any) -> None:
+    def _require_fit(self, saved: _Saved, own: Any, parts: Mapping[Path, Any]) -> None:
         """`own` is the object's state dict."""
         owner = saved.owner
         if isinstance(owner.value, Module | Optimizer):
@@ -352,7 +372,7 @@ class _Restoration:
                 self._require_same_parameters(owner, own, outline)
             else:
                 self._require_same_keys(own, outline if isinstance(outline, dict) else (), owner.root, owner.path)
-        self._require_same_shapes(saved, own)
+        self._require_same_shapes(saved, parts)
         for trait in state_dicts.traits_of(owner.value):
             if trait not in saved.traits:
                 raise self._misfit(f"{owner.where()} {trait}, which was not so when it was saved")
@@ -364,8 +384,8 @@ class _Restoration:
             more = f", and {len(others)} more" if others else ""
             raise self._misfit(f"it {'lacks' if missing else 'also has'} {name_path((*path, first), root)}{more}")
 
-    def _require_same_shapes(self, saved: _Saved, own: Any) -> None:
-        owner, parts = saved.owner, dict(in_place.parts_of(own))
+    def _require_same_shapes(self, saved: _Saved, parts: Mapping[Path, Any]) -> None:
+        owner = saved.owner
         has_fixed_shapes = isinstance(owner.value, Module | hidden.OwnParameters)
         may_grow = state_dicts.buffer_names(owner.value)  # Some modules resize their buffers when they load.
         for path, (kind, key, _) in trees.leaves_of(saved.node):
@@ -374,11 +394,15 @@ class _Restoration:
             if tensor.is_meta:
                 raise RankwiseError(f"{owner.where(*path)} {state_dicts.ON_META}")
             entry, is_fixed = self._reader.entries[key], has_fixed_shapes and len(path) == 1 and path[0] not in may_grow
-            if is_fixed and not torch.nn.parameter.is_lazy(tensor) and not entry.fits(tensor):
+            if is_fixed and not torch.nn.parameter.is_lazy(tensor) and not self._fits(owner, entry, tensor):
                 raise self._misfit(
                     f"its {owner.where(*path)} is {entry.dtype} {list(entry.shape)}, and not "
                     f"{tensor.dtype} {list(tensor.shape)}"
                 )
+
+    def _fits(self, owner: Owner, entry: dcp.Entry, tensor: torch.Tensor) -> bool:
+        may_cast = self._is_partial and isinstance(owner.value, Module)
+        return tensor.shape == entry.shape and state_dicts.takes(tensor, entry.dtype, may_cast=may_cast)
 
     def _require_same_parameters(self, owner: Owner, own: Any, outline: Any) -> None:
         own_groups, saved_groups = (state_dicts.listed_parameters(state) or [] for state in (own, outline))
@@ -400,9 +424,8 @@ class _Restoration:
                 raise self._misfit(f"each of its {self._saved_size} ranks had its own {owner.where(*path)}")
 
     def _misfit(self, what: str, *more: str) -> RankwiseError:
-        lead = (
-            f"{self._reader.folder} does not fit this program: {what}. To take only a part of it, use load_checkpoint."
-        )
+        advice = "" if self._is_partial else " To take only a part of it, use load_into or load_checkpoint."
+        lead = f"{self._reader.folder} does not fit this program: {what}.{advice}"
         return lasting(RankwiseError("\n".join([lead, *more])))
 
     def _other_size(self, name: str, alternative: str) -> RankwiseError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import math
 import operator
@@ -17,9 +16,10 @@ import torch
 
 from rankwise import attempt, runtime, world
 from rankwise.allowed import allowed, way_out
-from rankwise.checkpoints import dcp
+from rankwise.checkpoints import dcp, folders, frozen
 from rankwise.checkpoints.capture import Capture, Role, Shared, as_own_buffer
-from rankwise.checkpoints.dcp import Chunk, Item
+from rankwise.checkpoints.copies import Copies
+from rankwise.checkpoints.dcp import Item, Part
 from rankwise.checkpoints.directory import Directory, Elsewhere, Keep
 from rankwise.checkpoints.folders import Score, StepFolder
 from rankwise.checkpoints.phases import Phases
@@ -27,13 +27,15 @@ from rankwise.checkpoints.trees import Leaf
 from rankwise.checks import finite, replicas, same
 from rankwise.checks.digests import checksums, fingerprints
 from rankwise.checks.replicas import Scope
-from rankwise.collectives import accelerator, buffers
+from rankwise.collectives import accelerator
 from rankwise.comm.communicator import Call, Communicator
 from rankwise.comm.headers import short_hash
 from rankwise.errors import MismatchError, PeerError, RankwiseError, lasting
 from rankwise.messages import summarize
+from rankwise.process.output import counting_bytes
 from rankwise.stacks import call_site, labelled
 from rankwise.timeouts import run_into
+from rankwise.torch_internals.state import local_part
 
 _PER_RANK = "`state` must be the same on all ranks. Put what differs between them in `per_rank`."
 _OWN_MODEL = f"{replicas.ADVICE}\nIf each rank has a model of its own, put it in `per_rank`."
@@ -76,6 +78,7 @@ class Save(NamedTuple):
     score: Score | None
     captured: Capture
     copies: Copies
+    hashes: frozen.Hashes
 
     def start(self, keep: Keep, elsewhere: Elsewhere | None, left_out: str | None) -> Future[None]:
         """Returns the write, which runs in a thread. `left_out` says what the state lacks, if anything."""
@@ -136,7 +139,8 @@ class Save(NamedTuple):
         if aborted := self.phases.first(accelerator.aborted_work):
             raise RankwiseError(f"{self.phases.name} at {call_site()} has written nothing: {aborted}.")
         own = runtime.current().communicators.separate(group, "checkpoints") if group else Communicator.alone()
-        return _Write(Phases(f"the write of step {self.step}", rank, own), self.directory, self.step, self.score, items)
+        phases = Phases(f"the write of step {self.step}", rank, own)
+        return _Write(phases, self.directory, self.step, self.score, items, self.hashes)
 
 
 # Comparing the ranks, and dividing the writing among them
@@ -192,9 +196,7 @@ def _by_scope(captured: Capture) -> dict[Scope, list[Shared]]:
 
 def _blocks(entries: Iterable[Shared]) -> dict[str, torch.Tensor]:
     leaves = {each.name: each.leaf for each in entries if _may_have_replicas(each.leaf)}
-    return {
-        name: each.value.detach().to_local() if each.kind == "sharded" else each.value for name, each in leaves.items()
-    }
+    return {name: local_part(each.value) if each.kind == "sharded" else each.value for name, each in leaves.items()}
 
 
 def _may_have_replicas(leaf: Leaf) -> bool:
@@ -244,9 +246,9 @@ def _share_of(captured: Capture, division: Division | None, rank: int) -> list[I
 def _part_for(items: Sequence[Item], ranks: Iterable[int], rank: int) -> list[Item]:
     """Largest first, each item goes to the rank that has least so far."""
     loads, own = [(0, each) for each in ranks], []
-    for item in sorted(items, key=lambda item: (-item.nbytes, item.identity)):
+    for item in sorted(items, key=lambda item: (-item.content.nbytes, item.key, item.offsets)):
         load, taker = loads[0]
-        heapq.heapreplace(loads, (load + item.nbytes, taker))
+        heapq.heapreplace(loads, (load + item.content.nbytes, taker))
         if taker == rank:
             own.append(item)
     return own
@@ -261,6 +263,7 @@ class _Write(NamedTuple):
     step: int
     score: Score | None
     items: Sequence[Item]
+    hashes: frozen.Hashes
 
     @labelled("checkpoint")
     def as_step(self, last_kept: int, keep: Keep, note: attempt.Saved) -> None:
@@ -276,10 +279,12 @@ class _Write(NamedTuple):
     def _commit(self, last_kept: int | None) -> StepFolder:
         """If it fails, the unfinished files are deleted."""
         phases, directory = self.phases, self.directory
-        folder = phases.on_main(lambda: directory.begin(self.step, is_refused=last_kept is None))
+        folder, earlier = phases.on_main(
+            lambda: (directory.begin(self.step, is_refused=last_kept is None), directory.frozen_files())
+        )
         path = directory.path / folder.name
         try:
-            parts = phases.collect(phases.on_all(lambda: dcp.write_part(path, phases.rank, self.items)))
+            parts = [each for own in phases.collect(phases.on_all(lambda: self._write(path, earlier))) for each in own]
             return phases.on_main(
                 lambda: directory.commit(folder, dcp.write_metadata(path, parts), last_kept, self.score)
             )
@@ -288,6 +293,16 @@ class _Write(NamedTuple):
             if phases.rank == 0 and all_have_stopped:
                 directory.discard(folder)
             raise
+
+    def _write(self, folder: Path, earlier: Mapping[str, str]) -> list[Part]:
+        rank, (others, unchanged, content) = self.phases.rank, self.hashes.sort_out(self.items)
+        with counting_bytes("saving", sum(len(each.content) for each in self.items if each.dtype)) as advance:
+            parts = [dcp.write_part(folder / folders.data_file(rank), others, advance)]
+            if unchanged:
+                path = folder / folders.data_file(rank, is_frozen=True)
+                source = self.directory.path / earlier[content] if content in earlier else None
+                parts.append(frozen.link_or_write(path, unchanged, content, source, advance))
+        return parts
 
 
 def _in_a_thread(write: Callable[[], None]) -> Future[None]:
@@ -302,54 +317,3 @@ def _untouched(steps: Sequence[int]) -> str:
         return "".join(f"Step {step} is untouched. " for step in steps)
     *earlier, last = steps if len(steps) <= 5 else ["...", *steps[-4:]]
     return f"Steps {', '.join(map(str, earlier))} and {last} are untouched. "
-
-
-# The copy of a rank's share that is written while training goes on
-
-
-class Copies:
-    """Host memory that is used again at each save, since it takes longer to pin, or to fault in, than to fill."""
-
-    def __init__(self) -> None:
-        self._memory: list[tuple[torch.Tensor, bool]] = []  # For each pack, and whether it is pinned.
-
-    def of(self, items: Sequence[Item]) -> list[Item]:
-        """The earlier copies must have been written. It waits once for each device."""
-        chunks = [(at, item.content) for at, item in enumerate(items) if isinstance(item.content, Chunk)]
-        # Wide dtypes come first, so that each tensor is aligned.
-        chunks.sort(key=lambda each: (each[1].values.device.type, -each[1].values.itemsize))
-        copied, busy = [*items], set()
-        with torch.inference_mode(False):  # Or the memory could not be used again outside it.
-            for number, pack in enumerate(buffers.in_packs(chunks, lambda each: each[1].values)):
-                sources = [chunk.values for _, chunk in pack]
-                memory, is_pinned = self._memory_for(number, sources)
-                copies = buffers.split_bytes(memory, sources)
-                if sources[0].is_cpu:
-                    for copy, source in zip(copies, sources, strict=True):
-                        copy.copy_(source)
-                else:
-                    data = buffers.joined_bytes(sources)
-                    memory[: len(data)].copy_(data, non_blocking=is_pinned)
-                    busy |= {data.device} if is_pinned else set()
-                    del data  # The next pack can then have its room on the device.
-                for (at, chunk), copy in zip(pack, copies, strict=True):
-                    copied[at] = items[at]._replace(content=Chunk(chunk.offsets, copy))
-        for device in busy:
-            torch.accelerator.current_stream(device).synchronize()
-        return copied
-
-    def release(self) -> None:
-        self._memory = []
-
-    def _memory_for(self, number: int, sources: Sequence[torch.Tensor]) -> tuple[torch.Tensor, bool]:
-        nbytes = sum(each.nbytes for each in sources)
-        if number == len(self._memory) or len(self._memory[number][0]) < nbytes:
-            self._memory[number : number + 1] = [_allocate(nbytes, pins=sources[0].device.type in ("cuda", "xpu"))]
-        return self._memory[number]
-
-
-def _allocate(nbytes: int, *, pins: bool) -> tuple[torch.Tensor, bool]:
-    if pins:
-        with contextlib.suppress(RuntimeError):  # A host or a container may limit how much is pinned.
-            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True), True
-    return buffers.allocate_tensor("cpu", "torch.uint8", [nbytes]), False

@@ -253,10 +253,19 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
         return plain.read_step(path), None
     if (rank := re.fullmatch(r"rank-([0-9]+)", path.name)) and (path.parent / folders.MANIFEST).exists():
         return plain.read_step(path.parent, int(rank[1])), None
+    return read_file(path, weights_only=weights_only)
+
+
+def read_file(
+    path: Path, *, weights_only: bool = True, maps: bool = False, verifies: bool = True
+) -> tuple[Any, list[Any] | None]:
+    """Its state, and its random states. If it `maps` the file, a tensor takes no memory of its own."""
     with path.open("rb") as file:
         try:
-            _verify_checksums(file)
-            content = torch.load(file, map_location="cpu", weights_only=weights_only)
+            maps = maps and zipfile.is_zipfile(path)
+            if verifies:
+                _verify_checksums(file)
+            content = torch.load(path if maps else file, map_location="cpu", weights_only=weights_only, mmap=maps)
         except MemoryError:
             raise
         except (ImportError, AttributeError) as error:
@@ -265,7 +274,7 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
             if isinstance(error, pickle.UnpicklingError) and refused_global(error):
                 raise RankwiseError(
                     f"{path} holds {pickles.refused_in(error)}, and loading that could run code. If you trust the "
-                    "file, pass weights_only=False."
+                    "file, pass weights_only=False to load_checkpoint."
                 ) from error.__context__
             drafts = "".join(f" A save has left {draft}, which may be whole." for draft in files.drafts_of(path))
             raise RankwiseError(

@@ -20,7 +20,7 @@ from rankwise.wrappers import unwrap
 
 OURS = "rankwise"
 """The name of the entries that are not the user's."""
-ON_META = "is on the meta device, and has no values. Call .to_empty(device=rw.device()) on it first."
+ON_META = "is on the meta device, and has no values. Call rw.load_into, or .to_empty(device=rw.device()) on it first."
 
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
 
@@ -130,6 +130,17 @@ def traits_of(owner: Any) -> list[str]:
     first = {parameter: key for key, parameter in unwrap(owner).named_parameters()}
     keys = ((key, first[parameter]) for key, parameter in unwrap(owner).named_parameters(remove_duplicate=False))
     return [f"has {plain_key(key)} tied to {plain_key(other)}" for key, other in keys if key != other]
+
+
+def tied_keys(traits: Sequence[str]) -> set[str]:
+    """From a module's traits, the keys whose tensors it also has under earlier keys."""
+    return {found[1] for each in traits if (found := re.fullmatch(r"has (.+) tied to .+", each))}
+
+
+def takes(tensor: torch.Tensor, dtype: torch.dtype | None, *, may_cast: bool) -> bool:
+    """Weights of one byte are quantized, and mean nothing without their scales."""
+    are_floats = (each and each.is_floating_point and each.itemsize > 1 for each in (tensor.dtype, dtype))
+    return tensor.dtype == dtype or (may_cast and all(are_floats))
 
 
 def buffer_names(owner: Any) -> set[str]:

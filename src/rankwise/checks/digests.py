@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from rankwise.collectives import buffers, structure
 from rankwise.collectives.structure import Field, Path, name_path
@@ -23,13 +24,15 @@ from rankwise.messages import summarize
 
 _BY_REPR = (str, bytes, bytearray, int, float, complex, types.NoneType, range, PurePath, torch.dtype)
 _BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_BYTES_IN_A_PIECE = 16 << 20
-_ROWS_AT_ONCE = 256  # They are read twice, and the second time from the cache.
+BYTES_IN_A_PIECE = 16 << 20
 _WORDS_IN_A_ROW = 1023  # Odd, or a change to the top bit of every word would cancel out.
 
 
 def checksum(tensors: Sequence[torch.Tensor]) -> str:
     """One text for all the tensors. On a device it takes three launches for each 128 MiB, and one wait.
+
+    A device adds up the rows and the columns of the bits. One changed bit always changes a sum. So do two swapped
+    values, as they are in one word, in two rows, or in two columns.
 
     Equal tensors on different kinds of devices may get different texts. `checksums` tells those apart.
     """
@@ -44,60 +47,42 @@ def checksum(tensors: Sequence[torch.Tensor]) -> str:
         matrix = buffers.joined_bytes([*pack, filling]).view(torch.int64).view(-1, _WORDS_IN_A_ROW)
         sums.setdefault(device, []).extend([matrix.sum(1), matrix.sum(0)])
         del matrix  # Or two packs would be on the device at once.
-    digest = hashlib.sha256("".join(checksums([each for each in tensors if each.is_cpu])).encode())
+    digest = xxhash.xxh3_128()
+    for piece in (piece for each in tensors if each.is_cpu for piece in pieces(each)):
+        digest.update(buffers.memory_of(buffers.dense(piece)))
     for parts in sums.values():
         digest.update(buffers.read(torch.cat(parts).cpu()))
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()
 
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[str]:
-    """A short text for each tensor, which depends on its bits, and not on its strides or its device.
-
-    It is a hash of the sums of the rows and the columns of the bits. One changed bit always changes a sum. So do two
-    swapped values, as they are in one word, in two rows, or in two columns. What is on a device is fetched, in packs.
-    """
-    hashes = [hashlib.sha256() for _ in tensors]
+    """The XXH3-128 of each tensor's values in row-major order. What is on a device is fetched, in packs."""
+    hashes = [xxhash.xxh3_128() for _ in tensors]
     for pack in buffers.in_packs(
         ((at, piece) for at, each in enumerate(tensors) for piece in pieces(each)), operator.itemgetter(1)
     ):
         blocks = [piece for _, piece in pack]
-        blocks = blocks if blocks[0].is_cpu else buffers.split_bytes(buffers.joined_bytes(blocks).cpu(), blocks)
-        for (at, _), block in zip(pack, blocks, strict=True):
-            for part in _sums(block):
-                hashes[at].update(buffers.read(part))
-    return [each.hexdigest()[:16] for each in hashes]
+        on_cpu = (buffers.memory_of(buffers.dense(each)) for each in blocks)
+        views = on_cpu if blocks[0].is_cpu else buffers.split_bytes(buffers.joined_bytes(blocks).cpu(), blocks)
+        for (at, _), view in zip(pack, views, strict=True):
+            hashes[at].update(view)
+    return [each.hexdigest() for each in hashes]
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views of at most 16 MiB, in row-major order, so that a copy of one needs little room. None is empty."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.nbytes <= _BYTES_IN_A_PIECE:
+    if tensor.nbytes <= BYTES_IN_A_PIECE:
         yield from [tensor] if tensor.numel() else ()
         return
     dim = next(dim for dim, length in enumerate(tensor.shape) if length > 1)
-    for part in tensor.split(max(1, tensor.shape[dim] * _BYTES_IN_A_PIECE // tensor.nbytes), dim):
+    for part in tensor.split(max(1, tensor.shape[dim] * BYTES_IN_A_PIECE // tensor.nbytes), dim):
         yield from pieces(part)
 
 
 def can_compute_in(dtype: torch.dtype) -> bool:
     """Packed dtypes, such as float4, can only be stored."""
     return bool(re.fullmatch(r"torch\.(bool|float8_\w+|(u?int|b?float|complex)(8|16|32|64|128))", str(dtype)))
-
-
-def _sums(piece: torch.Tensor) -> list[torch.Tensor]:
-    """As words. What does not fill a row stays as it is."""
-    block = buffers.dense(piece)
-    if block.nbytes % 8 or block.storage_offset() * block.itemsize % 8 or block.data_ptr() % 8:
-        data = buffers.as_bytes(block)
-        block = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    words = block.as_strided((block.numel(),), (1,)).view(torch.int64)
-    rows, rest = divmod(words.numel(), _WORDS_IN_A_ROW)
-    sums = [words[-rest:]] if rest else []
-    for first in range(0, rows, _ROWS_AT_ONCE):
-        shape, offset = (min(_ROWS_AT_ONCE, rows - first), _WORDS_IN_A_ROW), first * _WORDS_IN_A_ROW
-        matrix = words.as_strided(shape, (_WORDS_IN_A_ROW, 1), words.storage_offset() + offset)
-        sums += matrix.sum(1), matrix.sum(0)
-    return sums
 
 
 def fingerprints(value: object, blocks: dict[str, buffers.Block] | None = None) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """NaN and infinity: finding the rank on which they begin, and keeping them out of checkpoints."""
 
 import cmath
+import math
 import numbers
 import operator
 import socket
@@ -22,9 +23,11 @@ from rankwise.messages import name_ranks, rank_table
 from rankwise.stacks import call_site
 from rankwise.torch_internals import instances_of
 from rankwise.torch_internals.models import is_dtensor
-from rankwise.torch_internals.state import largest_magnitudes
+from rankwise.torch_internals.state import largest_magnitudes, local_part
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_PLAIN = (torch.Tensor, Parameter)
 
 Finding = tuple[int, str, str]
 """A rank, its host, and what it has found."""
@@ -58,7 +61,7 @@ def non_finite(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
     """By index, "NaN" or "inf" for each tensor that holds one. The host waits once for each device."""
     by_device: dict[torch.device, list[tuple[int, torch.Tensor]]] = {}
     alike: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(tensors):
+    for index, tensor in _suspects(tensors):
         if tensor.device.type == "cuda" and tensor.dtype in _FLOATS and tensor.numel():
             alike.setdefault((tensor.device, tensor.dtype), []).append(index)
         else:
@@ -86,10 +89,20 @@ def non_finite(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
+def _suspects(tensors: Sequence[torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
+    """All but those on the CPU whose sum is finite. A sum is the fastest pass there, but it can overflow."""
+    with torch.no_grad():
+        return [
+            (index, each)
+            for index, each in enumerate(tensors)
+            if not (each.is_cpu and each.dtype in _FLOATS and math.isfinite(each.sum()))
+        ]
+
+
 def stored_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The numbers that this rank holds of any kind of tensor, as a plain one. None if it holds none."""
     if is_dtensor(tensor):
-        return stored_values(tensor.detach().to_local())  # type: ignore[attr-defined]
+        return stored_values(local_part(tensor))
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
         return None
     if tensor.is_nested or tensor.layout is not torch.strided:
@@ -197,7 +210,9 @@ def divergence_error(call: str, findings: Sequence[str | None]) -> NonFiniteErro
 
 def plain_values(tensor: torch.Tensor) -> torch.Tensor | None:
     """`stored_values`, for checks that nobody has asked for. None for a freed tensor, or a library's own kind."""
-    local = tensor.detach().to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    local = tensor if type(tensor) in _PLAIN or not is_dtensor(tensor) else local_part(tensor)
+    if type(local) in _PLAIN and not buffers.obstacle(local) and local.data_ptr():  # The usual case, at once.
+        return local
     values = stored_values(local) if type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else None
     return None if values is None or (values.numel() and not values.untyped_storage().nbytes()) else values
 

@@ -25,6 +25,7 @@ from rankwise.comm.headers import DisagreementError, short_hash
 from rankwise.errors import MismatchError
 from rankwise.torch_internals.groups import all_groups
 from rankwise.torch_internals.models import fsdp_shards, ignored_by_ddp, is_compiled, is_dtensor, is_fsdp
+from rankwise.torch_internals.state import local_part
 from rankwise.wrappers import group_of, unwrap
 
 Holders = str | None
@@ -212,7 +213,7 @@ def _blocks_of(key: ModelKey, model: Module) -> Blocks:
     for name, parameter, holders in walk.parameters(model, "", walk.outermost):
         tensor = parameter
         if is_dtensor(parameter):
-            holders, tensor = walk.holders_of(parameter), parameter.detach().to_local()
+            holders, tensor = walk.holders_of(parameter), local_part(parameter)
         has_values = not torch.nn.parameter.is_lazy(tensor) and not buffers.obstacle(tensor)
         if holders is not None and has_values and id(parameter) not in seen:
             seen.add(id(parameter))

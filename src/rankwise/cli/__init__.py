@@ -1,4 +1,4 @@
-"""The command line: `rankwise run`, `watch`, `doctor`, `status` and `migrate`."""
+"""The command line: `rankwise run`, `watch`, `doctor`, `status`, `checkpoint` and `migrate`."""
 
 import argparse
 import functools
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="rankwise", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"rankwise {__version__}")
-    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="kind", required=True, metavar="COMMAND")
 
     run = commands.add_parser(
         "run",
@@ -64,6 +64,17 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     status.add_argument("job", nargs="?", metavar="JOB", help="the scheduler's job id, or an id from the list")
     status.add_argument("--json", action="store_true", help="print the facts as JSON")
 
+    checkpoint = commands.add_parser("checkpoint", help="show or export checkpoints", allow_abbrev=False)
+    actions = checkpoint.add_subparsers(dest="action", required=True, metavar="ACTION")
+    show = actions.add_parser("show", help="list the steps, and verify each", allow_abbrev=False)
+    export = actions.add_parser("export", help="write one module as safetensors", allow_abbrev=False)
+    for action in show, export:
+        action.add_argument("path", metavar="PATH", help="a directory of steps, one step, or a single file")
+    show.add_argument("--json", action="store_true", help="print the facts as JSON")
+    export.add_argument("out", metavar="OUT", help="a folder, or a file that ends in .safetensors")
+    export.add_argument("--name", default="model", help="the module's name in the state (default: model)")
+    export.add_argument("--best", action="store_true", help="take the directory's best step, and not its newest")
+
     migrate = commands.add_parser("migrate", help="replace a repo's pasted distributed file", allow_abbrev=False)
     migrate.add_argument("path", metavar="PATH", help="the repo's folder, or the one file to change")
     migrate.add_argument("--write", action="store_true", help="make the change, instead of only showing it")
@@ -71,20 +82,20 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     migrate.add_argument("--json", action="store_true", help="print the result as JSON")
 
     options = parser.parse_args(arguments)
-    if options.name in ("run", "watch"):
-        words = options.script if options.name == "run" else options.command
+    if options.kind in ("run", "watch"):
+        words = options.script if options.kind == "run" else options.command
         if words[:1] == ["--"]:
             del words[0]
         if not words:
-            commands.choices[options.name].error(f"name a {'script' if options.name == 'run' else 'command'} to run")
-    if options.name == "run" and options.stall_limit and options.restarts is None:
+            commands.choices[options.kind].error(f"name a {'script' if options.kind == 'run' else 'command'} to run")
+    if options.kind == "run" and options.stall_limit and options.restarts is None:
         run.error("--stall-limit needs --restarts. To end a stuck job and not start it again, add --restarts 0")
     return options
 
 
 def _run_command(options: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for torch.
-    if options.name == "run":
+    if options.kind == "run":
         from rankwise.cli.restarts import Limits
         from rankwise.cli.run import run_script
 
@@ -99,15 +110,21 @@ def _run_command(options: argparse.Namespace) -> int:
 
             return check_resume(run)
         return run()
-    if options.name == "watch":
+    if options.kind == "watch":
         from rankwise.cli.watch import watch
 
         return watch(options.command)
-    if options.name == "status":
+    if options.kind == "status":
         from rankwise.cli.status import show_status
 
         return show_status(options.job, as_json=options.json)
-    if options.name == "migrate":
+    if options.kind == "checkpoint":
+        from rankwise.cli.checkpoint import export, show
+
+        if options.action == "show":
+            return show(options.path, as_json=options.json)
+        return export(options.path, options.out, options.name, takes_best=options.best)
+    if options.kind == "migrate":
         from rankwise.cli.migrate import migrate
 
         return migrate(options.path, options.swap, writes=options.write, as_json=options.json)

@@ -112,6 +112,9 @@ class Ranks:
             if name.startswith("torch.distributed"):
                 logging.getLogger(name).setLevel(logging.CRITICAL)
         self._count, self._reaper, self._signals = launch.nprocs, reaper, signals
+        self._passed_on = 0
+        self.has_spare_signal = False
+        """Whether the last signal has come when all ranks were gone."""
         self._signals_sent: dict[psutil.Process, int] = {}
         self._groups: set[int] = set()
         self._other_children = set(psutil.Process().children())  # the reaper, and any of a shell that has used exec
@@ -133,10 +136,6 @@ class Ranks:
     def running(self) -> list[psutil.Process]:
         return [each for each in self._signals_sent if _is_alive(each)]
 
-    @property
-    def are_gone(self) -> bool:
-        return len(self._signals_sent) >= self._count and not self.running
-
     def tend(self) -> None:
         """Wait a moment, and pass on the signals that have come. Call it until the ranks have ended."""
         wait([self._torchrun], timeout=_SECONDS_BETWEEN_LOOKS)
@@ -149,6 +148,8 @@ class Ranks:
             self._groups = groups
             self._reaper.watch(groups)
         signals = [each.number for each in self._signals]
+        if signals[self._passed_on :]:
+            self.has_spare_signal, self._passed_on = self._are_gone(), len(signals)
         for rank, sent in self._signals_sent.items():
             self._signals_sent[rank] = len(signals)
             for index, number in enumerate(signals[sent:], sent):
@@ -168,6 +169,9 @@ class Ranks:
         except ChildFailedError as error:
             return [FailedRank(rank, each.pid, each.exitcode) for rank, each in sorted(error.failures.items())]
         return []
+
+    def _are_gone(self) -> bool:
+        return len(self._signals_sent) >= self._count and not self.running
 
     def _find_ranks(self) -> Iterator[psutil.Process]:
         for child in set(psutil.Process().children()) - self._other_children:

@@ -70,11 +70,8 @@ def run_script(
 
 def _run_once(ranks: Ranks, signals: Sequence[Signal]) -> Exit:
     """Takes the exit code of the rank that is most likely the cause."""
-    passed_on = 0
     while not ranks.have_ended:
-        if not ranks.are_gone:
-            passed_on = len(signals)
-        elif signals[passed_on:]:  # torchrun only waits for the other nodes, and nothing else can end that.
+        if ranks.has_spare_signal:  # torchrun only waits for the other nodes, and nothing else can end that.
             os._exit(128 + signals[-1].number)
         ranks.tend()
     # Ranks that fail because of another exit with 1, and torchrun sends SIGTERM to those that still run.

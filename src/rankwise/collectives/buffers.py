@@ -92,10 +92,13 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's values as a block, outside autograd. It copies only if it has to."""
     if tensor.requires_grad:
         tensor = tensor.detach()
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
     # Conjugates, negations and autograd's zeros are flags, with no memory that holds the values.
-    if tensor.is_conj() or tensor.is_neg() or (tensor.is_cpu and not tensor.data_ptr()):
-        return tensor.clone(memory_format=torch.contiguous_format)
-    return tensor.contiguous()
+    is_a_flag = tensor.is_conj() or tensor.is_neg() or (tensor.is_cpu and not tensor.data_ptr())
+    return not is_a_flag and tensor.is_contiguous()
 
 
 def contiguous(block: Block) -> Block:
@@ -181,13 +184,19 @@ def joined_bytes(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat(parts) if parts[1:] else parts[0]
 
 
-def split_bytes(data: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The reverse, on the host, with no copy. Each gets a storage of its own length, as `torch.save` writes that."""
-    storage, ends = data.untyped_storage(), [*accumulate((each.nbytes for each in like), initial=0)]
-    return [
-        torch.empty(0, dtype=each.dtype, device=CPU).set_(storage[start:stop]).view(each.shape)
-        for each, (start, stop) in zip(like, pairwise(ends), strict=True)
-    ]
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a block on the CPU, with no copy. The view keeps the tensor alive."""
+    if not tensor.numel():
+        return memoryview(b"")
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B")
+
+
+def split_bytes(data: torch.Tensor, like: Sequence[torch.Tensor]) -> list[memoryview]:
+    """The reverse of `joined_bytes`, on the host, with no copy."""
+    memory, ends = memory_of(data), accumulate((each.nbytes for each in like), initial=0)
+    return [memory[start:stop] for start, stop in pairwise(ends)]
 
 
 def _address(block: Block) -> int:

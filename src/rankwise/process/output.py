@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,6 +21,7 @@ Item = TypeVar("Item")
 
 _PRINT_DEFAULTS = {"sep": " ", "end": "\n", "file": None, "flush": False}
 _MOST_CHARACTERS = 300
+_SECONDS_WITHOUT_A_BAR = 2.0
 
 
 def print(*values: object, all_ranks: bool = False, **print_options: Any) -> None:
@@ -101,3 +103,15 @@ def progress(iterable: Iterable[Item], **tqdm_options: Any) -> tqdm[Item]:
     if world.is_main() and (in_notebook or (hasattr(file, "isatty") and file.isatty())):
         return tqdm(iterable, **tqdm_options)
     return Undrawn(iterable, file if world.is_main() else None, **tqdm_options)
+
+
+@contextlib.contextmanager
+def counting_bytes(what: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives the function that counts. On a terminal, work that takes long gets a bar."""
+    if not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty() and world.is_main()):
+        yield int
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=what, total=total, unit="B", unit_scale=True, leave=False, delay=_SECONDS_WITHOUT_A_BAR) as bar:
+        yield bar.update

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -60,14 +62,56 @@ def keeping_optimizer_dtypes() -> contextlib.AbstractContextManager[None]:
     return getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)()
 
 
-def dtensor_chunks(tensor: Any) -> list[tuple[tuple[int, ...], torch.Tensor]]:
-    """Each block that this rank holds, with its offsets in the whole, as torch.distributed.checkpoint asks for them."""
+def local_part(dtensor: Any) -> torch.Tensor:
+    """As `to_local`, but outside autograd, and a hundred times as fast."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local.detach() if local.requires_grad else local
+
+
+def dtensor_chunks(tensor: Any, known: dict[object, Any]) -> list[tuple[tuple[int, ...], torch.Tensor]]:
+    """Each block that this rank holds, with its offsets in the whole, as torch.distributed.checkpoint asks for them.
+
+    That is slow, so `known` keeps the offsets for each layout.
+    """
+    local, layout = local_part(tensor), (id(tensor.device_mesh), tensor.placements, tensor.shape)
+    if type(local) is torch.Tensor:
+        if layout not in known:
+            known[layout] = [tuple(map(int, each.offsets)) for each in tensor.__create_chunk_list__()]
+        if len(known[layout]) == 1:
+            return [(known[layout][0], local)]
+
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
-    chunks = enumerate(tensor.__create_chunk_list__())
-    return [
-        (tuple(each.offsets), tensor.__get_tensor_shard__(MetadataIndex("", each.offsets, at))) for at, each in chunks
-    ]
+    blocks = (MetadataIndex("", each.offsets, at) for at, each in enumerate(tensor.__create_chunk_list__()))
+    return [(tuple(map(int, each.offset or ())), tensor.detach().__get_tensor_shard__(each)) for each in blocks]
+
+
+@functools.lru_cache(maxsize=4096)
+def envelope(dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """What `torch.save` writes before and after the values of such a tensor. torch ignores that their CRC is 0."""
+    parts = [bytearray()]
+    file = SimpleNamespace(
+        write=lambda data: parts[-1].extend(data), seek=lambda *_: parts.append(bytearray()), flush=lambda: None
+    )
+    with torch.serialization.skip_data():
+        torch.save(torch.empty(shape, dtype=dtype, device="cpu"), file)
+    before, after = parts if all(shape) else (*parts, bytearray())
+    return bytes(before), bytes(after)
+
+
+@optional("skipping load_state_dict", lambda module: False)
+def loads_by_copying(module: torch.nn.Module) -> bool:
+    """Whether writing into its state dict's tensors is all that loading does. BatchNorm converts only old data."""
+    methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "set_extra_state")
+    modules = [*module.modules()]
+    code = [getattr(kind, name) for kind in set(map(type, modules)) for name in methods]
+    for each in modules:
+        code += [vars(each)[name] for name in methods if name in vars(each)]
+        code += each._state_dict_hooks.values()
+        code += (getattr(hook, "hook", hook) for hook in each._load_state_dict_pre_hooks.values())
+        code += each._load_state_dict_post_hooks.values()
+    harmless = r"torch\.nn\.modules\.(module|batchnorm)|torch\.distributed\.fsdp\._fully_shard\..*"
+    return all(re.fullmatch(harmless, str(home)) for home in {getattr(each, "__module__", "") for each in code})
 
 
 def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
