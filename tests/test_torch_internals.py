@@ -40,7 +40,7 @@ from rankwise.torch_internals.groups import (
 from rankwise.torch_internals.hooks import call_after_backward, fsdp_is_loaded, wrap_ddps_broadcast, wrap_fsdps_waits
 from rankwise.torch_internals.models import is_compiled
 from rankwise.torch_internals.recorder import gloo_progress, recorded_gloo_calls
-from rankwise.torch_internals.state import module_versions, refused_global
+from rankwise.torch_internals.state import envelope, loads_by_copying, module_versions, refused_global
 
 records_by_default = pytest.mark.skipif(torch.__version__ < "2.11", reason="the flight recorder is off by default")
 
@@ -202,6 +202,31 @@ def test_models_and_checkpoints():
     with pytest.raises(pickle.UnpicklingError) as caught:
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert refused_global(caught.value).endswith("Path")
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 5)])
+def test_values_in_their_envelope_are_a_torch_save(shape):
+    tensor, file = torch.rand(shape), io.BytesIO()
+    before, after = envelope(tensor.dtype, shape)
+    assert torch.equal(torch.load(io.BytesIO(before + tensor.numpy().tobytes() + after), weights_only=True), tensor)
+    torch.save(tensor, file)
+    assert not tensor.numel() or file.getvalue().startswith(before)
+
+
+def test_a_module_that_has_a_say_in_loading_is_known():
+    def model(*more):
+        return torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1), *more)
+
+    class Converts(torch.nn.Module):
+        def _load_from_state_dict(self, *arguments):
+            pass
+
+    before, after, saving = model(), model(), model()
+    before[0].register_load_state_dict_pre_hook(lambda *_: None)
+    after[0].register_load_state_dict_post_hook(lambda *_: None)
+    saving[0].register_state_dict_post_hook(lambda *_: None)
+    others = [before, after, saving, model(Converts()), model(torch.nn.LazyLinear(1))]
+    assert (loads_by_copying(model()), [*map(loads_by_copying, others)]) == (True, [False] * 5)
 
 
 def test_a_call_that_is_asked_for_after_backward_comes_last():

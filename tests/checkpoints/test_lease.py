@@ -143,13 +143,13 @@ RIVAL = script("""
     from unittest import mock
     mock.patch.object(lease, "SECONDS_TO_RENEW", 0.02).start()
     own, rounds, is_atomic = int(sys.argv[1]), int(sys.argv[2]), eval(sys.argv[3])
+    rw.init()
     if not is_atomic:  # As on a mount of a bucket.
         open_file, make_folder = pathlib.Path.open, pathlib.Path.mkdir
         pathlib.Path.open = lambda path, mode="r", *rest, **more: open_file(path, mode.replace("x", "w"), *rest, **more)
         pathlib.Path.mkdir = lambda path, **options: make_folder(path, parents=True, exist_ok=True)
         lease.Lease.is_held = lambda self: True  # Each sees only its own lease, and no folder of the other.
         os.path.lexists = lambda path: False
-    rw.init()
 
     def meet(name):
         pathlib.Path(f"{name}-{own}").touch()

@@ -21,24 +21,42 @@ import torch
 import rankwise as rw
 from rankwise.checkpoints import lease
 
-KEEP = 2
+KEEP, EVERY = 2, 7
+
+
+def network():
+    """Its frozen part is large enough for a file of its own."""
+    model = torch.nn.Linear(40, 40)
+    model.frozen = torch.nn.Parameter(torch.zeros(1 << 18), requires_grad=False)
+    return model
+
+
+def values_of(model):
+    """The frozen part changes at every fourth value."""
+    values = {*torch.cat([model.weight.flatten(), model.bias]).tolist()}
+    assert model.frozen.unique().tolist() == [min(values) // 4]
+    return values
+
+
+def score_of(value):
+    return value * 7 % 10 if value % 3 else None
 
 
 def serve(orders, folder, attempt):
     os.environ |= {"SLURM_JOB_ID": str(attempt[0]), "SLURM_RESTART_COUNT": str(attempt[1])}
-    model = torch.nn.Linear(40, 40)
-    with rw.Checkpoints(folder, {"model": model}, keep=KEEP) as checkpoints:
+    model = network()
+    with rw.Checkpoints(folder, {"model": model}, keep=KEEP, keep_every=EVERY) as checkpoints:
 
         def restore(step=None):
             found = checkpoints.restore(step)
-            return found, {*torch.nn.utils.parameters_to_vector(model.parameters()).tolist()} if found else None
+            return found, values_of(model) if found else None
 
         def save(step, value, lines_to_live=None):
             for parameter in model.parameters():
-                parameter.data.fill_(value)
+                parameter.data.fill_(value if parameter.requires_grad else value // 4)
             if lines_to_live is not None:
                 die_after(lines_to_live)
-            checkpoints.save(step)
+            checkpoints.save(step, score=score_of(value))
             checkpoints.wait()
 
         for name, *arguments in iter(orders.recv, None):
@@ -51,7 +69,7 @@ def serve(orders, folder, attempt):
 def die_after(lines):
     def count_down(frame, event, argument):
         nonlocal lines
-        if frame.f_code.co_filename.endswith(("folders.py", "files.py", "directory.py")):
+        if frame.f_code.co_filename.endswith(("folders.py", "files.py", "directory.py", "frozen.py")):
             lines -= 1
             if lines < 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -87,6 +105,7 @@ class Model:
     def __init__(self, chance, folder):
         self.chance, self.folder = chance, folder
         self.history = {}  # The value of each step that no rollback has left, pruned or not.
+        self.scores = {}
         self.left = set()  # The values of the steps that were on the disk when a rollback left them.
         self.values = iter(range(1, 999))
         self.launch, self.asked, self.has_saved = (1, 0), None, False
@@ -103,7 +122,13 @@ class Model:
         assert (self.step, values) == expected
 
     def on_disk(self):
-        return sorted(self.history)[-KEEP:]
+        steps = sorted(self.history)
+        return [each for each in steps if each in steps[-KEEP:] or each % EVERY == 0 or each == self.best]
+
+    @property
+    def best(self):
+        scored = (each for each in sorted(self.history) if self.scores[each] is not None)
+        return max(scored, key=self.scores.get, default=None)
 
     def save(self, lines_to_live=None):
         step, value = max(1, self.step + self.chance.choice([0, 1, 2, 5])), next(self.values)
@@ -111,7 +136,9 @@ class Model:
         outcome = self.job.ask("save", step, value, lines_to_live)
         assert outcome in (None, "killed")
         if outcome is None or self.read() == (step, {value}):
+            inherited = self.scores.get(step) if step == self.step else None
             self.history = {each: self.history[each] for each in self.on_disk() if each <= self.step} | {step: value}
+            self.scores[step] = inherited if score_of(value) is None else score_of(value)
             self.step, self.left, self.has_saved, self.owns = step, self.left | later, True, True
 
     def save_nan(self):
@@ -120,7 +147,7 @@ class Model:
         self.owns = True
 
     def kill_in_a_save(self):
-        self.save(self.chance.randrange(330))
+        self.save(self.chance.randrange(450))
         self.requeue(by_force=True)
 
     def requeue(self, by_force=None):
@@ -154,10 +181,18 @@ class Model:
             assert ("in use" if self.owns else "overwrite") in str(second.ask("save", self.step + 1, 0))
             second.end(by_force=self.chance.random() < 0.5)
 
-    def read(self):
-        model = torch.nn.Linear(40, 40)
-        step = rw.Checkpoints(self.folder, {"model": model}).restore()
-        return step, {*torch.nn.utils.parameters_to_vector(model.parameters()).tolist()} if step else None
+    def read(self, step=None):
+        model = network()
+        found = rw.Checkpoints(self.folder, {"model": model}).restore(step)
+        return found, values_of(model) if found else None
+
+    def check(self):
+        assert self.read() == self.newest
+        assert [self.read(each) for each in self.on_disk()] == [(each, {self.history[each]}) for each in self.on_disk()]
+        # A kill or a copy may leave steps that were to be pruned, and so a better one than the model knows.
+        best = rw.Checkpoints(self.folder, {}).best
+        assert best == self.best or best not in self.on_disk()
+        assert best is not None or self.best is None
 
     def finish(self):
         self.job.end()
@@ -177,7 +212,7 @@ def run_sequence(seed):
     for event in chance.choices(EVENTS, k=12):
         print(seed, event.__name__, flush=True)
         event(model)
-        assert model.read() == model.newest
+        model.check()
     model.finish()
     shutil.rmtree(str(seed))
 

@@ -188,7 +188,7 @@ def test_a_first_write_that_was_cut_short_is_no_checkpoint(tmp_path):
 @pytest.mark.ranks(1)
 def test_a_newer_format_is_not_skipped(tmp_path):
     checkpoints, _ = filled(tmp_path, 1, 2)
-    (tmp_path / "step-00000002" / "rankwise.json").write_text('{"rankwise_checkpoints": 2}')
+    (tmp_path / "step-00000002" / "rankwise.json").write_text('{"rankwise_checkpoints": 3}')
     with pytest.raises(rw.RankwiseError, match="Upgrade rankwise"):
         checkpoints.restore()
 

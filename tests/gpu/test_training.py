@@ -14,6 +14,7 @@ from checkpoints.run import build, train
 from support.gpus import never_waiting, on_gpus
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import rankwise as rw
@@ -185,3 +186,23 @@ def test_sharded_and_new_tensors_are_restored_on_the_ranks_own_device():
         checkpoints.restore()
     assert (own.mean().item(), values["new"].device) == (3 + rw.rank(), rw.device())
     assert rw.load_checkpoint("run/step-00000001")["values"]["sharded"].unique().tolist() == [3, 4]
+
+
+@on_gpus(2)
+def test_a_warm_start_from_the_meta_device_and_frozen_weights():
+    def build(device):
+        with torch.device(device):
+            model = nn.Sequential(nn.Linear(900, 900).requires_grad_(False), nn.Linear(900, 1))
+        model.register_buffer("scale", torch.ones(1), persistent=False)
+        return model
+
+    rw.seed(0, per_rank=False)
+    rw.save_checkpoint({"model": (saved := build("cpu")).state_dict()}, "base.pt")
+    rw.load_into(model := fully_shard(build("meta")), "base.pt")
+    assert (model[0].weight.device, model.scale.device) == (rw.device(), rw.device())
+    with rw.Checkpoints("run", {"model": model}) as checkpoints:
+        checkpoints.save(1)
+        checkpoints.save(2)
+    rw.load_into(other := build("meta"), "run")
+    assert torch.equal(other[0].weight.cpu(), saved[0].weight)
+    assert Path(f"run/step-00000002/__{rw.rank()}_1.distcp").stat().st_nlink == 2

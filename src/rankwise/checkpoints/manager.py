@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import weakref
@@ -276,7 +277,7 @@ class Checkpoints:
     def restore(self, step: int | None = None) -> int:
         """Load a checkpoint in place, with the random states. Every rank must call this. It needs no write access.
 
-        The first call also checks that the state can be saved, and raises as `save` would.
+        If there is none, it checks that the state can be saved, and raises as `save` would.
 
         Args:
             step: The step to load. By default the newest one; damaged steps are then skipped with a warning. If the job
@@ -358,6 +359,8 @@ class Checkpoints:
         if self._unjudged is None:
             return None
         _, before = self._unjudged
+        if sum(isinstance(each, Checkpoints) for each in _resumed) > 1:
+            gc.collect()  # One that the program has dropped saves nothing.
         owners = [value for each in _resumed if isinstance(each, Checkpoints) for value in each._values()]
         return phases.first(lambda: complete.left_out(owners, captured.addresses, before))
 

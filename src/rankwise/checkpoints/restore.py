@@ -35,6 +35,8 @@ from rankwise.torch_internals.state import loads_by_copying
 from rankwise.training import models
 from rankwise.wrappers import unwrap
 
+ONLY_THE_REST = way_out("incomplete-state", "the rest is to be loaded, as for a new head")
+
 
 class Program(NamedTuple):
     """What a step is loaded into."""
@@ -45,8 +47,8 @@ class Program(NamedTuple):
     allowed: Collection[str]
     takes_random: bool
     """Whether its random state is restored too."""
-    is_partial: bool = False
-    """Whether it takes only some entries of the step, in its own dtypes, and nothing of the run around them."""
+    were_meta: Mapping[Path, Collection[str]] | None = None
+    """Only for `load_into`, which takes some entries, in its own dtypes: by module, the keys with no values yet."""
 
 
 class Outcome(NamedTuple):
@@ -145,7 +147,8 @@ class _Restoration:
     """Making it checks that the checkpoint fits, and changes only what `undo` takes back. `apply` then loads it."""
 
     def __init__(self, reader: Reader, program: Program, undo: contextlib.ExitStack) -> None:
-        state, per_rank, self._position, allowed, self._takes_random, self._is_partial = program
+        state, per_rank, self._position, allowed, self._takes_random, were_meta = program
+        self._is_partial, self._were_meta = were_meta is not None, were_meta or {}
         self._reader, self._rank, self._allowed, self._state = reader, world.rank(), allowed, [state, per_rank]
         self._index = read_index(reader)
         self._saved_size = self._index["world_size"]
@@ -294,8 +297,10 @@ class _Restoration:
 
     def _prepare(self, saved: _Saved) -> None:
         """Read what is no tensor, check that it all fits, and choose the memory for each tensor."""
-        owner, leaves = saved.owner, list(trees.leaves_of(saved.node))
-        own = state_dicts.state_dict_of(owner.value, self._names)
+        owner, own = saved.owner, state_dicts.state_dict_of(saved.owner.value, self._names)
+        if owner.path in self._were_meta and "incomplete-state" in self._allowed:
+            saved, own = _in_common(saved, own, self._were_meta[owner.path])
+        leaves = [*trees.leaves_of(saved.node)]
         self._values |= self._reader.values(key for _, (kind, key, _) in leaves if kind in ("value", "generator"))
         parts = dict(in_place.parts_of(own))
         self._require_fit(saved, own, parts)
@@ -382,7 +387,8 @@ class _Restoration:
         if missing or extra:
             first, *others = missing or extra
             more = f", and {len(others)} more" if others else ""
-            raise self._misfit(f"it {'lacks' if missing else 'also has'} {name_path((*path, first), root)}{more}")
+            what = f"it {'lacks' if missing else 'also has'} {name_path((*path, first), root)}{more}"
+            raise self._misfit(what, *[ONLY_THE_REST] * (self._is_partial and "incomplete-state" not in self._allowed))
 
     def _require_same_shapes(self, saved: _Saved, parts: Mapping[Path, Any]) -> None:
         owner = saved.owner
@@ -434,6 +440,16 @@ class _Restoration:
             f"{name} cannot be restored. Use {self._saved_size} rank(s) again, or {alternative}."
         )
         return lasting(RankwiseError(text))
+
+
+def _in_common(saved: _Saved, own: Mapping[str, Any], needed: Collection[str]) -> tuple[_Saved, Mapping[str, Any]]:
+    """A module's keys that the checkpoint has too, and those that it needs. If there are none, all stay."""
+    kind, pairs, versions = saved.node
+    common = {key: node for key, node in pairs if key in own} if kind in ("dict", "OrderedDict") else {}
+    if not common:
+        return saved, own
+    kept = {key: value for key, value in own.items() if key in common or key in needed}
+    return saved._replace(node=(kind, [*common.items()], versions)), kept
 
 
 def _parameter_at(path: Path, parameters: Mapping[Any, torch.Tensor]) -> torch.Tensor | None:

@@ -199,7 +199,7 @@ def _renumbered(state: Any, new_keys: list[Any]) -> Any:
 
 def _load_module(module: Module, saved: Mapping[str, Any]) -> None:
     own = module.state_dict()
-    state, versions = OrderedDict((key, saved[plain_key(key)]) for key in own), module_versions(saved)
+    state, versions = OrderedDict((key, saved.get(plain_key(key), own[key])) for key in own), module_versions(saved)
     wrapped = module_versions(own)
     set_module_versions(state, {key: versions.get(plain_key(key), {}) for key in wrapped})
     module.load_state_dict(state)

@@ -14,7 +14,6 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from rankwise import world
-from rankwise.allowed import way_out
 from rankwise.arguments import path_to_read
 from rankwise.checkpoints import dcp, sources, state_dicts
 from rankwise.checkpoints.capture import Position
@@ -22,7 +21,7 @@ from rankwise.checkpoints.directory import Directory
 from rankwise.checkpoints.folders import DamagedError
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.reader import cut
-from rankwise.checkpoints.restore import Program, load_step, report_skipped, restore
+from rankwise.checkpoints.restore import ONLY_THE_REST, Program, load_step, report_skipped, restore
 from rankwise.checkpoints.save import meet
 from rankwise.checkpoints.single_file import read_file
 from rankwise.checkpoints.state_dicts import Owner, plain_key
@@ -64,7 +63,7 @@ def load_into(state: Mapping[str, Any] | Module, path: str | os.PathLike[str]) -
     modules = [each for each in owners if isinstance(each.value, Module)]
     with contextlib.ExitStack() as undo:
         were_meta = phases.on_all(lambda: {each.path: _materialize(each, undo) for each in modules})
-        program = Program(dict(named), {}, Position(), checks_off, takes_random=False, is_partial=True)
+        program = Program(dict(named), {}, Position(), checks_off, takes_random=False, were_meta=were_meta)
         if not steps:
             _load_files(phases, source, owners, were_meta, checks_off)
         elif folder == source:
@@ -175,8 +174,7 @@ class _Weights:
             raise self._misfit(f"it lacks {self._name(unfilled)}. That is on the meta device, and has no values")
         if (missing or extra) and ("incomplete-state" not in allowed or not saved.keys() & self._own.keys()):
             what = f"it {'lacks' if missing else 'also has'} {self._name(missing or extra)}"
-            advice = way_out("incomplete-state", "the rest is to be loaded, as for a new head")
-            raise self._misfit(what, *[advice] * ("incomplete-state" not in allowed))
+            raise self._misfit(what, *[ONLY_THE_REST] * ("incomplete-state" not in allowed))
 
     def load(self) -> None:
         keys = [key for key in self._own if key in self._saved]

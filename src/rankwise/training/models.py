@@ -75,6 +75,7 @@ def restore_bucket_order(model: object, order: list[int]) -> None:
     wrapper = _wrapper_with_buckets(model)
     if wrapper is not None and not ddp_bucket_order(wrapper):
         set_ddp_bucket_order(wrapper, order)
+        ddp_bucket_order(wrapper)  # It rebuilds them now, while all ranks are here.
 
 
 def _is_trainable(model: Module) -> bool:
