@@ -92,13 +92,13 @@ def test_where_linking_fails_the_file_is_written(tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_sharded", [False, True])
 @pytest.mark.ranks(2)
 def test_the_programs_own_weights_stand_in_for_a_damaged_file_which_is_not_linked_again(
-    tmp_path, capfd, is_sharded, harm
+    tmp_path, capsys, is_sharded, harm
 ):
     save(tmp_path, model := tuning(is_sharded), 1, 2)
     rw.run_on_main(flip_a_bit if harm == "a bit" else os.unlink, shared(tmp_path, 2, rank=1))
     other = tuning(is_sharded)
     assert (rw.Checkpoints(tmp_path, {"model": other}).restore(), whole(other)) == (2, whole(model))
-    assert ("own frozen weights match" in capfd.readouterr().err) == rw.is_main()
+    assert ("own frozen weights match" in capsys.readouterr().err) == rw.is_main()
     save(tmp_path, other, 3)
     assert [shared(tmp_path, 3, rank).stat().st_nlink > 1 for rank in (0, 1)] == [True, False]
     rw.load_into(fresh := tuning(seed=1), tmp_path)
