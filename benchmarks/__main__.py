@@ -160,9 +160,19 @@ def report_checkpoints(options):
 
 
 def report_data(options):
-    extra, seconds = data.measure_loader()
-    for batch_size, each in extra.items():
-        print(f"TrainLoader adds {each * 1e6:.0f} µs to a sample, in batches of {batch_size}.")
+    lines = []
+    for name, make in data.DATASETS.items():
+        for batch_size, workers in (8, 0), (256, 0), (64, 2):
+            ours, stock = data.measure_loader(make(), batch_size, workers)
+            lines.append([name, str(batch_size), str(workers), ms(stock), ms(ours)])
+    print_table(["Dataset", "Batch", "Workers", "`DataLoader`, ms", "`TrainLoader`, ms"], lines)
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        ours, static, ideal = on_ranks(4, data.measure_balance, f"{folder}/sorted")
+        print(f"On sorted items, map takes {ours:.1f} s, shard {static:.1f} s, and the ideal is {ideal:.1f} s.")
+        for count in 100_000, 1_000_000:
+            seconds, nbytes = on_ranks(1, data.measure_map, count, f"{folder}/{count}")
+            print(f"At {count:,} items, map costs {seconds * 1e6:.1f} µs an item, and {nbytes / 1e6:.0f} MB.")
+    seconds = data.measure_resume()
     print(f"The first batch deep in an epoch of ten million samples takes {ms(seconds)} ms.")
 
 

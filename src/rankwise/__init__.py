@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rankwise import launchers as launchers
     from rankwise.allowed import allow as allow
     from rankwise.checkpoints.manager import Checkpoints as Checkpoints
+    from rankwise.checkpoints.mapping import map as map
     from rankwise.checkpoints.single_file import load_checkpoint as load_checkpoint
     from rankwise.checkpoints.single_file import save_checkpoint as save_checkpoint
     from rankwise.checkpoints.warm_start import load_into as load_into
@@ -68,6 +69,7 @@ else:
     _NAMES = {
         "rankwise.allowed": "allow",
         "rankwise.checkpoints.manager": "Checkpoints",
+        "rankwise.checkpoints.mapping": "map",
         "rankwise.checkpoints.single_file": "load_checkpoint save_checkpoint",
         "rankwise.checkpoints.warm_start": "load_into",
         "rankwise.checks.finite": "assert_finite",
@@ -100,7 +102,7 @@ else:
         "rankwise.wrappers": "unwrap",
     }
     _HOMES = {"launchers": "rankwise"} | {name: module for module, names in _NAMES.items() for name in names.split()}
-    __all__ = sorted(_HOMES.keys() - {"breakpoint"})  # `import *` must leave the builtin alone.
+    __all__ = sorted(_HOMES.keys() - {"breakpoint", "map"})  # `import *` must leave the builtins alone.
 
     def __getattr__(name):
         if name in ("launchers", "compat"):

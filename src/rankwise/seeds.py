@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -106,6 +106,12 @@ def note_batch(group: Group | None) -> None:
     """A loader hands out a batch, which the ranks of `group` divide."""
     if _streams.next_seed is not None:
         _split(world.rank(group), world.world_size(group))
+
+
+def device_seeder() -> Callable[[int], object]:
+    """The function that seeds this rank's accelerator alone."""
+    device = _accelerator()
+    return torch.get_device_module(device).manual_seed if device else int
 
 
 def forget() -> None:

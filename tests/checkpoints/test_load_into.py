@@ -7,6 +7,7 @@ from checkpoints.run import RUNS_FSDP
 from checkpoints.test_frozen import whole
 from checkpoints.test_steps import flip_a_bit
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 import rankwise as rw
@@ -75,6 +76,8 @@ def test_wrapped_models_other_dtypes_and_other_entries(tmp_path):
         rw.load_into({"model": model, "optimizer": optimizer, "counts": counts}, tmp_path / source)
         torch.testing.assert_close(optimizer.state_dict()["state"], saved["optimizer"].state_dict()["state"])
         assert (counts, model[0].weight is model[2].weight) == ({"seen": 5}, True)
+        with refused("does not fit"):
+            rw.load_into({"model": model, "optimizer": torch.optim.SGD(model.parameters())}, tmp_path / source)
         with refused(r"ema.* has model, optimizer, counts"):
             rw.load_into({"ema": model}, tmp_path / source)
 
@@ -103,6 +106,17 @@ def test_what_does_not_fit_is_refused_and_nothing_is_changed(tmp_path):
         assert all(each.is_meta for each in on_meta.parameters())
     with pytest.raises(FileNotFoundError, match="downloads nothing"):
         rw.load_into(wider, "openai-community/gpt2")
+
+
+@pytest.mark.ranks(2)
+def test_each_rank_may_reach_it_by_another_path_and_layers_may_be_checkpointed(tmp_path):
+    write_all(tmp_path / "0", saved := tied())
+    rw.run_on_main((tmp_path / "1").symlink_to, "0")
+    for source in SOURCES:
+        model = tied(1, "meta")
+        model[1] = checkpoint_wrapper(model[1])
+        rw.load_into(model, tmp_path / str(rw.rank()) / source)
+        assert whole(model) == whole(saved)
 
 
 @pytest.mark.ranks(1)

@@ -10,6 +10,7 @@ from checkpoints.test_load_into import tied
 from checkpoints.test_steps import flip_a_bit
 
 import rankwise as rw
+from rankwise.checkpoints import folders
 from rankwise.cli import main
 
 
@@ -38,6 +39,13 @@ def test_show_lists_the_steps_and_verifies_each(run, tmp_path):
         assert [each["entries"] for each in json.loads(run("show", path, "--json")[1])["steps"]] == [entries]
 
 
+def test_a_step_that_a_running_job_prunes_meanwhile_is_no_damage(run, tmp_path, monkeypatch):
+    scan = folders.scan
+    monkeypatch.setattr(folders, "scan", lambda path: (scan(path), folders.delete(path / "step-00000001"))[0])
+    code, text = run("show", "run")
+    assert (code, text.count("yes")) == (0, 2)
+
+
 @pytest.mark.parametrize(
     ("words", "step"), [(["run"], 3), (["run", "--best"], 2), (["run/step-00000001"], 1), (["last.pt"], 3)]
 )
@@ -51,6 +59,7 @@ def test_export_stores_tied_weights_once(run, words, step):
 def test_export_refuses_with_the_cause_and_replaces_nothing(run, tmp_path, caplog):
     run("export", "run", "out", "--name", "net")
     before = (tmp_path / "out/model.safetensors").read_bytes()
+    assert (tmp_path / "out/model.safetensors").stat().st_mode == (tmp_path / "last.pt").stat().st_mode
     flip_a_bit(tmp_path / "run/step-00000001/__0_0.distcp")
     for words, text in [
         (["run", "out", "--name", "net", "--best"], "already holds weights"),

@@ -112,6 +112,25 @@ def test_the_loop_comes_back_by_itself(cluster, jobs, how):
     assert job.log.read_text().endswith(jobs.run_ranks(LOOP, 2)[0].stdout or "nothing")
 
 
+MAP = """
+    import os, time, rankwise as rw
+    rw.init()
+    def work(item):
+        if "SLURM_RESTART_COUNT" not in os.environ:
+            print("waiting", flush=True)
+            time.sleep(0.2)
+        return int(os.getenv("SLURM_RESTART_COUNT", 0))
+    rw.print("done", sorted({*rw.map(work, range(9999), "results")}))
+"""
+
+
+def test_map_comes_back_by_itself(cluster, jobs):
+    job = Batch(cluster, jobs, "-p preemptible", script=jobs.script(MAP))
+    cluster.run(PREEMPT)
+    assert job.finish() == [f"rankwise: job {job.id} is requeued."]
+    assert job.log.read_text().endswith("done [0, 1]\n")
+
+
 def test_a_stopped_job_does_not_start_the_job_that_needs_its_result(cluster, jobs):
     job = Batch(cluster, jobs, "--no-requeue", script=jobs.script(LOOP))
     following = cluster.run(f"sbatch --parsable -d afterok:{job.id} --wrap true").stdout.strip()

@@ -79,14 +79,14 @@ def test_counting(drop_last, expected):
 
 def test_the_order_never_changes():
     """Saved positions refer to it."""
-    assert next(Order(1000, 3, True, 2).batches(range(7, 8), range(2))) == [
+    assert next(Order(1000, 3, True, 2).samples([range(7, 9)])) == [
         (560, 11258974395290514635),
         (828, 5265000071170922135),
     ]
 
 
 def test_every_order_of_a_small_dataset_is_equally_likely():
-    orders = (next(Order(4, 0, True, epoch).batches(range(1), range(4))) for epoch in range(1200))
+    orders = (next(Order(4, 0, True, epoch).samples([range(4)])) for epoch in range(1200))
     counts = collections.Counter(tuple(index for index, _ in order) for order in orders)
     assert (len(counts), sum((count - 50) ** 2 / 50 for count in counts.values()) < 50) == (24, True)  # p = 0.001
 
@@ -155,7 +155,7 @@ def test_ranks_that_do_not_divide_the_batch_get_one_notice(capfd):
         (lambda: rw.TrainLoader(range(4), 0), ValueError, "needs a sample"),
         (lambda: rw.TrainLoader(range(4), 5), ValueError, "4 samples, too few for a batch of 5. Use"),
         (lambda: rw.TrainLoader([], 5, drop_last=False), ValueError, "0 samples"),
-        (lambda: rw.TrainLoader(range(4), 2, sampler=[0]), ValueError, "takes no sampler"),
+        (lambda: rw.TrainLoader(range(4), 2, batch_size=2), ValueError, "takes no batch_size"),
         (lambda: rw.TrainLoader(range(4), 2, in_order=False), ValueError, "takes no in_order"),
         (lambda: rw.TrainLoader(range(4), 2).load_state_dict({}), ValueError, "not a TrainLoader's state"),
     ],

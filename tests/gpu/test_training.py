@@ -14,7 +14,7 @@ from checkpoints.run import build, train
 from support.gpus import never_waiting, on_gpus
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import rankwise as rw
@@ -203,6 +203,19 @@ def test_a_warm_start_from_the_meta_device_and_frozen_weights():
     with rw.Checkpoints("run", {"model": model}) as checkpoints:
         checkpoints.save(1)
         checkpoints.save(2)
+    rw.load_into(offloaded := fully_shard(build("meta"), offload_policy=CPUOffloadPolicy(pin_memory=False)), "run")
+    assert offloaded[0].weight.to_local().is_cpu
     rw.load_into(other := build("meta"), "run")
     assert torch.equal(other[0].weight.cpu(), saved[0].weight)
     assert Path(f"run/step-00000002/__{rw.rank()}_1.distcp").stat().st_nlink == 2
+
+
+@on_gpus(2)
+def test_map_seeds_the_gpu_and_brings_its_results_to_the_host():
+    def draw(batch):
+        return torch.rand(len(batch), 2, device=rw.device())
+
+    before = torch.cuda.get_rng_state()
+    first, second = (torch.stack([*rw.map(draw, range(40), name, batch_size=4)]) for name in "ab")
+    assert (first.is_cpu, torch.equal(first, second), len(first.unique())) == (True, True, 80)
+    assert torch.equal(torch.cuda.get_rng_state(), before)

@@ -42,7 +42,8 @@ breakpoint(rank=0)
 main_first(*, per_node=False)
 run_on_main(fn, /, *args, **kwargs)
 StopSignal(*signals, requeue=False)
-TrainLoader(dataset, global_batch_size, *, seed=None, shuffle=True, drop_last=True, group=None, **loader_options)
+TrainLoader(dataset, global_batch_size=None, *, seed=None, shuffle=True, drop_last=True, group=None, sampler=None, \
+batch_sampler=None, lengths=None, **loader_options)
 Checkpoints(directory, state, *, per_rank=None, keep=3, keep_best=1, keep_every=None, background=True)
 shard(sequence, *, group=None)
 ShardSampler(dataset, *, group=None)
@@ -59,6 +60,7 @@ seed(value, *, per_rank=None, group=None)
 save_checkpoint(state, path, *, weights_only=True)
 load_checkpoint(path, *, restore_random=True, weights_only=True)
 load_into(state, path)
+map(fn, items, directory, *, batch_size=None, seed=None)
 print(*values, all_ranks=False, **print_options)
 configure_logging(level='INFO', *, directory=None)
 progress(iterable, **tqdm_options)
@@ -73,7 +75,7 @@ RECORDS = {
     "opens_store variables notice",
 }
 MEMBERS = {
-    "TrainLoader": "ends_epoch epoch load_state_dict(self,state) state_dict(self) step",
+    "TrainLoader": "ends_epoch epoch load_state_dict(self,state) skip(self,batches) state_dict(self) step",
     "Checkpoints": "best loop(self,loader,*,epochs=None,steps=None,save_every='10m',save_steps=None) "
     "restore(self,step=None) save(self,step=None,*,score=None,loss=None) steps wait(self)",
     "StopSignal": "reason requested(self) signalled worker_init_fn",
@@ -84,7 +86,7 @@ REFERENCE = (Path(__file__).parents[2] / "docs/api.md").read_text().replace('"',
 
 def test_the_public_names():
     called = {line.partition("(")[0].partition(".")[0] for line in SIGNATURES}
-    assert sorted([*rankwise.__all__, "breakpoint"]) == dir(rankwise) == sorted({*called, *RECORDS, *ERRORS})
+    assert sorted([*rankwise.__all__, "breakpoint", "map"]) == dir(rankwise) == sorted({*called, *RECORDS, *ERRORS})
     assert rankwise.launchers.__all__ == ["Placement", "detect", "expand_hostlist"]
 
 

@@ -20,9 +20,13 @@ from rankwise.checks.complete import held_by
 from rankwise.collectives.dispatch import run
 from rankwise.comm.communicator import greatest
 from rankwise.coordination.stop import StopSignal, end_program, innermost_block, own_block, received
-from rankwise.data.loader import TrainLoader, keeping_streams
+from rankwise.data.loader import TrainLoader
+from rankwise.data.samplers import layers_of
+from rankwise.data.seeded import keeping_streams
+from rankwise.data.streams import forgets_its_buffer
 from rankwise.data.uneven import until_shortest
 from rankwise.errors import RankwiseError
+from rankwise.torch_internals.loaders import resuming
 from rankwise.torch_internals.state import times_changed
 
 _MOST_PASSES_TO_A_STEP = 1024  # No hook sees the steps that a CUDA graph replays.
@@ -166,10 +170,12 @@ class Loop:
 
     def _epoch_of_other(self, is_resumed: bool) -> Iterator[Any]:
         seeds.end_set_up()
-        if set_epoch := getattr(getattr(self._loader, "sampler", None), "set_epoch", None):
-            set_epoch(self._position.epoch)
+        parts = (getattr(self._loader, name, None) for name in ("dataset", "sampler", "batch_sampler"))
+        for each in {id(each): each for part in parts for each in layers_of(part)}.values():
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(self._position.epoch)
         # Starting a DataLoader draws a seed. The run that was saved has drawn this epoch's already.
-        with keeping_streams() if is_resumed else contextlib.nullcontext():
+        with keeping_streams() if is_resumed else contextlib.nullcontext(), resuming(self._loader):
             batches = iter(self._loader)
         if is_resumed and not self._position.is_in_epoch:  # This rank may have had batches left when its epoch ended.
             next(batches, None)  # A sampler takes up its saved place only now.
@@ -241,6 +247,12 @@ def adopt_loader(
             f"loop needs a loader that can resume, but {type(loader).__name__} has no state_dict. Use rw.TrainLoader, "
             "or torchdata's StatefulDataLoader. A progress bar goes around the loop, and not around the loader."
         )
+    if forgets_its_buffer(getattr(loader, "dataset", None)) and "incomplete-state" not in allowed():
+        raise RankwiseError(
+            "This Hugging Face stream has a shuffle buffer, which its state leaves out, so each resume would lose "
+            "those samples. Pass the whole stream through rw.shard, which reads up to the saved place again.\n"
+            + way_out("incomplete-state", "that loss does not matter")
+        )
     is_ours = isinstance(loader, TrainLoader)
     listed = next(((root, name) for root in roots for name, each in roots[root].items() if each is loader), None)
     root, name = listed or position.loader or ("state" if is_ours else "per_rank", "loader")
@@ -248,7 +260,7 @@ def adopt_loader(
         roots[root].setdefault(name, {})
         restore()
     if not listed:
-        _add(loader, roots[root], name, is_resumed=position.step > 0)
+        _add(loader, roots[root], name, is_resumed=position.step > 0, is_late=restore is None)
     elif not is_ours and name not in roots[root].maps[0]:
         with keeping_streams():
             loader.load_state_dict(loader.state_dict())  # Its workers start again, inside the loop.
@@ -257,8 +269,12 @@ def adopt_loader(
     position.loader = root, name
 
 
-def _add(loader: Any, root: ChainMap[str, Any], name: str, *, is_resumed: bool) -> None:
+def _add(loader: Any, root: ChainMap[str, Any], name: str, *, is_resumed: bool, is_late: bool) -> None:
     if type(restored := root.maps[0].get(name)) is dict:
+        if restored and is_late and isinstance(loader, TrainLoader) and _has_only_skipped(loader.state_dict()):
+            raise ValueError(
+                "The restored position would undo loader.skip. Put the loader in the state, and skip after restore()."
+            )
         if restored:
             loader.load_state_dict(restored)
     elif name in root:
@@ -270,3 +286,7 @@ def _add(loader: Any, root: ChainMap[str, Any], name: str, *, is_resumed: bool) 
             + way_out("incomplete-state", "it should start afresh")
         )
     root[name] = loader
+
+
+def _has_only_skipped(state: Mapping[str, int]) -> bool:
+    return not state["step"] and bool(state["epoch"] or state["position"])

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, SupportsFloat
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from rankwise import runtime, world
 from rankwise.arguments import integer, optional_integer, path_to_write, scratch_folder
@@ -29,11 +30,12 @@ from rankwise.checkpoints.restore import Program, report_skipped, restore
 from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
 from rankwise.collectives.dispatch import run
-from rankwise.data.loader import keeping_streams
+from rankwise.data.seeded import keeping_streams
 from rankwise.errors import PeerError
 from rankwise.messages import notify, summarize
 from rankwise.stacks import labelled
 from rankwise.timeouts import Duration, to_seconds
+from rankwise.torch_internals.loaders import resuming
 from rankwise.wrappers import unwrap
 
 
@@ -304,9 +306,14 @@ class Checkpoints:
         runtime.current().saves.has_step = runtime.current().saves.has_step or outcome.step is not None
         self._damaged = self._damaged.union(outcome.skipped) - {outcome.step}
         report_skipped(outcome, self._directory.path)
+        for loader in self._values(
+            DataLoader
+        ):  # torchdata's draws a seed when it starts, as the saved run has already.
+            with keeping_streams(), resuming(loader):
+                loader.state_dict()
         is_all_loaded = outcome.step is not None and "incomplete-state" not in checks_off
         if not self._is_state_checked and not is_all_loaded:  # Better now than at the first save, hours later.
-            with keeping_streams():  # torchdata's loader draws a seed when it is asked for its state.
+            with keeping_streams():  # Asking a loader for its state may start it.
                 verdict = compare_ranks(phases, phases.on_all(self._capture), checks_off)
             if isinstance(verdict, Refusal):
                 raise verdict.with_lines()

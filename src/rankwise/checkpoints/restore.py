@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from rankwise import seeds, world
 from rankwise.allowed import way_out
@@ -28,6 +29,7 @@ from rankwise.checkpoints.trees import TENSOR_KINDS, Node, key_of
 from rankwise.checks import settings
 from rankwise.collectives import buffers
 from rankwise.collectives.structure import Path, name_path
+from rankwise.data.streams import POSITION, StreamShard
 from rankwise.errors import PeerError, RankwiseError, RankwiseWarning, lasting
 from rankwise.messages import MOST_ROWS, notify
 from rankwise.torch_internals.models import is_dtensor
@@ -234,7 +236,8 @@ class _Restoration:
     def _pair_by_name(self) -> Iterator[_Saved]:
         for root, state, index in zip(("state", "per_rank"), self._state, (self._index, self._own_index), strict=True):
             records = index[root] if root == "state" or self._is_same_size else {}
-            if root == "per_rank" and not self._is_same_size and (names := state.keys() & index[root].keys()):
+            streams = self._streams_of_other_size(root, state, index[root])
+            if root == "per_rank" and not self._is_same_size and (names := state.keys() & index[root].keys() - streams):
                 raise self._other_size(
                     name_path((min(names),), root),
                     "leave it out of per_rank, and the rest is restored. "
@@ -249,8 +252,24 @@ class _Restoration:
                 raise self._misfit(
                     f"it also has {name_path((extra[0],), root)}. Put that in the state before restore()"
                 )
-            owners = (each for each in self._owners if each.root == root and each.path[0] in records)
+            owners = (each for each in self._owners if each.root == root and each.path[0] in records.keys() - streams)
             yield from (_Saved(owner, **records[owner.path[0]]) for owner in owners)
+
+    def _streams_of_other_size(self, root: str, state: Mapping[str, Any], saved: Collection[str]) -> set[str]:
+        """Only a TrainLoader's position means the same on any number of ranks, even where all ranks had the same."""
+        of_loop = self._index.get("loop", {}).get("loader") or ()
+        names = (name for name in state if name in saved and not self._is_same_size)
+        found = {
+            name
+            for name in names
+            if isinstance(state[name], DataLoader) or ("per_rank", name) == (root, name) == tuple(of_loop)
+        }
+        if found and "incomplete-state" not in self._allowed:
+            advice = (
+                'go on with the model and a fresh stream: give it a new seed, and call rw.allow("incomplete-state")'
+            )
+            raise self._other_size(f"the position of {name_path((min(found),), root)}", advice)
+        return found
 
     def _prepare_part(self, part: Owner) -> None:
         """What a checkpoint has not recorded stays as it is."""
@@ -377,6 +396,11 @@ class _Restoration:
                 self._require_same_parameters(owner, own, outline)
             else:
                 self._require_same_keys(own, outline if isinstance(outline, dict) else (), owner.root, owner.path)
+        is_a_stream = isinstance(owner.value, DataLoader) and isinstance(owner.value.dataset, StreamShard)
+        has_position = (POSITION in path for path, _ in trees.leaves_of(saved.node))
+        if is_a_stream and not any(has_position) and "incomplete-state" not in self._allowed:
+            what = f"its {owner.where()} has no position for the stream's shard"
+            raise self._misfit(what, way_out("incomplete-state", "the stream should begin its epoch again"))
         self._require_same_shapes(saved, parts)
         for trait in state_dicts.traits_of(owner.value):
             if trait not in saved.traits:

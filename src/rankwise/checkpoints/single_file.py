@@ -256,15 +256,12 @@ def _read(path: Path, weights_only: bool) -> tuple[Any, list[Any] | None]:
     return read_file(path, weights_only=weights_only)
 
 
-def read_file(
-    path: Path, *, weights_only: bool = True, maps: bool = False, verifies: bool = True
-) -> tuple[Any, list[Any] | None]:
+def read_file(path: Path, *, weights_only: bool = True, maps: bool = False) -> tuple[Any, list[Any] | None]:
     """Its state, and its random states. If it `maps` the file, a tensor takes no memory of its own."""
     with path.open("rb") as file:
         try:
             maps = maps and zipfile.is_zipfile(path)
-            if verifies:
-                _verify_checksums(file)
+            _verify_checksums(file)
             content = torch.load(path if maps else file, map_location="cpu", weights_only=weights_only, mmap=maps)
         except MemoryError:
             raise

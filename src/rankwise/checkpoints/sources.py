@@ -1,6 +1,7 @@
 """What a path holds: steps, a single file, or safetensors. Tensors in files are mapped, and not read."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,17 @@ def steps_at(path: Path) -> tuple[Path, list[StepFolder]]:
         raise FileNotFoundError(f"{path} does not exist. rankwise reads only local files, and downloads nothing.")
     if path.is_file():
         return path.parent, []
-    if any((path / name).exists() for name in (folders.MANIFEST, folders.METADATA)):
+    if is_step(path):
         path = path.resolve()
         return path.parent, [folders.read_step(path)]
     steps = folders.history(folders.scan(path))
     if not steps and not safetensors_at(path):
         raise FileNotFoundError(f"{path} holds no finished step, and no safetensors file.")
     return path, steps
+
+
+def is_step(path: Path) -> bool:
+    return any(os.path.exists(path / name) for name in (folders.MANIFEST, folders.METADATA))
 
 
 def safetensors_at(path: Path) -> list[Path]:

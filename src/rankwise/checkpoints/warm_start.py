@@ -15,24 +15,26 @@ from torch.optim import Optimizer
 
 from rankwise import world
 from rankwise.arguments import path_to_read
-from rankwise.checkpoints import dcp, sources, state_dicts
+from rankwise.checkpoints import dcp, in_place, sources, state_dicts
 from rankwise.checkpoints.capture import Position
-from rankwise.checkpoints.directory import Directory
 from rankwise.checkpoints.folders import DamagedError
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.reader import cut
-from rankwise.checkpoints.restore import ONLY_THE_REST, Program, load_step, report_skipped, restore
+from rankwise.checkpoints.restore import ONLY_THE_REST, Program, load_step
 from rankwise.checkpoints.save import meet
 from rankwise.checkpoints.single_file import read_file
 from rankwise.checkpoints.state_dicts import Owner, plain_key
+from rankwise.collectives import buffers
 from rankwise.collectives.dispatch import run
 from rankwise.errors import RankwiseError, lasting
 from rankwise.process.output import counting_bytes
 from rankwise.runtime import current
 from rankwise.stacks import labelled
-from rankwise.torch_internals.models import is_dtensor
+from rankwise.torch_internals.models import is_dtensor, offloaded_by_fsdp
 from rankwise.torch_internals.state import loads_by_copying
 from rankwise.wrappers import unwrap
+
+_OPTIONS = {"betas", "momentum", "alpha", "rho", "lr_decay"}  # They tell torch's optimizers apart, in any version.
 
 
 @labelled("checkpoint")
@@ -58,18 +60,20 @@ def load_into(state: Mapping[str, Any] | Module, path: str | os.PathLike[str]) -
     owners, source = state_dicts.owners_in(named, {}), path_to_read(path).absolute()
     checks_off, phases = run("load_into", None, meet), Phases("load_into", world.rank())
     current().saves.finish_writing()
-    folder, steps = phases.on_main(lambda: sources.steps_at(source), OSError)
+    newest = phases.on_main(lambda: sources.steps_at(source)[1][:1], OSError)
     state_dicts.parameter_names(owners)  # It reshards.
     modules = [each for each in owners if isinstance(each.value, Module)]
     with contextlib.ExitStack() as undo:
         were_meta = phases.on_all(lambda: {each.path: _materialize(each, undo) for each in modules})
         program = Program(dict(named), {}, Position(), checks_off, takes_random=False, were_meta=were_meta)
-        if not steps:
+        if not newest:
             _load_files(phases, source, owners, were_meta, checks_off)
-        elif folder == source:
-            report_skipped(restore(phases, Directory(source), None, program), source)
-        elif damage := steps[0].damage or load_step(phases, folder, steps[0], program):
-            raise DamagedError(f"{source} cannot be loaded: {damage}.")
+        folder = source.resolve().parent if sources.is_step(source) else source
+        while newest and (damage := newest[0].damage or load_step(phases, folder, newest[0], program)):
+            # A job that still runs may have pruned it.
+            earlier, newest = newest, phases.on_main(lambda: sources.steps_at(source)[1][:1], OSError)
+            if newest in ([], earlier):
+                raise DamagedError(f"{source} cannot be loaded: {damage}.")
         undo.pop_all()
 
 
@@ -77,26 +81,26 @@ def _materialize(owner: Owner, undo: contextlib.ExitStack) -> set[str]:
     """Returns the keys that were on the meta device. `to_empty` would untie weights, and wipe the other tensors."""
     module = unwrap(owner.value)
     tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
-    on_meta = {key: each for key, each in tensors if each.is_meta}
+    on_meta = {plain_key(key) for key, each in tensors if each.is_meta}
     if not on_meta:
         return set()
-    if unfilled := sorted(on_meta.keys() - module.state_dict().keys()):
+    if unfilled := sorted(on_meta - state_dicts.state_dict_of(module, {}).keys()):
         raise lasting(
             RankwiseError(
-                f"{owner.where()}.{plain_key(unfilled[0])} is on the meta device, and no file fills it, as it is not "
+                f"{owner.where()}.{unfilled[0]} is on the meta device, and no file fills it, as it is not "
                 "in the state dict. Compute it on a real device first, or make the model inside "
                 "accelerate.init_empty_weights(), which leaves buffers alone."
             )
         )
-    device = world.device()
+    offloaded = offloaded_by_fsdp(module)
     for tensor in {each for _, each in tensors if each.is_meta or (each.is_cpu and not isinstance(each, Parameter))}:
-        if tensor.device != device:
+        if tensor.device != (device := buffers.CPU if id(tensor) in offloaded else world.device()):
             real = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
             real = Parameter(real, tensor.requires_grad) if isinstance(tensor, Parameter) else real
             vars(real).update(vars(tensor))
             torch.utils.swap_tensors(tensor, real)
             undo.callback(torch.utils.swap_tensors, tensor, real)
-    return set(map(plain_key, on_meta))
+    return on_meta
 
 
 def _load_files(
@@ -112,7 +116,7 @@ def _load_files(
                 raise TypeError(f'{path} holds the weights of one module. Pass only that, as in {{"model": model}}.')
             saved = sources.map_safetensors(files)
         else:
-            saved, _ = read_file(path, maps=True, verifies=phases.rank == 0)
+            saved, _ = read_file(path, maps=True)
         modules = (each for each in owners if each.path in were_meta)
         weights = [
             _Weights(each, sources.weights_in(saved, str(each.path[0]), path), path, were_meta[each.path], allowed)
@@ -137,17 +141,33 @@ def _load_files(
 
 def _version_of(path: Path) -> int:
     """A job that still runs may replace its file, and each host may have a copy of its own."""
-    if not zipfile.is_zipfile(path):
+    if sources.safetensors_at(path) or not zipfile.is_zipfile(path):
         return 0
     with zipfile.ZipFile(path) as archive:
         return hash(tuple(each.CRC for each in archive.infolist()))
 
 
 def _whole_entry(owner: Owner, state: Any, path: Path) -> Any:
-    groups = owner.value.param_groups if isinstance(owner.value, Optimizer) else ()
-    if any(is_dtensor(each) for group in groups for each in group["params"]):
-        raise TypeError(f"{owner.where()} is sharded, and {path} is not. Load it from a step of Checkpoints.")
-    return copy.deepcopy(sources.entry_of(state, str(owner.path[0]), path))  # It must not depend on the mapped file.
+    """Of anything but a module. A file does not record what a step does, so little can be checked."""
+    own = owner.value if isinstance(owner.value, dict) else owner.value.state_dict()
+    saved = copy.deepcopy(sources.entry_of(state, str(owner.path[0]), path))  # It must not depend on the mapped file.
+    groups = owner.value.param_groups if isinstance(owner.value, Optimizer) else []
+    held = [each for _, each in in_place.parts_of(own if isinstance(owner.value, dict) else groups)]
+    if any(is_dtensor(each) or (isinstance(each, torch.Tensor) and not groups) for each in held):
+        raise TypeError(
+            f"{owner.where()} holds tensors that {path} cannot fill in place. Load it from a step of Checkpoints, or "
+            "read the file with load_checkpoint."
+        )
+    theirs = saved.get("param_groups", ()) if isinstance(saved, dict) else ()
+    is_alike = len(groups) == len(theirs) and all(
+        len(one["params"]) == len(other["params"]) and _OPTIONS & one.keys() == _OPTIONS & other.keys()
+        for one, other in zip(groups, theirs, strict=True)
+    )
+    if isinstance(own, dict) != isinstance(saved, dict) or (groups and not is_alike):
+        raise lasting(
+            RankwiseError(f"{path} does not fit this program: its {owner.where()} is of another kind or size.")
+        )
+    return saved
 
 
 class _Weights:

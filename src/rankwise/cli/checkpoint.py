@@ -24,8 +24,9 @@ def show(given: str, *, as_json: bool) -> int:
     """Exits with 1 if anything is damaged."""
     with _refusing():
         directory, steps = _steps_at(path := local_path(given))
-        known: dict[object, str | None] = {}
-        rows = [_describe_step(directory, each, known) for each in reversed(steps)] or [_describe_file(path)]
+        known: set[object] = set()
+        described = [_describe_step(directory, each, known) for each in reversed(steps)]
+        rows = [*filter(None, described)] if steps else [_describe_file(path)]
     best = next(iter(folders.best_first(folders.scores(steps))), None)
     if as_json:
         print(json.dumps({"best": best, "steps": rows}, indent=2))
@@ -52,7 +53,10 @@ def export(given: str, out: str, name: str, *, takes_best: bool) -> int:
         ]:
             raise RankwiseError(f"{name} in {path} has {odd[0]}, but safetensors holds only a module's dense tensors.")
         with files.replacing(target) as draft:
+            draft.touch()
+            mode = draft.stat().st_mode  # safetensors would make it private, whatever the umask.
             safetensors.torch.save_file(weights, draft, {"format": "pt"})
+            draft.chmod(mode)
     print(printable(f"Wrote {name} of {path} to {target}: {len(weights)} tensors, {_size(target.stat().st_size)}."))
     return 0
 
@@ -72,22 +76,25 @@ def _steps_at(path: Path) -> tuple[Path, list[StepFolder]]:
     return directory, steps
 
 
-def _describe_step(directory: Path, step: StepFolder, known: dict[object, str | None]) -> dict[str, Any]:
-    """`known` has the damage of the files that are verified, as steps may share one."""
+def _describe_step(directory: Path, step: StepFolder, known: set[object]) -> dict[str, Any] | None:
+    """None if a running job has pruned it. `known` has the files that are whole, as steps may share one."""
     path, manifest = directory / step.name, step.manifest
     row = _row(path, sum(each.size for each in manifest.files.values()) if manifest else 0)
     row |= {"step": step.step, "damage": step.damage}
     if manifest is None:
         return row
     row |= [manifest.score] if manifest.score else []
-    with contextlib.closing(Reader(path, manifest)) as reader:
-        for name, checksum in manifest.files.items():
-            file = ((path / name).stat().st_ino, checksum) if (path / name).exists() else path / name
-            if file not in known:
-                known[file] = reader.verify([name]).get(name)
-            if known[file]:
-                return row | {"damage": known[file]}
-        index = plain.read_index(reader)
+    try:
+        with contextlib.closing(Reader(path, manifest)) as reader:
+            reader.open()
+            for name, checksum in manifest.files.items():
+                file = (path / name).stat().st_ino, checksum
+                if file not in known and (damage := reader.verify([name])):
+                    raise DamagedError(damage[name])
+                known.add(file)
+            index = plain.read_index(reader)
+    except (DamagedError, FileNotFoundError) as error:
+        return row | {"damage": str(error)} if folders.still_has(path, manifest) else None
     return row | {"ranks": index["world_size"], "entries": [*index["state"]]}
 
 

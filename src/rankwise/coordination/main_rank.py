@@ -65,7 +65,7 @@ def _outermost(per_node: bool) -> Iterator[None]:
         world.is_local_main()  # It raises if the launcher does not tell.
     run(name, None, Call.meet)
     turns = Turns(name, communicator_for(None, name), per_node=per_node)
-    with turns.own_turn(), _taking_turns(name, turns):
+    with turns.own_turn(), taking_turns(name, turns):
         yield
 
 
@@ -91,7 +91,7 @@ def run_on_main(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwa
         return once("run_on_main", lambda: fn(*args, **kwargs))
 
     def work_alone() -> Result:
-        with _taking_turns(turn.name):
+        with taking_turns(turn.name):
             return fn(*args, **kwargs)
 
     result: Result = turn.turns.result_of(f"run_on_main at {call_site()}", work_alone) if turn.turns else work_alone()
@@ -104,7 +104,7 @@ def once(name: str, work: Callable[[], Result]) -> Result:
     run(name, None, Call.meet)
     if world.is_main():
         try:
-            with _taking_turns(name):
+            with taking_turns(name):
                 result = work()
         except BaseException as error:
             pass_failure_on(name, None, error)
@@ -118,7 +118,7 @@ def _own_turn() -> _Turn | None:
 
 
 @contextlib.contextmanager
-def _taking_turns(name: str, turns: Turns | None = None) -> Iterator[None]:
+def taking_turns(name: str, turns: Turns | None = None) -> Iterator[None]:
     """Meanwhile, collectives are refused: they could never complete."""
     current = runtime.current()
     earlier = current.turn

@@ -1,29 +1,75 @@
-"""Telling datasets apart, cheaply, and without loading an item.
+"""Telling datasets apart, cheaply.
 
 It must never tell equal data apart. So it leaves out what hosts may see differently: folders, and a float's last bits.
 """
 
+import contextlib
+import json
 import re
 import zlib
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from dataclasses import is_dataclass
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from rankwise.collectives import buffers
+from rankwise.data.seeded import seed_streams
 
-_MOST_INDICES = 100_000
+_MOST_INDICES, _ITEMS_AT_ONCE = 100_000, 4096
 _ITEMS, _FIELDS, _VALUES = 16, 8, 32  # How many are read of a sequence, of one of its items, and of an array.
 _DEPTH = 4
 _PATH = re.compile(r"/.{,4096}|[^\s<]{,4096}")
 
 
 def digest_of(data: Sized) -> int:
-    """Of its length, the indices of the Subsets in it, and a sample of it if it is a plain sequence."""
+    """Of its length, its Subsets' indices, and a sample of it if it is a plain sequence. It loads no item."""
     return zlib.crc32(ascii((len(data), _sample(data, _DEPTH))).encode())
+
+
+def hash_of_items(items: Any) -> str:
+    """For results that are kept. It reads all of a plain sequence, and loads a few items of any other."""
+    digest = xxhash.xxh3_128()
+    if type(items) in (list, tuple):
+        for start in range(0, len(items), _ITEMS_AT_ONCE):
+            digest.update(_as_text(items[start : start + _ITEMS_AT_ONCE]))
+    elif isinstance(items, np.ndarray | torch.Tensor):
+        digest.update(_as_text(items))
+    else:
+        digest.update(b"%d" % digest_of(items))
+        for index in _spread(len(items), _ITEMS):
+            with contextlib.suppress(Exception):  # Its call will tell.
+                first, second = (_loaded(items, index) for _ in range(2))
+                digest.update(first * (first == second))  # The dataset may have a generator of its own.
+    return digest.hexdigest()
+
+
+def _loaded(items: Any, index: int) -> bytes:
+    seed_streams(0)
+    return _as_text(items[index])
+
+
+def _as_text(value: Any) -> bytes:
+    return json.dumps(value, skipkeys=True, default=_plain).encode()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        is_exact = _is_in_memory(value) and re.search("int|bool|[US][0-9]", str(value.dtype))
+        if is_exact:
+            return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(value).tobytes())
+        return value.tolist() if value.dtype == object else (tuple(value.shape), _sample_values(value, _VALUES))
+    if isinstance(value, np.generic | PurePath):
+        return str(value)
+    if isinstance(value, bytes):
+        return xxhash.xxh3_64_hexdigest(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return vars(value) if is_dataclass(value) and hasattr(value, "__dict__") else type(value).__name__
 
 
 def _sample(data: Any, depth: int) -> Any:

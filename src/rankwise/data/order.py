@@ -5,8 +5,11 @@ must never change.
 """
 
 import hashlib
-from collections.abc import Iterator
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -25,19 +28,22 @@ class Order:
     seed: int
     shuffle: bool
     epoch: int
+    drawn: npt.NDArray[Any] | None = None
+    """The indices from a sampler. As it may repeat one, a sample's seed then depends on its position."""
 
-    def batches(self, starts: range, part: range) -> Iterator[list[Sample]]:
-        """For each start, the samples at the positions `start + part`. Past the end, positions go on from 0."""
-        count = max(1, _SAMPLES_AT_ONCE // len(part))
-        for first in range(0, len(starts), count):
-            positions = np.add.outer(starts[first : first + count], part).astype(np.uint64) % np.uint64(self.length)
-            indices = self._shuffled(positions.ravel()).reshape(positions.shape) if self.shuffle else positions
-            seeds = _mix(_mix(indices) ^ self._key("sample"))
-            for row in zip(indices.tolist(), seeds.tolist(), strict=True):
-                yield list(zip(*row, strict=True))
+    def samples(self, batches: Iterable[range]) -> Iterator[list[Sample]]:
+        """For each range, the samples at those positions. Past the end, positions go on from 0."""
+        waiting = iter(batches)
+        for first in waiting:
+            some = [first, *itertools.islice(waiting, _SAMPLES_AT_ONCE // len(first))]
+            positions = np.fromiter(itertools.chain(*some), np.uint64) % np.uint64(self.length)
+            numbers = self._shuffled(positions) if self.shuffle and self.drawn is None else positions
+            indices = numbers if self.drawn is None else self.drawn[positions]
+            found = zip(indices.tolist(), _mix(_mix(numbers) ^ self._key("sample")).tolist(), strict=True)
+            yield from ([*itertools.islice(found, len(each))] for each in some)
 
-    def seed_of_workers(self, rank: int) -> int:
-        return int(self._key(f"workers of rank {rank}")) >> 1
+    def seed_for(self, purpose: str) -> int:
+        return int(self._key(purpose)) >> 1
 
     def _shuffled(self, positions: Numbers) -> Numbers:
         """A Feistel network permutes the numbers below a power of 4. It is repeated on those that land past the end."""
@@ -56,6 +62,17 @@ class Order:
     def _key(self, purpose: str) -> np.uint64:
         digest = hashlib.sha256(f"{self.seed}/{self.epoch}/{purpose}".encode()).digest()
         return np.uint64(int.from_bytes(digest[:8], "big"))
+
+
+def deal_evenly(lengths: Sequence[float], counts: Sequence[int]) -> list[list[int]]:
+    """For each rank, `counts[rank]` places in `lengths`. Longest first, each goes to the rank that has least so far."""
+    loads, dealt = [(0.0, rank) for rank in range(len(counts))], [list[int]() for _ in counts]
+    for place in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        load, rank = heapq.heappop(loads)
+        dealt[rank].append(place)
+        if len(dealt[rank]) < counts[rank]:
+            heapq.heappush(loads, (load + lengths[place], rank))
+    return dealt
 
 
 def _mix(numbers: Numbers) -> Numbers:

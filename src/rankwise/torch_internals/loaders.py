@@ -82,3 +82,15 @@ def when_loader_worker_starts(call: Callable[[], None]) -> None:
         call()
 
     handling._set_worker_signal_handlers = set_handlers_and_call
+
+
+@contextlib.contextmanager
+def resuming(loader: Any) -> Iterator[None]:
+    """torchdata's loader counts twice the batches that it reads again, so the next resume would skip as many."""
+    state = getattr(loader, "next_iter_state", None) or {}
+    saved = state.get("_snapshot", {}).get("_snapshot_step") or state.get("_num_yielded")
+    yield
+    if saved and getattr(loader._iterator, "_num_yielded", None) == 2 * saved + state.get("_steps_since_snapshot", 0):
+        loader._iterator._num_yielded -= saved
+        if "_snapshot" in state:
+            loader._iterator._snapshot["_snapshot_step"] -= saved

@@ -66,6 +66,13 @@ def is_fsdp(module: torch.nn.Module) -> bool:
     return any(isinstance(module, getattr(fsdp, name, ())) for name in ("FSDPModule", "FullyShardedDataParallel"))
 
 
+def communicating_kinds() -> list[type]:
+    """The classes, among those that are loaded, of the modules and parameters that communicate in a forward pass."""
+    homes = {"tensor": "DTensor", "fsdp": "FullyShardedDataParallel"}
+    loaded = (getattr(sys.modules.get(f"torch.distributed.{home}"), name, None) for home, name in homes.items())
+    return [torch.nn.parallel.DistributedDataParallel, *filter(None, loaded)]
+
+
 def fsdp2_modules(model: torch.nn.Module) -> list[Any]:
     return [each for each in model.modules() if hasattr(type(each), "reshard") and is_fsdp(each)]
 
@@ -86,6 +93,13 @@ def fsdp_meshes() -> list[Any] | None:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     groups = [group for module in (instances_of(kind) if kind else ()) for group in _fsdp_groups(module)]
     return [each.mesh for group in groups for each in (group.mesh_info, group.post_forward_mesh_info) if each]
+
+
+@optional("keeping FSDP2's offloaded parameters on the CPU", lambda model: set())
+def offloaded_by_fsdp(model: torch.nn.Module) -> set[int]:
+    """The ids of those parameters."""
+    groups = (group for module in fsdp2_modules(model) for group in _fsdp_groups(module))
+    return {id(each.sharded_param) for group in groups for each in group.fsdp_params if each.offload_to_cpu}
 
 
 def _fsdp_groups(module: Any) -> list[Any]:

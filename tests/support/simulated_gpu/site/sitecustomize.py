@@ -68,6 +68,10 @@ def manual_seed_all(seed):
         native.set_random_state(index, seed % 2**64, 0)
 
 
+def manual_seed(seed):
+    manual_seed_all(seed)
+
+
 def get_rng_state(device="cuda"):
     return torch.tensor(native.random_state(index_of(device)), dtype=torch.uint64, device="cpu").view(torch.uint8)
 
@@ -122,7 +126,7 @@ class Stream(torch.Stream):
 torch.UntypedStorage.clone, torch.UntypedStorage.resize_ = clone_storage, resize_storage
 vars(torch.cuda).update(
     {each.__name__: each for each in (device_count, set_device, get_device_properties, graph)},
-    **{each.__name__: each for each in (manual_seed_all, get_rng_state, set_rng_state)},
+    **{each.__name__: each for each in (manual_seed, manual_seed_all, get_rng_state, set_rng_state)},
     init=start,
     _lazy_init=start,
     _lazy_call=lambda call, **options: None,

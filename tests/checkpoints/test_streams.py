@@ -1,0 +1,145 @@
+"""A stream resumes bit for bit on the same ranks, and is refused on others."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import rankwise as rw
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:.*fork")]
+
+
+class Numbers(IterableDataset):
+    epoch = at = reads = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        while self.at < 24:
+            self.at, self.reads = self.at + 1, self.reads + 1
+            yield {"x": 100 * self.epoch + self.at}
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def hugging_face():
+    import datasets
+
+    return datasets.Dataset.from_dict({"x": range(24)}).to_iterable_dataset(num_shards=3)
+
+
+class DividesItself(IterableDataset):
+    def __iter__(self):
+        return ({"x": each} for each in rw.shard(range(24)))
+
+
+STREAMS = {
+    "no state": DividesItself,
+    "own": Numbers,
+    "plain": hugging_face,
+    "shuffled": lambda: hugging_face().shuffle(seed=0, buffer_size=6),
+}
+
+
+def train(folder, stream, steps, workers=0):
+    """Each batch, with a number such as dropout would draw."""
+    rw.seed(0, per_rank=True)
+    loader = StatefulDataLoader(
+        stream if isinstance(stream, DividesItself) else rw.shard(stream), batch_size=3, num_workers=workers
+    )
+    with rw.Checkpoints(folder, {}) as checkpoints:
+        return [(each["x"].tolist(), torch.rand(()).item()) for each in checkpoints.loop(loader, steps=steps)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", STREAMS)
+@pytest.mark.ranks(2)
+def test_it_resumes_exactly_after_any_step(tmp_path, kind, workers):
+    unbroken = train(tmp_path / "unbroken", STREAMS[kind](), 9, workers)
+    stops = (1, 3, 4, 5, 8, 9)
+    assert [each for stop in stops for each in train(tmp_path / "run", STREAMS[kind](), stop, workers)] == unbroken
+    first, second = ([x for batch, _ in unbroken[at : at + 4] for x in batch] for at in (0, 4))
+    assert (len({*itertools.chain(*rw.all_gather_object(first))}), first == second) == (
+        24,
+        kind in ("plain", "no state"),
+    )
+
+
+@pytest.mark.ranks(2)
+def test_a_resume_does_not_read_the_stream_again(tmp_path):
+    train(tmp_path, Numbers(), 3)
+    train(tmp_path, stream := Numbers(), 4)
+    assert stream.reads == 6
+
+
+@pytest.mark.ranks(1)
+def test_a_shuffle_buffer_that_would_be_lost_is_refused(tmp_path):
+    with rw.Checkpoints(tmp_path, {}) as checkpoints, pytest.raises(rw.RankwiseError, match=r"through rw\.shard"):
+        checkpoints.loop(StatefulDataLoader(STREAMS["shuffled"]().map(dict)))
+
+
+@pytest.mark.ranks(2)
+def test_in_a_loop_by_hand_the_random_numbers_go_on_too(tmp_path):
+    def run(folder, steps):
+        rw.seed(0, per_rank=True)
+        loader = StatefulDataLoader(rw.shard(Numbers()), batch_size=3)
+        checkpoints = rw.Checkpoints(tmp_path / folder, {}, per_rank={"loader": loader})
+        step = checkpoints.restore()
+        drawn = [(each["x"].tolist(), torch.rand(()).item()) for each in itertools.islice(loader, steps)]
+        checkpoints.save(step + steps)
+        return drawn
+
+    assert run("stopped", 2) + run("stopped", 2) == run("unbroken", 4)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.ranks(1)
+def test_a_position_from_before_a_shard_had_a_state_is_refused(tmp_path, workers):
+    next(iter(earlier := StatefulDataLoader(DividesItself(), num_workers=workers)))
+    rw.Checkpoints(tmp_path, {}, per_rank={"loader": earlier}).save(1)
+    loader = StatefulDataLoader(rw.shard(Numbers()), num_workers=workers)
+    with pytest.raises(rw.RankwiseError, match="has no position"):
+        rw.Checkpoints(tmp_path, {}, per_rank={"loader": loader}).restore()
+
+
+OTHER_SIZE = """
+    import sys, torch, rankwise as rw
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    rw.init(seed=0)
+    for name in "state", "loop":
+        loader, counts = StatefulDataLoader(rw.shard(range(240)), batch_size=4), {"steps": 0}
+        state = {"counts": counts} | ({"loader": loader} if name == "state" else {})
+        try:
+            with rw.Checkpoints(name, state) as checkpoints:
+                for batch in checkpoints.loop(loader, steps=int(sys.argv[1])):
+                    counts["steps"] += 1
+            rw.print(counts["steps"], batch[0].item())
+        except rw.RankwiseError as error:
+            rw.print(error)
+"""
+
+
+def test_on_another_number_of_ranks_it_is_refused_and_can_go_on_with_a_fresh_stream(jobs):
+    assert jobs.run_ranks(OTHER_SIZE, 2, 5)[0].stdout == "5 16\n" * 2
+    assert jobs.run_ranks(OTHER_SIZE, 1, 6)[0].stdout.count("with the model and a fresh stream") == 2
+    assert jobs.run_ranks(OTHER_SIZE, 1, 6, env={"RANKWISE_ALLOW": "incomplete-state"})[0].stdout == "6 0\n" * 2
+
+
+@pytest.mark.ranks(1)
+def test_a_skip_that_the_loop_would_undo_is_refused(tmp_path):
+    with rw.Checkpoints(tmp_path, {}) as checkpoints:
+        assert len([*checkpoints.loop(rw.TrainLoader(range(9), 1), steps=2)]) == 2
+    with rw.Checkpoints(tmp_path, {}) as checkpoints:
+        checkpoints.restore()
+        (loader := rw.TrainLoader(range(9), 1)).skip(3)
+        with pytest.raises(ValueError, match=r"would undo loader\.skip"):
+            checkpoints.loop(loader)
