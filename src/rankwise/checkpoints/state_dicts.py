@@ -208,6 +208,9 @@ def _load_module(module: Module, saved: Mapping[str, Any]) -> None:
 def _load_optimizer(optimizer: Optimizer, saved: Any) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     numbered = _renumbered(saved, [*range(len(parameters))])
+    if numbered is not saved and type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        for group in (each for each in numbered["param_groups"] if each["params"]):
+            group["params"] = range(group["params"][0], group["params"][-1] + 1)  # torch searches it for each tensor.
     with keeping_optimizer_dtypes():
         optimizer.load_state_dict(numbered)
     if numbered is saved:  # It is not laid out as torch's are.
