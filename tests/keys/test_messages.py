@@ -32,7 +32,13 @@ DECODERS = {
     "checkpoints/pickles.py:put_together": "large pickle",
     "checkpoints/pickles.py:loads": "random state",
 }
-READ_ONLY_FILES = ("spawning/", "checkpoints/reader.py", "checkpoints/single_file.py", "compat/guided_diffusion.py")
+READ_ONLY_FILES = (
+    "spawning/",
+    "checkpoints/reader.py",
+    "checkpoints/results.py",
+    "checkpoints/single_file.py",
+    "compat/guided_diffusion.py",
+)
 CALLS = {
     "header": "rw.all_gather({(1, 2): [3]})",
     "long header": "long_header()",
