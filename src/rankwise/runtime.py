@@ -9,7 +9,7 @@ import contextlib
 import os
 import sys
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rankwise.activity import Activity
@@ -81,6 +81,8 @@ class Saves:
     has_step: bool | None = None
     """Whether a `Checkpoints` has saved or restored a step. None if the job uses none."""
     unheeded_signals: Set[int] = frozenset()
+    loops: set[object] = field(default_factory=set)
+    """Those of `Checkpoints` that are running."""
 
     def finish_writing(self) -> bool:
         """Wait for the last write. False if it has failed."""

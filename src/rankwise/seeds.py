@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -34,6 +35,8 @@ class _Streams:
     """If they are by data: how many different streams the ranks have. 0 during set-up."""
     next_seed: int | None = None
     """If the next batch is for another number of streams, the ranks split from this seed."""
+    mark: dict[str, Any] | None = None
+    """The CPU's generators at the start of an epoch."""
 
 
 _streams = _Streams()
@@ -124,17 +127,27 @@ def forget() -> None:
 
 def capture() -> dict[str, Any]:
     """This rank's random state, in types that `torch.load(weights_only=True)` reads."""
-    version, words, gauss = random.getstate()
-    state = {
-        "python": (version, torch.tensor(words, device="cpu"), gauss),
-        "numpy": _converted(np.random.get_state(legacy=False)),
-        "torch": torch.get_rng_state(),
-    }
+    state = _capture_cpu() | ({"mark": _streams.mark} if _streams.mark else {})
     if device := _accelerator():
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     if _streams.seed is not None:
-        state["streams"] = {name: value for name, value in asdict(_streams).items() if name != "was_shared"}
+        state["streams"] = {name: value for name, value in vars(_streams).items() if name not in ("was_shared", "mark")}
     return state
+
+
+def mark() -> None:
+    """An epoch of a loader that is not ours begins. After a resume, its stream may have to shuffle again as now."""
+    _streams.mark = _capture_cpu()
+
+
+@contextlib.contextmanager
+def back_at_mark() -> Iterator[None]:
+    now = _capture_cpu()
+    _restore_cpu(_streams.mark or now)
+    try:
+        yield
+    finally:
+        _restore_cpu(now)
 
 
 def is_of_this_run(saved: Mapping[str, Any]) -> bool:
@@ -143,10 +156,8 @@ def is_of_this_run(saved: Mapping[str, Any]) -> bool:
 
 
 def restore(state: Mapping[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(_converted(state["numpy"]))
-    torch.set_rng_state(state["torch"])
+    _restore_cpu(state)
+    _streams.mark = state.get("mark")
     if (device := _accelerator()) and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
     saved = state.get("streams", {"kind": None, "count": 0, "next_seed": None})
@@ -164,6 +175,22 @@ def restore_from_step(own: Mapping[str, Any], of_rank_0: Mapping[str, Any], save
             _streams.count, _streams.next_seed = 0, common
     elif _streams.kind in (None, "per rank") and world.rank() >= saved_size:
         _set(common, world.rank())
+
+
+def _capture_cpu() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    return {
+        "python": (version, torch.tensor(words, device="cpu"), gauss),
+        "numpy": _converted(np.random.get_state(legacy=False)),
+        "torch": torch.get_rng_state(),
+    }
+
+
+def _restore_cpu(state: Mapping[str, Any]) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(_converted(state["numpy"]))
+    torch.set_rng_state(state["torch"])
 
 
 def _split(number: int, count: int) -> None:

@@ -1,5 +1,6 @@
 """`map`: the same results on any ranks and after any stops."""
 
+import datetime
 import os
 import pickle
 import random
@@ -148,14 +149,64 @@ def test_a_directory_of_version_1_is_read():
 
 
 class Rows:
-    def __init__(self, shift=0):
-        self.shift, self.unseeded = shift, np.random.default_rng()
+    def __init__(self, shift=0, flips=0):
+        self.shift, self.flips, self.unseeded = shift, flips, np.random.default_rng()
 
     def __len__(self):
         return 40
 
     def __getitem__(self, index):
-        return torch.full([2], index + self.shift) + torch.rand(2), self.unseeded.random() if index == 0 else 0
+        return torch.full([2], index + self.shift) + torch.rand(2), self.unseeded.random() < self.flips
+
+
+class Request:
+    def __init__(self, prompt):
+        self.prompt, self.siblings, self._made = prompt, [self], time.monotonic()
+
+
+class Image:
+    def __init__(self, shade):
+        self._pixels = np.full((2, 2), shade)
+
+    @property
+    def __array_interface__(self):
+        return self._pixels.__array_interface__
+
+
+def mapped(folder, number):
+    np.save(folder / "tokens.npy", np.arange(99) + number)
+    return np.load(folder / "tokens.npy", mmap_mode="r")
+
+
+KINDS = {
+    "objects": lambda _, number: [Request(number)],
+    "sets": lambda _, number: [{"a", "b", number}],
+    "dates": lambda _, number: [datetime.date(2000, 1, 1 + number)],
+    "images": lambda _, number: [Image(number)],
+    "one float": lambda _, number: torch.zeros(99, 8, dtype=torch.bfloat16).put_(
+        torch.tensor(13), torch.tensor(number).bfloat16()
+    ),
+    "a mapped file": mapped,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.ranks(1)
+def test_items_of_each_kind_are_told_apart(tmp_path, kind):
+    rw.map(lambda _: 0, KINDS[kind](tmp_path, 0), tmp_path / "run")
+    assert rw.map(None, KINDS[kind](tmp_path, 0), tmp_path / "run")[0] == 0
+    with pytest.raises(rw.RankwiseError, match="made for other items"):
+        rw.map(None, KINDS[kind](tmp_path, 1), tmp_path / "run")
+
+
+@pytest.mark.ranks(2)
+def test_a_dataset_with_a_coin_of_its_own_is_not_refused(tmp_path):
+    assert [len(rw.map(lambda _: 0, Rows(flips=0.5), tmp_path)) for _ in range(2)] == [40, 40]
+
+
+@pytest.mark.ranks(1)
+def test_odd_scalars_can_be_read(tmp_path):
+    assert [*rw.map(lambda _: [*np.array(["a", ""]), 1j], range(3), tmp_path, batch_size=3)] == ["a", "", 1j]
 
 
 @pytest.mark.ranks(2)
@@ -196,12 +247,12 @@ def test_a_function_that_cannot_work_is_refused(tmp_path):
 
 
 @pytest.mark.ranks(1)
-def test_inside_a_loop_it_stops_on_a_signal_too(tmp_path):
+def test_inside_a_loop_it_leaves_a_signal_to_the_loop_which_saves(tmp_path):
     def work(item):
         os.kill(os.getpid(), signal.SIGUSR1)
         time.sleep(0.3)
 
     with pytest.raises(SystemExit) as stopped, rw.Checkpoints(tmp_path / "run", {}) as checkpoints:  # noqa: PT012
         for _ in checkpoints.loop(rw.TrainLoader(range(4), 1)):
-            rw.map(work, range(9), tmp_path / "scores")
-    assert (stopped.value.code, len([*tmp_path.glob("scores/*.results")])) == (128 + signal.SIGUSR1, 1)
+            scores = rw.map(work, range(3), tmp_path / "scores")
+    assert (stopped.value.code, len(scores), checkpoints.steps) == (128 + signal.SIGUSR1, 3, [1])

@@ -1,6 +1,7 @@
 """A stream resumes bit for bit on the same ranks, and is refused on others."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -15,11 +16,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*set_vital",
 class Numbers(IterableDataset):
     epoch = at = reads = 0
 
+    def __init__(self, length=24):
+        self.length = length
+
     def set_epoch(self, epoch):
         self.epoch = epoch
 
     def __iter__(self):
-        while self.at < 24:
+        while self.at < self.length:
             self.at, self.reads = self.at + 1, self.reads + 1
             yield {"x": 100 * self.epoch + self.at}
         self.at = 0
@@ -29,6 +33,10 @@ class Numbers(IterableDataset):
 
     def load_state_dict(self, state):
         self.at = state["at"]
+
+
+class NoEpoch(Numbers):
+    set_epoch = property()
 
 
 def hugging_face():
@@ -42,7 +50,13 @@ class DividesItself(IterableDataset):
         return ({"x": each} for each in rw.shard(range(24)))
 
 
+class Shuffles(DividesItself):
+    def __iter__(self):
+        yield from random.sample([*super().__iter__()], len(rw.shard(range(24))))
+
+
 STREAMS = {
+    "random": Shuffles,
     "no state": DividesItself,
     "own": Numbers,
     "plain": hugging_face,
@@ -72,6 +86,52 @@ def test_it_resumes_exactly_after_any_step(tmp_path, kind, workers):
         24,
         kind in ("plain", "no state"),
     )
+
+
+def run_epochs(folder, make_loader, epochs):
+    rw.seed(0, per_rank=True)
+    with rw.Checkpoints(folder, {}) as checkpoints:
+        return [(str(each), torch.rand(()).item()) for each in checkpoints.loop(make_loader(), epochs=epochs)]
+
+
+UNEVEN = {
+    "a shard": lambda: StatefulDataLoader(rw.shard(Numbers(9))),
+    "a short last batch": lambda: StatefulDataLoader(rw.shard(Numbers(15)), batch_size=2),
+    "its own part": lambda: StatefulDataLoader(Numbers(4 + 3 * rw.rank())),
+    "no batches": lambda: StatefulDataLoader(Numbers(4 + 3 * rw.rank()), batch_size=None),
+    "workers that stay": lambda: StatefulDataLoader(Numbers(4 + 9 * rw.rank()), num_workers=1, persistent_workers=True),
+    "workers that stay, and no epoch": lambda: StatefulDataLoader(
+        NoEpoch(4 + 9 * rw.rank()), num_workers=1, persistent_workers=True
+    ),
+    "indices": lambda: StatefulDataLoader(range(4 + 3 * rw.rank()), shuffle=True),
+}
+
+
+@pytest.mark.parametrize("kind", UNEVEN)
+@pytest.mark.ranks(2)
+def test_with_uneven_ranks_each_epoch_is_whole_and_a_run_can_be_extended(tmp_path, kind):
+    unbroken = run_epochs(tmp_path / "unbroken", UNEVEN[kind], 3)
+    assert len(unbroken) == 12
+    assert [each for epochs in (1, 2, 3) for each in run_epochs(tmp_path / "run", UNEVEN[kind], epochs)] == unbroken
+
+
+@pytest.mark.ranks(2)
+def test_it_resumes_at_a_last_round_that_is_short(tmp_path):
+    unbroken = train(tmp_path / "unbroken", Numbers(11), 6)
+    assert [each for stop in range(1, 7) for each in train(tmp_path / "run", Numbers(11), stop)] == unbroken
+
+
+@pytest.mark.ranks(2)
+def test_after_a_look_at_the_first_item_the_ranks_do_not_overlap(tmp_path):
+    next(iter(shard := rw.shard(Numbers())))
+    assert sorted(rw.all_gather(torch.tensor([each["x"] for each in shard])).tolist()) == [*range(3, 25)]
+
+
+@pytest.mark.ranks(2)
+def test_the_loop_goes_on_from_a_place_that_was_saved_by_hand(tmp_path):
+    next(iter(loader := StatefulDataLoader(rw.shard(Numbers()), batch_size=3)))
+    rw.Checkpoints(tmp_path, {}, per_rank={"loader": loader}, background=False).save(1)
+    assert train(tmp_path, Numbers(), 2)[0][0][0] == 7 + rw.rank()
 
 
 @pytest.mark.ranks(2)

@@ -57,6 +57,8 @@ def calls():
         "save_checkpoint": lambda: rw.save_checkpoint(model.state_dict(), "last.pt"),
         "Checkpoints": lambda: checkpoints.save(1),
         "Checkpoints to restore": checkpoints.restore,
+        "load_into": lambda: rw.load_into({"model": model}, "run"),
+        "map": lambda: rw.map(torch.neg, x, "mapped"),
         "reduce_dict": lambda: detr.reduce_dict({"loss": one, "x": x}),
         "all_reduce_mean": lambda: detr.all_reduce_mean(one),
         "reduce_across_processes": lambda: detr.reduce_across_processes(one),

@@ -109,5 +109,9 @@ def test_the_dependencies_are_exactly_those_that_the_source_imports():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     optional = {"pytest", "cv2", "blobfile"}  # Each is imported only where the user has it.
-    required = {re.match(r"\w+", line)[0] for line in importlib.metadata.requires("rankwise") if "extra" not in line}
+    required = {
+        re.match(r"[\w-]+", line)[0].replace("-", "_")
+        for line in importlib.metadata.requires("rankwise")
+        if "extra" not in line
+    }
     assert imported - sys.stdlib_module_names - optional - {"rankwise"} == required

@@ -1,17 +1,16 @@
 """`checkpoints.loop`: the batches of all epochs, and between two of them the saves and the stop that are due."""
 
 import contextlib
-import threading
 import time
 import weakref
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankwise import seeds
+from rankwise import runtime, seeds
 from rankwise.allowed import allowed, way_out
 from rankwise.checkpoints.capture import Position
 from rankwise.checkpoints.folders import Score
@@ -19,14 +18,14 @@ from rankwise.checkpoints.rehearsal import Rehearsal
 from rankwise.checks.complete import held_by
 from rankwise.collectives.dispatch import run
 from rankwise.comm.communicator import greatest
-from rankwise.coordination.stop import StopSignal, end_program, innermost_block, own_block, received
+from rankwise.coordination.stop import StopSignal, block_for_loop, end_program, received
 from rankwise.data.loader import TrainLoader
 from rankwise.data.samplers import layers_of
 from rankwise.data.seeded import keeping_streams
-from rankwise.data.streams import forgets_its_buffer
+from rankwise.data.streams import forgets_its_buffer, hides_epoch_from_workers, keeps_its_place
 from rankwise.data.uneven import until_shortest
 from rankwise.errors import RankwiseError
-from rankwise.torch_internals.loaders import resuming
+from rankwise.torch_internals.loaders import resuming, stay_in_saved_epoch
 from rankwise.torch_internals.state import times_changed
 
 _MOST_PASSES_TO_A_STEP = 1024  # No hook sees the steps that a CUDA graph replays.
@@ -120,12 +119,12 @@ class Loop:
 
     def _run(self, wait: Callable[[], None], rehearsal: Rehearsal | None) -> Generator[Any, None, None]:
         with contextlib.ExitStack() as stack:
-            stop = innermost_block()
-            if stop is None and threading.current_thread() is threading.main_thread():
-                stop = stack.enter_context(own_block())
+            stop = stack.enter_context(block_for_loop())
             stack.enter_context(register_optimizer_step_post_hook(self._note_step))
             self.is_running, is_due, passes_since_step = True, False, 0
             stack.callback(setattr, self, "is_running", False)
+            (running := runtime.current().saves.loops).add(self)
+            stack.callback(running.discard, self)
 
             for batch in self._remaining():
                 self._has_stepped = False
@@ -174,17 +173,32 @@ class Loop:
         for each in {id(each): each for part in parts for each in layers_of(part)}.values():
             if hasattr(each, "set_epoch"):
                 each.set_epoch(self._position.epoch)
-        # Starting a DataLoader draws a seed. The run that was saved has drawn this epoch's already.
-        with keeping_streams() if is_resumed else contextlib.nullcontext(), resuming(self._loader):
-            batches = iter(self._loader)
-        if is_resumed and not self._position.is_in_epoch:  # This rank may have had batches left when its epoch ended.
-            next(batches, None)  # A sampler takes up its saved place only now.
+        if is_resumed:
+            batches = self._saved_epoch()
+        if not (is_resumed and self._position.is_in_epoch):
+            if hides_epoch_from_workers(self._loader):
+                self._loader.load_state_dict({})  # They start again.
+            seeds.mark()
             batches = iter(self._loader)
         self._position.is_in_epoch = True
         for batch in until_shortest(batches):
             self._position.step += 1
             yield batch
+        if self._position.step and keeps_its_place(self._loader):
+            _use_up(batches)
         self._position.epoch, self._position.is_in_epoch = self._position.epoch + 1, False
+
+    def _saved_epoch(self) -> Iterator[Any]:
+        """Starting a DataLoader draws a seed, and a stream that is read again may shuffle: both as in the saved run."""
+        has_more = not self._position.is_in_epoch and stay_in_saved_epoch(self._loader)
+        with seeds.back_at_mark():
+            with resuming(self._loader):
+                batches: Iterator[Any] = iter(self._loader)
+            if not self._position.is_in_epoch and not keeps_its_place(self._loader):
+                next(batches, None)  # A sampler takes up its saved place only now.
+            elif has_more:
+                _use_up(batches)
+        return batches
 
     def _is_finished(self) -> bool:
         epochs, steps, *_ = self._schedule
@@ -217,6 +231,12 @@ class Loop:
             self._has_stepped = True
             if self.request:
                 self.ask_for_save()
+
+
+def _use_up(batches: Iterator[Any]) -> None:
+    """Another rank has ended the epoch. What this one has left would otherwise be all of its next."""
+    with keeping_streams():
+        deque(batches, maxlen=0)
 
 
 def _innermost_optimizers(owners: Sequence[object]) -> list[Optimizer]:
@@ -264,8 +284,10 @@ def adopt_loader(
     elif not is_ours and name not in roots[root].maps[0]:
         with keeping_streams():
             loader.load_state_dict(loader.state_dict())  # Its workers start again, inside the loop.
-    if counts_epochs and position.step and not position.loader and not is_ours:
-        raise RankwiseError("The restored step was not saved by loop, so its epoch is not known. Pass only steps=.")
+    if position.step and not position.loader and not is_ours:
+        if counts_epochs:
+            raise RankwiseError("The restored step was not saved by loop, so its epoch is not known. Pass only steps=.")
+        position.is_in_epoch = True
     position.loader = root, name
 
 

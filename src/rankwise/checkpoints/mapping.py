@@ -6,7 +6,6 @@ import itertools
 import json
 import operator
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
@@ -27,7 +26,7 @@ from rankwise.checkpoints.save import meet
 from rankwise.collectives.dispatch import pass_failure_on, run
 from rankwise.comm.communicator import Wait
 from rankwise.coordination.main_rank import taking_turns
-from rankwise.coordination.stop import StopSignal, end_program, own_block, received, users_block
+from rankwise.coordination.stop import StopSignal, block_for_loop, end_program, received
 from rankwise.data.identity import hash_of_items
 from rankwise.data.order import Order
 from rankwise.data.seeded import seed_streams
@@ -59,7 +58,8 @@ def map(
     """Call `fn` for every item, on whichever rank is free, and keep the results on disk. Every rank must call this.
 
     A new start, on any number of ranks, does only the rest. On a stop signal it writes what is done, requeues a Slurm
-    job, and exits, as `Checkpoints.loop` does. It leaves the random states as they were.
+    job, and exits, as `Checkpoints.loop` does. Inside such a loop it finishes, and the loop then stops. It leaves the
+    random states as they were.
 
     Args:
         fn: It gets an item, and returns tensors, arrays, numbers or strings, also in dicts, lists and tuples.
@@ -92,9 +92,8 @@ def map(
         require_shared(place, phases)
         token, spans = phases.on_main(lambda: (os.urandom(8).hex(), _open(place, record, "different-data" in allowed)))
         if todo := results.gaps(spans, len(items)):
-            stop = users_block()
-            if stop is None and threading.current_thread() is threading.main_thread():
-                stop = stack.enter_context(own_block())
+            # Inside a training loop, an exit would lose the steps since its last save. It stops after this pass.
+            stop = None if runtime.current().saves.loops else stack.enter_context(block_for_loop())
             calls = _Calls(todo, batch_size or 1)
             worker = _Worker(fn, items, place.path, batch_size, seed, calls, _counters(token), stop)
             number, written = _share_work(worker, stop)

@@ -160,17 +160,18 @@ def scalar(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
     return block(data, dtype, shape)[()]
 
 
-_MAKERS = {each.__name__: each for each in (block, scalar)}
+_MAKERS = {each.__name__: each for each in (block, scalar, complex)}
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if value is block or value is scalar:
+        if type(value) is complex or any(value is each for each in _MAKERS.values()):
             return NotImplemented
         if isinstance(value, torch.Tensor) and not buffers.obstacle(value):
             return block, (buffers.read(buffers.dense(value.cpu())), buffers.dtype_of(value), tuple(value.shape))
         if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
-            return block if type(value) is np.ndarray else scalar, (value.tobytes(), value.dtype.str, value.shape)
+            array = np.asarray(value)  # An empty string's own dtype has no size.
+            return block if array is value else scalar, (array.tobytes(), array.dtype.str, array.shape)
         raise TypeError(
             f"its result holds a {type(value).__name__}, and reading that could run code. Return dense tensors, "
             "arrays, numbers and strings, in plain dicts, lists and tuples"

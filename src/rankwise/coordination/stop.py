@@ -216,22 +216,15 @@ def innermost_block() -> StopSignal | None:
     return next(owners, None)
 
 
-def users_block() -> StopSignal | None:
-    """A loop's own block is inside its generator, and does not see an exit from the loop's body."""
-    return block if (block := innermost_block()) and not isinstance(block, _OwnBlock) else None
-
-
-class _OwnBlock(StopSignal):
-    pass
-
-
 @contextlib.contextmanager
-def own_block() -> Iterator[StopSignal]:
-    """For a loop that the program has not put in one. A signal in its last pass is kept for the next loop."""
+def block_for_loop() -> Iterator[StopSignal | None]:
+    """The program's, or else a new one, which keeps a signal in the loop's last pass for the next loop."""
+    if (outer := innermost_block()) or threading.current_thread() is not threading.main_thread():
+        yield outer
+        return
     usual, saves = (getattr(signal, name) for name in _USUAL if hasattr(signal, name)), runtime.current().saves
-    outer = innermost_block()
-    with _OwnBlock(*usual, *filter(None, [_submitits_signal()]), requeue=True) as stop:
-        stop._received |= saves.unheeded_signals | (outer._received if outer else set())
+    with StopSignal(*usual, *filter(None, [_submitits_signal()]), requeue=True) as stop:
+        stop._received |= saves.unheeded_signals
         try:
             yield stop
         finally:

@@ -1,14 +1,19 @@
 """Telling datasets apart, cheaply.
 
-It must never tell equal data apart. So it leaves out what hosts may see differently: folders, and a float's last bits.
+`digest_of` must never tell equal data apart. So it leaves out what hosts may see differently: folders, and a float's
+last bits. `hash_of_items` guards stored results, and is stricter.
 """
 
 import contextlib
+import functools
 import json
 import re
 import zlib
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Set, Sized
 from dataclasses import is_dataclass
+from datetime import date, timedelta
+from enum import Enum
+from numbers import Number
 from pathlib import PurePath
 from typing import Any
 
@@ -41,35 +46,61 @@ def hash_of_items(items: Any) -> str:
         digest.update(_as_text(items))
     else:
         digest.update(b"%d" % digest_of(items))
-        for index in _spread(len(items), _ITEMS):
-            with contextlib.suppress(Exception):  # Its call will tell.
-                first, second = (_loaded(items, index) for _ in range(2))
-                digest.update(first * (first == second))  # The dataset may have a generator of its own.
+        first, second = ([_loaded(items, index) for index in _spread(len(items), _ITEMS)] for _ in range(2))
+        digest.update(b"".join(first) * (first == second))  # The dataset may have a generator of its own.
     return digest.hexdigest()
 
 
 def _loaded(items: Any, index: int) -> bytes:
     seed_streams(0)
-    return _as_text(items[index])
+    with contextlib.suppress(Exception):  # Its call will tell.
+        return _as_text(items[index], is_computed=True)
+    return b""
 
 
-def _as_text(value: Any) -> bytes:
-    return json.dumps(value, skipkeys=True, default=_plain).encode()
+def _as_text(value: Any, *, is_computed: bool = False, is_field: bool = False) -> bytes:
+    """The last bits of a computed float may depend on the host. An object's field may lead back to the object."""
+    plain = functools.partial(_plain, is_computed=is_computed, is_field=is_field)
+    return json.dumps(value, skipkeys=True, default=plain).encode()
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, *, is_computed: bool, is_field: bool) -> Any:
     if isinstance(value, np.ndarray | torch.Tensor):
-        is_exact = _is_in_memory(value) and re.search("int|bool|[US][0-9]", str(value.dtype))
-        if is_exact:
-            return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(value).tobytes())
-        return value.tolist() if value.dtype == object else (tuple(value.shape), _sample_values(value, _VALUES))
-    if isinstance(value, np.generic | PurePath):
+        return _plain_block(value, is_computed=is_computed)
+    if isinstance(value, np.generic | PurePath | Enum | Number | date | timedelta):
         return str(value)
     if isinstance(value, bytes):
         return xxhash.xxh3_64_hexdigest(value)
     if isinstance(value, Mapping):
         return dict(value)
-    return vars(value) if is_dataclass(value) and hasattr(value, "__dict__") else type(value).__name__
+    if isinstance(value, Set):
+        return sorted(_as_text(each, is_computed=is_computed, is_field=is_field).decode() for each in value)
+    if hasattr(type(value), "__array_interface__"):  # Such as a PIL image.
+        return np.asarray(value)
+    if is_field:
+        return type(value).__name__
+    names = sorted({*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())})
+    fields = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+    return fields if is_dataclass(value) else _as_text(fields, is_computed=is_computed, is_field=True).decode()
+
+
+def _plain_block(block: Any, *, is_computed: bool) -> Any:
+    if isinstance(block, torch.Tensor):
+        if buffers.obstacle(block):
+            return tuple(block.shape)
+        block = block.detach().cpu()
+    elif isinstance(block, np.memmap) and block.ndim:
+        return block.shape, np.asarray(block)[_spread(len(block), _ITEMS)]
+    if block.dtype == object:
+        return block.tolist()
+    if is_computed and re.search("float|complex", str(block.dtype)):
+        return tuple(block.shape), _sample_values(block, _VALUES)
+    data = (
+        block.tobytes()
+        if isinstance(block, np.ndarray)
+        else buffers.dense(block).view(-1).view(torch.uint8).numpy().tobytes()
+    )
+    return xxhash.xxh3_64_hexdigest(data)
 
 
 def _sample(data: Any, depth: int) -> Any:

@@ -76,7 +76,7 @@ class Sampler(NamedTuple):
     @contextlib.contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
         """torch's samplers may have a generator of their own, which would go on from epoch to epoch."""
-        own = {getattr(each, "generator", None) for each in layers_of(self.source)}
+        own = {getattr(each, "generator", None) for each in layers_of(self.source)} - {torch.default_generator}
         with keeping_streams(), contextlib.ExitStack() as undo:
             seed_streams(seed)
             for generator in (each for each in own if isinstance(each, torch.Generator)):

@@ -11,6 +11,8 @@ from torch.utils.data import Subset
 
 from rankwise.data.order import Sample
 
+_READ_TWICE = 16
+
 
 class SeededDataset:
     """It stands in for the dataset's attributes too, since `worker_init_fn`s use `get_worker_info().dataset`."""
@@ -56,7 +58,7 @@ class _Reading:
         batch = self.one_by_one(samples)
         if self._draws is None:
             with keeping_streams():
-                self._draws = _draw() != _first_draws(seed)
+                self._draws = _draw() != _first_draws(seed) or not self._ignores_seeds(samples, batch)
                 self._reads_at_once = not self._draws and len(batch) > 1 and self._is_same_at_once(indices, batch)
         return batch
 
@@ -66,6 +68,13 @@ class _Reading:
             seed_streams(seed)
             batch.append(self.dataset[index])
         return batch
+
+    def _ignores_seeds(self, samples: Sequence[Sample], batch: list[Any]) -> bool:
+        """A dataset may use its seed and leave no trace, as inside `fork_rng`."""
+        with contextlib.suppress(Exception):
+            again = self.one_by_one([(index, seed ^ 0xFFFFFFFFFFFFFFFF) for index, seed in samples[:_READ_TWICE]])
+            return _is_same(again, batch[:_READ_TWICE])
+        return False
 
     def _is_same_at_once(self, indices: list[int], batch: list[Any]) -> bool:
         """A `__getitems__` may collate or pad. Hugging Face's gives the whole batch to the user's transform."""

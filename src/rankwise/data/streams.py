@@ -32,6 +32,21 @@ def forgets_its_buffer(stream: Any) -> bool:
     )
 
 
+def keeps_its_place(loader: Any) -> bool:
+    """Whether its stream may go on where the last epoch has left it. Hugging Face's start again."""
+    stream = getattr(loader, "dataset", None)
+    lives_on = not getattr(loader, "num_workers", 0) or getattr(loader, "persistent_workers", False)
+    has_state = isinstance(stream, IterableDataset) and hasattr(stream, "load_state_dict")
+    return has_state and lives_on and not type(stream).__module__.startswith("datasets.")
+
+
+def hides_epoch_from_workers(loader: Any) -> bool:
+    """Workers that stay have copies of the dataset, which `set_epoch` does not reach."""
+    dataset = getattr(loader, "dataset", None)
+    inner = dataset.stream if isinstance(dataset, StreamShard) else dataset
+    return getattr(loader, "persistent_workers", False) and hasattr(inner, "set_epoch")
+
+
 class StreamShard(IterableDataset[Any]):
     """Every `size`th item. Inside a loader worker, the workers take turns with those."""
 
@@ -81,16 +96,24 @@ class StreamShard(IterableDataset[Any]):
         if listed is not None and (chosen := chosen_by_value(listed, range(first, len(listed), step))) is not None:
             return self._every(iter(chosen), 0, 1)
         with hiding_loader_worker():
-            items = iter(self.stream)
-        return _outside_a_worker(self._every(items, first, step))
+            return _outside_a_worker(self._every(iter(self.stream), first, step))
 
     def _every(self, items: Iterator[Any], first: int, step: int) -> Iterator[Any]:
-        for item in (
-            items if self._loaded and self._loaded["stream"] is not None else itertools.islice(items, self._read, None)
-        ):
+        if not self._loaded or self._loaded["stream"] is None:
+            next(itertools.islice(items, self._read, self._read), None)
+        elif self._read % step:  # Only the last round is short.
+            items = iter(())
+        return self._rounds(items, first, step)
+
+    def _rounds(self, items: Iterator[Any], first: int, step: int) -> Iterator[Any]:
+        """A stream with a state is read in whole rounds, so that a loop leaves it at one place on all ranks."""
+        own = []
+        for item in items:
+            own += [item] * (self._read % step == first)
             self._read, self._loaded = self._read + 1, None
-            if (self._read - 1) % step == first:
-                yield item
+            if own and not (self._has_state and self._read % step):
+                yield own.pop()
+        yield from own
         if self._has_state:  # That may now be the state of its start.
             self._read = 0
 

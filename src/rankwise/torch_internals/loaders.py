@@ -84,6 +84,14 @@ def when_loader_worker_starts(call: Callable[[], None]) -> None:
     handling._set_worker_signal_handlers = set_handlers_and_call
 
 
+def stay_in_saved_epoch(loader: Any) -> bool:
+    """Keep torchdata's loader from starting the next epoch as it resumes. Returns whether the saved one has more."""
+    if not (state := getattr(loader, "next_iter_state", None)):
+        return False
+    loader.next_iter_state = state | {"_iterator_finished": False}
+    return not state.get("_iterator_finished")
+
+
 @contextlib.contextmanager
 def resuming(loader: Any) -> Iterator[None]:
     """torchdata's loader counts twice the batches that it reads again, so the next resume would skip as many."""
