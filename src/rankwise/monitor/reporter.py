@@ -42,6 +42,7 @@ class Reporter:
         self._alarms_written = coordinator.alarms
         self._request = self._polled_request = self._answered_request = ""
         self._standstills: set[str] = set()
+        self._seemed_still = False
         self._wake = loop.wake
         self._writer: StatusWriter | None = None
         if settings.status_folder:
@@ -98,7 +99,9 @@ class Reporter:
         if len(self._standstills) >= _MOST_STANDSTILLS or self._settings.is_interactive:
             return
         notice = policy.notice_of_standstill(snapshot, self._threshold, is_first=not self._standstills)
-        if notice and notice.topic not in self._standstills:
+        # When a long wait ends, one rank's beat says so before the others' do. So it takes two looks.
+        seemed_still, self._seemed_still = self._seemed_still, notice is not None
+        if notice and seemed_still and notice.topic not in self._standstills:
             self._standstills.add(notice.topic)
             notify_in_time(notice.text)
 
