@@ -287,3 +287,24 @@ def test_a_save_at_an_epochs_last_batch_does_not_skip_the_end_of_that_epoch(tmp_
         return ended["epochs"]
 
     assert [run(step) for step in (1, 2, 3, 4, None)][-1] == [1, 2]
+
+
+@pytest.mark.ranks(1)
+def test_a_score_among_losses_deletes_neither_best(tmp_path):
+    checkpoints = rw.Checkpoints(tmp_path, {}, keep=1)
+    for step, rating in enumerate([{"loss": 0.1}, {"loss": 0.9}, {"score": -100}, {"loss": 5}]):
+        checkpoints.save(step, **rating)
+    assert (checkpoints.steps, checkpoints.best) == ([0, 2, 3], 0)
+
+
+@pytest.mark.ranks(2)
+def test_load_into_after_a_break_first_makes_the_save(tmp_path):
+    model, loader = torch.nn.Linear(1, 1, bias=False), rw.TrainLoader(range(8), 2)
+    with rw.Checkpoints(tmp_path, {"model": model}) as checkpoints:
+        for _ in checkpoints.loop(loader):
+            torch.nn.init.constant_(model.weight, loader.step)
+            checkpoints.save()
+            if loader.step == 2:
+                break
+        rw.load_into(model, tmp_path / "step-00000001")
+    assert (model.weight.item(), checkpoints.restore(), model.weight.item()) == (1, 2, 2)

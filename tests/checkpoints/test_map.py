@@ -161,7 +161,7 @@ class Rows:
 
 class Request:
     def __init__(self, prompt):
-        self.prompt, self.siblings, self._made = prompt, [self], time.monotonic()
+        self._prompt, self.siblings = prompt, [self]
 
 
 class Image:
@@ -173,6 +173,12 @@ class Image:
         return self._pixels.__array_interface__
 
 
+def row(_, number):
+    import pandas as pd
+
+    return [pd.Series({"text": f"text {number}", "id": 1})]
+
+
 def mapped(folder, number):
     np.save(folder / "tokens.npy", np.arange(99) + number)
     return np.load(folder / "tokens.npy", mmap_mode="r")
@@ -181,6 +187,8 @@ def mapped(folder, number):
 KINDS = {
     "objects": lambda _, number: [Request(number)],
     "sets": lambda _, number: [{"a", "b", number}],
+    "slices": lambda _, number: [slice(0, number)],
+    "rows": row,
     "dates": lambda _, number: [datetime.date(2000, 1, 1 + number)],
     "images": lambda _, number: [Image(number)],
     "one float": lambda _, number: torch.zeros(99, 8, dtype=torch.bfloat16).put_(
@@ -237,6 +245,7 @@ def test_a_function_that_cannot_work_is_refused(tmp_path):
         (lambda batch: wrapped(torch.stack(batch)), "rw.evaluating"),
         (rw.all_reduce, "inside map"),
         (lambda batch: batch[:1], "1 results for 2 items"),
+        (lambda batch: (batch, batch), "returned a tuple"),
         (lambda batch: {"a": 1, "b": 2}, "returned a dict"),
         (lambda batch: [1, object()], "holds a object"),
     ]:

@@ -55,7 +55,29 @@ class Shuffles(DividesItself):
         yield from random.sample([*super().__iter__()], len(rw.shard(range(24))))
 
 
+class DividesItsReads(Numbers):
+    def __iter__(self):
+        yield from rw.shard(super().__iter__())
+
+
+class ReturnsItsShard(DividesItsReads):
+    def __iter__(self):
+        return rw.shard(Numbers.__iter__(self))
+
+
+class Wrapper(IterableDataset):
+    def __init__(self, inner):
+        self.inner, self.set_epoch = inner, inner.set_epoch
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 STREAMS = {
+    "shard inside": DividesItsReads,
+    "shard returned": ReturnsItsShard,
+    "wrapped": lambda: Wrapper(STREAMS["shuffled"]()),
     "random": Shuffles,
     "no state": DividesItself,
     "own": Numbers,
@@ -68,7 +90,9 @@ def train(folder, stream, steps, workers=0):
     """Each batch, with a number such as dropout would draw."""
     rw.seed(0, per_rank=True)
     loader = StatefulDataLoader(
-        stream if isinstance(stream, DividesItself) else rw.shard(stream), batch_size=3, num_workers=workers
+        stream if isinstance(stream, DividesItself | DividesItsReads) else rw.shard(stream),
+        batch_size=3,
+        num_workers=workers,
     )
     with rw.Checkpoints(folder, {}) as checkpoints:
         return [(each["x"].tolist(), torch.rand(()).item()) for each in checkpoints.loop(loader, steps=steps)]
@@ -145,6 +169,21 @@ def test_a_resume_does_not_read_the_stream_again(tmp_path):
 def test_a_shuffle_buffer_that_would_be_lost_is_refused(tmp_path):
     with rw.Checkpoints(tmp_path, {}) as checkpoints, pytest.raises(rw.RankwiseError, match=r"through rw\.shard"):
         checkpoints.loop(StatefulDataLoader(STREAMS["shuffled"]().map(dict)))
+
+
+@pytest.mark.ranks(2)
+def test_a_stream_whose_samples_would_be_missed_is_refused(tmp_path):
+    from datasets.distributed import split_dataset_by_node
+
+    with pytest.raises(rw.MismatchError, match="a shuffled stream"):
+        train(tmp_path, hugging_face().shuffle(), 1)
+    with pytest.raises(ValueError, match="divided this stream already"):
+        rw.shard(split_dataset_by_node(hugging_face(), rw.rank(), 2))
+    train(tmp_path, hugging_face().shuffle(seed=1), 1)
+    with pytest.raises(ValueError, match="shuffled with another seed"):
+        train(tmp_path, hugging_face().shuffle(seed=2), 2)
+    with pytest.raises(ValueError, match="saved with num_workers=0"):
+        train(tmp_path, hugging_face().shuffle(seed=1), 2, workers=2)
 
 
 @pytest.mark.ranks(2)

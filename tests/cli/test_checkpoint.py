@@ -63,6 +63,7 @@ def test_export_refuses_with_the_cause_and_replaces_nothing(run, tmp_path, caplo
     flip_a_bit(tmp_path / "run/step-00000001/__0_0.distcp")
     for words, text in [
         (["run", "out", "--name", "net", "--best"], "already holds weights"),
+        (["run", "net.pt", "--name", "net"], "writes safetensors"),
         (["run", "new"], "has no entry model. It has net"),
         (["run", "new", "--name", "counts\x1b"], "holds only a module's dense tensors"),
         (["run/step-00000001", "new", "--name", "net"], "does not match its checksum"),

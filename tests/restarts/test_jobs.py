@@ -70,6 +70,21 @@ def test_honest_pauses_are_no_stall(jobs, seed):
     assert (job.returncode, causes(job)) == (0, []), job
 
 
+EVALUATION = """
+    import time, torch, rankwise as rw
+    class Slow(torch.nn.Module):
+        def forward(self): time.sleep(0.3)
+    rw.init()
+    for _ in range(25):
+        Slow()()
+"""
+
+
+def test_an_evaluation_that_is_always_seen_on_one_line_is_no_stall(jobs):
+    job = run(jobs, "-n", 1, "--restarts", 0, "--stall-limit", "4s", jobs.script(EVALUATION)).wait(120)
+    assert (job.returncode, causes(job)) == (0, []), job
+
+
 OWN_MEANS = """
     import os, sys, torch, transformers as hf
     class Crash(hf.TrainerCallback):

@@ -217,7 +217,10 @@ def _to_keep(whole: Sequence[StepFolder], earlier: Sequence[StepFolder], keep: K
     """Both are newest first. A damaged step does not count, and stays as long as an older whole one does."""
     steps = [*dict.fromkeys(each.step for each in whole)]
     oldest = steps[keep.newest - 1] if keep.newest and len(steps) >= keep.newest else 0
-    best = folders.best_first(folders.scores(whole))[: keep.best]
+    scored = folders.scores(whole)
+    # A score says nothing about the best loss.
+    by_kind = ({step: each for step, each in scored.items() if each.kind == kind} for kind in ("score", "loss"))
+    best = [step for alike in by_kind for step in folders.best_first(alike)[: keep.best]]
     return [
         each
         for each in earlier

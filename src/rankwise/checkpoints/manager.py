@@ -403,6 +403,13 @@ class Checkpoints:
                 self._directory.bookmark = bookmark
 
 
+def make_saves_left_by_break() -> None:
+    """Before something else changes the state. Every rank must call this."""
+    for each in [*_resumed]:
+        if isinstance(each, Checkpoints) and each._loop and not each._loop.is_running:
+            each._loop.finish()
+
+
 def _rating(score: SupportsFloat | None, loss: SupportsFloat | None) -> Score | None:
     if score is not None and loss is not None:
         raise ValueError("Pass either score or loss, and not both.")

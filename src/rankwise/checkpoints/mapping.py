@@ -290,7 +290,7 @@ class _Worker:
 
 
 def _one_for_each(returned: Any, count: int) -> Any:
-    has_rows = isinstance(returned, list | tuple) or bool(getattr(returned, "ndim", None))
+    has_rows = isinstance(returned, list) or bool(getattr(returned, "ndim", None))
     if not has_rows or len(returned) != count:
         what = f"{len(returned)} results" if has_rows else f"a {type(returned).__name__}"
         raise TypeError(f"fn has returned {what} for {count} items. Return a list or a tensor with one for each")

@@ -18,6 +18,7 @@ from rankwise.arguments import path_to_read
 from rankwise.checkpoints import dcp, in_place, sources, state_dicts
 from rankwise.checkpoints.capture import Position
 from rankwise.checkpoints.folders import DamagedError
+from rankwise.checkpoints.manager import make_saves_left_by_break
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.reader import cut
 from rankwise.checkpoints.restore import ONLY_THE_REST, Program, load_step
@@ -58,6 +59,7 @@ def load_into(state: Mapping[str, Any] | Module, path: str | os.PathLike[str]) -
     """
     named = {"model": state} if isinstance(state, Module) else state
     owners, source = state_dicts.owners_in(named, {}), path_to_read(path).absolute()
+    make_saves_left_by_break()
     checks_off, phases = run("load_into", None, meet), Phases("load_into", world.rank())
     current().saves.finish_writing()
     newest = phases.on_main(lambda: sources.steps_at(source)[1][:1], OSError)

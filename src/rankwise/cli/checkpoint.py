@@ -39,6 +39,10 @@ def show(given: str, *, as_json: bool) -> int:
 def export(given: str, out: str, name: str, *, takes_best: bool) -> int:
     with _refusing():
         directory, steps = _steps_at(path := local_path(given))
+        if out.endswith((".pt", ".pth", ".bin", ".ckpt")):
+            raise RankwiseError(
+                f"export writes safetensors. In the place of {out}, name a folder or a .safetensors file."
+            )
         target = local_path(out) if out.endswith(".safetensors") else local_path(out) / "model.safetensors"
         if target.exists() or (target.name == "model.safetensors" and Path(f"{target}.index.json").exists()):
             raise RankwiseError(f"{out} already holds weights. Delete them, or name another place.")

@@ -9,7 +9,7 @@ import functools
 import json
 import re
 import zlib
-from collections.abc import Mapping, Set, Sized
+from collections.abc import Iterator, Mapping, Set, Sized
 from dataclasses import is_dataclass
 from datetime import date, timedelta
 from enum import Enum
@@ -67,7 +67,7 @@ def _as_text(value: Any, *, is_computed: bool = False, is_field: bool = False) -
 def _plain(value: Any, *, is_computed: bool, is_field: bool) -> Any:
     if isinstance(value, np.ndarray | torch.Tensor):
         return _plain_block(value, is_computed=is_computed)
-    if isinstance(value, np.generic | PurePath | Enum | Number | date | timedelta):
+    if isinstance(value, np.generic | PurePath | Enum | Number | date | timedelta | re.Pattern):
         return str(value)
     if isinstance(value, bytes):
         return xxhash.xxh3_64_hexdigest(value)
@@ -75,13 +75,16 @@ def _plain(value: Any, *, is_computed: bool, is_field: bool) -> Any:
         return dict(value)
     if isinstance(value, Set):
         return sorted(_as_text(each, is_computed=is_computed, is_field=is_field).decode() for each in value)
-    if hasattr(type(value), "__array_interface__"):  # Such as a PIL image.
+    if hasattr(type(value), "__array_interface__") or hasattr(type(value), "__array__"):  # As of PIL and pandas.
         return np.asarray(value)
-    if is_field:
-        return type(value).__name__
-    names = sorted({*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())})
-    fields = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
-    return fields if is_dataclass(value) else _as_text(fields, is_computed=is_computed, is_field=True).decode()
+    if is_dataclass(value) and hasattr(value, "__dict__") and not is_field:
+        return vars(value)
+    if not is_field:
+        with contextlib.suppress(Exception):  # What pickle would store, which itself varies with shared objects.
+            _, *parts = value.__reduce_ex__(4)
+            parts = [[*each] if isinstance(each, Iterator) else each for each in parts]
+            return _as_text(parts, is_computed=is_computed, is_field=True).decode()
+    return getattr(value, "__qualname__", type(value).__name__)
 
 
 def _plain_block(block: Any, *, is_computed: bool) -> Any:

@@ -11,7 +11,15 @@ from rankwise import meshes, seeds, world
 from rankwise.collectives import splits
 from rankwise.collectives.dispatch import Group
 from rankwise.data import identity
-from rankwise.data.streams import IteratorShard, StreamShard, chosen_by_value, list_behind, worker_to_divide_for
+from rankwise.data.streams import (
+    IteratorShard,
+    StreamShard,
+    chosen_by_value,
+    digest_of_seeds,
+    is_split_by_node,
+    list_behind,
+    worker_to_divide_for,
+)
 from rankwise.stacks import call_site
 
 Items = TypeVar("Items", bound=Sized)
@@ -46,6 +54,10 @@ def shard(sequence: Any, *, group: Group | None = None) -> Any:
     if _is_stream(sequence):
         if (listed := list_behind(sequence)) is not None:
             note_split(f"shard at {call_site()}", listed, group)
+        elif world.world_size() > 1 and (digest := digest_of_seeds(sequence)):
+            _note(f"shard at {call_site()}", digest, "a shuffled stream", group)
+        if group is None and is_split_by_node(sequence):
+            raise ValueError("split_dataset_by_node has divided this stream already. Pass shard the whole one.")
         kind = IteratorShard if isinstance(sequence, Iterator) else StreamShard
         return kind(sequence, world.rank(group), world.world_size(group))
     if not isinstance(sequence, Sized) or not hasattr(sequence, "__getitem__") or isinstance(sequence, Mapping):
@@ -107,9 +119,12 @@ def part_of(length: int, rank: int, size: int) -> range:
 def note_split(place: str, data: Sized, group: Group | None, options: str = "") -> None:
     """The ranks of `group` must have the same data and `options`. The next collective compares them."""
     if world.world_size() > 1:
-        lowest = 0 if group is None else min(dist.get_process_group_ranks(world.member_of(group)))
-        digest = zlib.crc32(options.encode(), identity.digest_of(data))
-        splits.note(place, digest, f"{len(data)} samples{options}", lowest)
+        _note(place, zlib.crc32(options.encode(), identity.digest_of(data)), f"{len(data)} samples{options}", group)
+
+
+def _note(place: str, digest: int, description: str, group: Group | None) -> None:
+    lowest = 0 if group is None else min(dist.get_process_group_ranks(world.member_of(group)))
+    splits.note(place, digest, description, lowest)
 
 
 def _own_indices(length: int, group: Group | None) -> range:

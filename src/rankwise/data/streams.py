@@ -6,12 +6,15 @@ import itertools
 import os
 import traceback
 import types
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from rankwise.allowed import allowed, way_out
 from rankwise.torch_internals.loaders import hiding_loader_worker, init_function_of_worker, is_worker_loop
 
 POSITION = "items read"
@@ -19,17 +22,37 @@ POSITION = "items read"
 
 
 def forgets_its_buffer(stream: Any) -> bool:
-    """Whether it is a Hugging Face stream that shuffles in a buffer. That library has no public way to ask."""
-    if not type(stream).__module__.startswith("datasets."):
-        return False
-    parts = (
-        each
-        for value in getattr(stream, "__dict__", {}).values()
-        for each in (value if type(value) is list else [value])
+    """Whether its state is that of a Hugging Face stream that shuffles in a buffer. A wrapper may pass that on."""
+    has_buffer = any("BufferShuffled" in type(each).__name__ for each in _hugging_face_parts(stream))
+    return has_buffer and (_is_hugging_face(stream) or "examples_iterable" in str(stream.state_dict()))
+
+
+def digest_of_seeds(stream: Any) -> int:
+    """Of a Hugging Face stream's shuffles and mixtures. 0 for any other."""
+    fields = (each for part in _hugging_face_parts(stream) for each in vars(part).values())
+    states = [each.bit_generator.state for each in fields if isinstance(each, np.random.Generator)]
+    return zlib.crc32("".join(map(str, states)).encode())
+
+
+def is_split_by_node(stream: Any) -> bool:
+    return any(
+        getattr(getattr(each, "_distributed", None), "world_size", 1) > 1 for each in _hugging_face_parts(stream)
     )
-    return "BufferShuffled" in type(stream).__name__ or any(
-        forgets_its_buffer(each) for each in parts if hasattr(each, "load_state_dict")
-    )
+
+
+def _hugging_face_parts(stream: Any, depth: int = 2) -> Iterator[Any]:
+    """That library has no public way to ask. `depth` limits the search in the user's own objects."""
+    if depth and hasattr(stream, "load_state_dict") and not isinstance(stream, StreamShard | type):
+        if is_theirs := _is_hugging_face(stream):
+            yield stream
+        for value in getattr(stream, "__dict__", {}).values():
+            for each in value if type(value) is list else [value]:
+                is_free = is_theirs or _is_hugging_face(each)
+                yield from _hugging_face_parts(each, depth - (not is_free))
+
+
+def _is_hugging_face(stream: Any) -> bool:
+    return type(stream).__module__.startswith("datasets.")
 
 
 def keeps_its_place(loader: Any) -> bool:
@@ -37,7 +60,7 @@ def keeps_its_place(loader: Any) -> bool:
     stream = getattr(loader, "dataset", None)
     lives_on = not getattr(loader, "num_workers", 0) or getattr(loader, "persistent_workers", False)
     has_state = isinstance(stream, IterableDataset) and hasattr(stream, "load_state_dict")
-    return has_state and lives_on and not type(stream).__module__.startswith("datasets.")
+    return has_state and lives_on and not _is_hugging_face(stream)
 
 
 def hides_epoch_from_workers(loader: Any) -> bool:
@@ -56,6 +79,8 @@ class StreamShard(IterableDataset[Any]):
         self._has_state = (
             hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict") and not forgets_its_buffer(stream)
         )
+        self._keeps_place = self._has_state or _is_inside_stream_with_state()
+        self._seeds = digest_of_seeds(stream)
         self._read = 0
         self._loaded: Mapping[str, Any] | None = None  # Until an item is read. Some streams show it only from then on.
         self._resumes = False
@@ -70,6 +95,7 @@ class StreamShard(IterableDataset[Any]):
         return {
             POSITION: self._read,
             "ranks": self._size,
+            "seeds": self._seeds,
             "stream": self.stream.state_dict() if self._has_state else None,
         }
 
@@ -77,6 +103,11 @@ class StreamShard(IterableDataset[Any]):
         """A stream with no state of its own is read up to the saved place again."""
         if state["ranks"] != self._size:
             raise ValueError(f"This stream was divided among {state['ranks']} rank(s), and not {self._size}.")
+        if state["seeds"] != self._seeds and "incomplete-state" not in allowed():
+            raise ValueError(
+                "This stream was shuffled with another seed, or with none, so samples would be missed and repeated. "
+                f"Pass the same seed at each start.\n{way_out('incomplete-state', 'that does not matter')}"
+            )
         if state["stream"] is not None:
             self.stream.load_state_dict(state["stream"])
         self._loaded, self._resumes = state, True
@@ -99,7 +130,7 @@ class StreamShard(IterableDataset[Any]):
             return _outside_a_worker(self._every(iter(self.stream), first, step))
 
     def _every(self, items: Iterator[Any], first: int, step: int) -> Iterator[Any]:
-        if not self._loaded or self._loaded["stream"] is None:
+        if not self._keeps_place:
             next(itertools.islice(items, self._read, self._read), None)
         elif self._read % step:  # Only the last round is short.
             items = iter(())
@@ -111,7 +142,7 @@ class StreamShard(IterableDataset[Any]):
         for item in items:
             own += [item] * (self._read % step == first)
             self._read, self._loaded = self._read + 1, None
-            if own and not (self._has_state and self._read % step):
+            if own and not (self._keeps_place and self._read % step):
                 yield own.pop()
         yield from own
         if self._has_state:  # That may now be the state of its start.
@@ -134,6 +165,13 @@ class IteratorShard(StreamShard):
         if self._items is None:  # Only now is it known in which worker it runs.
             self._items = super().__iter__()
         return next(self._items)
+
+
+def _is_inside_stream_with_state() -> bool:
+    """As in `yield from shard(self.read())`, where the stream saves how far it has read."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__iter__")
+    owners = (frame.f_locals.get(name) for frame in frames for name in frame.f_code.co_varnames[:1])
+    return any(isinstance(each, IterableDataset) and hasattr(each, "load_state_dict") for each in owners)
 
 
 def list_behind(stream: Any) -> list[Any] | None:

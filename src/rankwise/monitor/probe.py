@@ -33,6 +33,7 @@ class Probe:
         self._activity, self._timer = activity, timer
         self._groups, self._stopwatch = TorchGroups(rank, size), Stopwatch()
         self._torch_calls = TorchCalls(rank, self._groups, self._stopwatch)
+        self._forwards: dict[int, int] = {}  # By thread: how many calls of a module it was seen in.
         self._host_memory = 0
         self._memory_is_due = 0.0
         self.worker_stacks = WorkerStacks() if hasattr(socket, "AF_UNIX") else None
@@ -87,8 +88,13 @@ class Probe:
         wanted = {threading.main_thread().ident, *self._torch_calls.calling_threads()}
         wanted.update(self._activity.callers.copy().values())
         samples = threads.sample_threads(None if thorough else wanted)
+        self._forwards = {
+            thread: self._forwards.get(thread, 0) + each.is_new_forward for thread, each in samples.items()
+        }
         still_since = {
-            thread: self._stopwatch.since("thread", thread, tuple(sample.frames), sample.instruction)
+            thread: self._stopwatch.since(
+                "thread", thread, tuple(sample.frames), sample.instruction, self._forwards[thread]
+            )
             for thread, sample in samples.items()
         }
         return Moment(now, groups, samples, still_since)

@@ -10,7 +10,7 @@ from rankwise import stacks
 from rankwise.messages import summarize
 from rankwise.monitor.protocol import Thread
 from rankwise.timeouts import ServiceThread
-from rankwise.torch_internals.frames import CallArguments, call_arguments, waiting_call
+from rankwise.torch_internals.frames import CallArguments, call_arguments, is_new_forward, waiting_call
 from rankwise.torch_internals.loaders import awaited_workers
 
 _IDLE_IN = tuple(os.sep + name for name in ("threading.py", "selectors.py", os.path.join("futures", "thread.py")))
@@ -20,6 +20,8 @@ _JOINS = {"threading.py": ("join", "_shutdown"), "_base.py": ("result", "excepti
 class ThreadSample(NamedTuple):
     frames: list[stacks.Frame]
     instruction: int
+    is_new_forward: bool
+    """An evaluation may spend nearly all its time in one call, so that its stack looks the same in each sample."""
     arguments: CallArguments | None
     workers: Sequence[tuple[int, int]]
     """The ids and pids of a DataLoader's workers, if it waits for one."""
@@ -72,7 +74,7 @@ def frames_of_main_thread() -> list[stacks.Frame]:
 def _sample(top: FrameType) -> ThreadSample:
     chain = stacks.chain_of_other(top)
     arguments, workers = call_arguments(chain), awaited_workers(chain)
-    return ThreadSample(stacks.frames_in(chain), top.f_lasti, arguments, workers)
+    return ThreadSample(stacks.frames_in(chain), top.f_lasti, is_new_forward(chain), arguments, workers)
 
 
 def _inside(sample: ThreadSample) -> str:

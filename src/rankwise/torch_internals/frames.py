@@ -40,6 +40,18 @@ def waiting_call(frames: Stack) -> str | None:
     return "backward" if _AUTOGRAD in file else None
 
 
+def is_new_forward(frames: Sequence[FrameType]) -> bool:
+    """Whether a stack is inside a module's call that no earlier look has seen.
+
+    A frame's address is used again, and holding the frame would hold its tensors. So it gets a mark: a flag that only
+    keeps a debugger from stepping through this one frame of torch's.
+    """
+    calls = [each for each in frames if each.f_code.co_name == "_call_impl" and each.f_trace_lines]
+    for each in calls:
+        each.f_trace_lines = False
+    return bool(calls)
+
+
 def is_autograd_thread(frames: Stack) -> bool:
     """Such a thread starts in C++, and enters Python for the backward of a custom function."""
     return any(_AUTOGRAD in file for file, _, _ in frames[:1])

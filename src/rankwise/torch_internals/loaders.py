@@ -96,6 +96,8 @@ def stay_in_saved_epoch(loader: Any) -> bool:
 def resuming(loader: Any) -> Iterator[None]:
     """torchdata's loader counts twice the batches that it reads again, so the next resume would skip as many."""
     state = getattr(loader, "next_iter_state", None) or {}
+    if state and (workers := len(state.get("_snapshot", {}).get("_worker_snapshots", ()))) != loader.num_workers:
+        raise ValueError(f"This loader's place was saved with num_workers={workers}, and fits no other number.")
     saved = state.get("_snapshot", {}).get("_snapshot_step") or state.get("_num_yielded")
     yield
     if saved and getattr(loader._iterator, "_num_yielded", None) == 2 * saved + state.get("_steps_since_snapshot", 0):
