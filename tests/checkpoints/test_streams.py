@@ -98,8 +98,14 @@ def train(folder, stream, steps, workers=0):
         return [(each["x"].tolist(), torch.rand(()).item()) for each in checkpoints.loop(loader, steps=steps)]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", STREAMS)
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [
+        pytest.param(kind, workers, marks=[pytest.mark.thorough] * (workers and kind not in ("own", "no state")))
+        for kind in STREAMS
+        for workers in (0, 2)
+    ],
+)
 @pytest.mark.ranks(2)
 def test_it_resumes_exactly_after_any_step(tmp_path, kind, workers):
     unbroken = train(tmp_path / "unbroken", STREAMS[kind](), 9, workers)

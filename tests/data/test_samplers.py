@@ -202,7 +202,7 @@ def random_collate(batch):
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.randn, lambda: torch.rand(())])
-@pytest.mark.parametrize(("draws_at", "pads", "reads"), [((), False, 8), ((), True, 44), ([21], False, 28)])
+@pytest.mark.parametrize(("draws_at", "pads", "reads"), [((), False, 4), ((), True, 40), ([21], False, 24)])
 def test_getitems_is_used_where_it_changes_nothing(draw, draws_at, pads, reads):
     def batches(dataset, start):
         loader = rw.TrainLoader(data.Subset(dataset, range(40)), 4, shuffle=False, collate_fn=random_collate)
@@ -224,7 +224,7 @@ def test_a_hugging_face_dataset_is_read_in_batches_unless_it_has_a_transform():
     read = datasets.Dataset.__getitem__
     with mock.patch.object(datasets.Dataset, "__getitem__", autospec=True, side_effect=read) as reads:
         assert [len(each["x"][0]) for each in rw.TrainLoader(plain, 4, shuffle=False)] == [1, 2, 3]
-    assert reads.call_count == 2 * 4 + 3
+    assert reads.call_count == 4 + 3
     lengths = torch.cat([each["x"] for each in rw.TrainLoader(padded, 3, shuffle=False)])
     assert lengths.bincount().tolist() == [0, 4, 4, 4]
 

@@ -429,9 +429,7 @@ class _Pass:
 def _check_dataset(dataset: Any) -> None:
     has_indices = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not has_indices or isinstance(dataset, IterableDataset):
-        fix = (
-            " For a stream, use torchdata's StatefulDataLoader(shard(stream))." if isinstance(dataset, Iterable) else ""
-        )
+        fix = " For a stream, use until_shortest(DataLoader(shard(stream)))." if isinstance(dataset, Iterable) else ""
         raise TypeError(f"TrainLoader needs a dataset with a length and indices, not {type(dataset).__name__}.{fix}")
 
 

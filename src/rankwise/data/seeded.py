@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 
 from rankwise.data.order import Sample
-
-_READ_TWICE = 16
 
 
 class SeededDataset:
@@ -50,7 +48,7 @@ class _Reading:
         indices, (_, seed) = [index for index, _ in samples], samples[-1]
         if self._draws is False:
             untouched = _first_draws(seed)
-            batch = self.dataset.__getitems__(indices) if self._reads_at_once else [self.dataset[at] for at in indices]
+            batch = self.dataset.__getitems__(indices) if self._reads_at_once else self._under_torchs_seeds(samples)
             if _draw() == untouched:
                 seed_streams(seed)  # For `collate_fn`.
                 return batch
@@ -58,7 +56,7 @@ class _Reading:
         batch = self.one_by_one(samples)
         if self._draws is None:
             with keeping_streams():
-                self._draws = _draw() != _first_draws(seed) or not self._ignores_seeds(samples, batch)
+                self._draws = _draw() != _first_draws(seed)
                 self._reads_at_once = not self._draws and len(batch) > 1 and self._is_same_at_once(indices, batch)
         return batch
 
@@ -69,18 +67,19 @@ class _Reading:
             batch.append(self.dataset[index])
         return batch
 
-    def _ignores_seeds(self, samples: Sequence[Sample], batch: list[Any]) -> bool:
-        """A dataset may use its seed and leave no trace, as inside `fork_rng`."""
-        with contextlib.suppress(Exception):
-            again = self.one_by_one([(index, seed ^ 0xFFFFFFFFFFFFFFFF) for index, seed in samples[:_READ_TWICE]])
-            return _is_same(again, batch[:_READ_TWICE])
-        return False
+    def _under_torchs_seeds(self, samples: Sequence[Sample]) -> list[Any]:
+        """That one is cheap to set, and `fork_rng` or `initial_seed` use it with no trace."""
+        if type(_inside_subsets(self.dataset)) in (TensorDataset, torch.Tensor, list):
+            return [self.dataset[index] for index, _ in samples]
+        batch = []
+        for index, seed in samples:
+            torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
+            batch.append(self.dataset[index])
+        return batch
 
     def _is_same_at_once(self, indices: list[int], batch: list[Any]) -> bool:
         """A `__getitems__` may collate or pad. Hugging Face's gives the whole batch to the user's transform."""
-        inner = self.dataset
-        while type(inner) is Subset:
-            inner = inner.dataset
+        inner = _inside_subsets(self.dataset)
         with contextlib.suppress(Exception):
             has_transform = isinstance(form := getattr(inner, "format", None), dict) and form.get("type") == "custom"
             if hasattr(inner, "__getitems__") and not has_transform:
@@ -108,6 +107,10 @@ def keeping_streams() -> Iterator[None]:
             of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
         np.random.set_state(of_numpy)
         torch.set_rng_state(of_torch)
+
+
+def _inside_subsets(dataset: Any) -> Any:
+    return _inside_subsets(dataset.dataset) if type(dataset) is Subset else dataset
 
 
 def _first_draws(seed: int) -> tuple[float, ...]:
