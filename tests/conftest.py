@@ -1,6 +1,7 @@
 """Fixtures for tests on real processes. Their classes are in support/."""
 
 import contextlib
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -25,6 +26,15 @@ def _no_status_in_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RANKWISE_STATUS_DIR", str(tmp_path_factory.mktemp("status")))
         yield
+
+
+@pytest.fixture
+def forked_workers():
+    """Python 3.14 starts a loader's workers in a way that cannot import a test's module."""
+    earlier = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(earlier, force=True)
 
 
 def require(why_unavailable):

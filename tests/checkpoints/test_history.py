@@ -240,6 +240,7 @@ def test_a_reader_beside_a_writer_quietly_gets_whole_steps(jobs):
     source = script("""
         import itertools, warnings
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "Implicitly cleaning up")  # torch 2.6 leaves a folder of its own to the exit.
         rw.init()
         values = {name: torch.zeros(9000) for name in "abcd"}
         with rw.Checkpoints("run", {"values": values}, keep=1) as checkpoints:

@@ -10,7 +10,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rankwise as rw
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:.*fork")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("forked_workers"),
+    pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:.*fork"),
+]
 
 
 class Numbers(IterableDataset):

@@ -73,6 +73,7 @@ def global_batches(kind, state, count, size=1, workers=0):
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
 @pytest.mark.parametrize("kind", OPTIONS)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 20))])
+@pytest.mark.usefixtures("forked_workers")
 def test_no_sample_is_missed_or_repeated_whatever_the_ranks_workers_and_stops(kind, seed):
     chance, (unbroken, _), state = random.Random(f"{kind}{seed}"), global_batches(kind, None, 30), None
     assert unbroken[:4] != unbroken[4:8]

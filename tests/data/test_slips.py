@@ -42,6 +42,7 @@ class DividedByAHelper(IterableDataset):
 
 
 @pytest.mark.ranks(1, 2)
+@pytest.mark.usefixtures("forked_workers")
 def test_workers_read_each_file_once():
     streams = [Files(kind, shuffles) for kind in (list, iter) for shuffles in (False, True)]
     for data in DividedByHand(), DividedByAHelper(), *streams:
@@ -89,6 +90,7 @@ class Broken(torch.utils.data.Dataset):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.usefixtures("forked_workers")
 def test_the_loader_goes_on_after_a_sample_has_raised(workers):
     batches = iter(rw.TrainLoader(Broken(), 2, shuffle=False, num_workers=workers))
     assert next(batches).tolist() == [0, 1]
@@ -106,6 +108,7 @@ def test_a_progress_bar_counts_the_batches_before_a_resume():
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.usefixtures("forked_workers")
 def test_workers_run_with_no_function_mode():
     loader = rw.TrainLoader(range(1), 1, num_workers=1, collate_fn=count_function_modes)
     assert [*loader] == [0]
