@@ -28,7 +28,7 @@ JOB = """
     def draw(batch):
         os.write(log, f"{batch[0]}\\n".encode())
         time.sleep(float(sys.argv[3]))
-        return [(each, random.random(), np.random.random(), torch.rand(()).item()) for each in batch]
+        return [(each, random.random(), np.random.random(), torch.rand((), dtype=float).item()) for each in batch]
     log = os.open(f"{sys.argv[1]}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     results = [*rw.map(draw, range(int(sys.argv[2])), sys.argv[1], batch_size=3)]
     assert [each[0] for each in results] == [*range(len(results))] and len({*sum(results, ())}) == 4 * len(results)
