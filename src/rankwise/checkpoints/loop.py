@@ -79,10 +79,15 @@ class Loop:
             save,
         )
         self._known: tuple[Sequence[object], list[Optimizer]] = (), []
-        self._has_stepped = self._is_closed = self.is_running = False
+        self._has_stepped = self._is_closed = False
+        self._running = runtime.current().saves.loops
         self._saved_step, self._saved_time = self.step, time.monotonic()
         self._batches: weakref.ref[Generator[Any, None, None]] | None = None  # Weak, so that `break` closes it.
         self.request: _Request | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self in self._running
 
     @property
     def step(self) -> int:
@@ -121,10 +126,9 @@ class Loop:
         with contextlib.ExitStack() as stack:
             stop = stack.enter_context(block_for_loop())
             stack.enter_context(register_optimizer_step_post_hook(self._note_step))
-            self.is_running, is_due, passes_since_step = True, False, 0
-            stack.callback(setattr, self, "is_running", False)
-            (running := runtime.current().saves.loops).add(self)
-            stack.callback(running.discard, self)
+            self._running.add(self)
+            stack.callback(self._running.discard, self)
+            is_due, passes_since_step = False, 0
 
             for batch in self._remaining():
                 self._has_stepped = False

@@ -98,11 +98,7 @@ def _plain_block(block: Any, *, is_computed: bool) -> Any:
         return block.tolist()
     if is_computed and re.search("float|complex", str(block.dtype)):
         return tuple(block.shape), _sample_values(block, _VALUES)
-    data = (
-        block.tobytes()
-        if isinstance(block, np.ndarray)
-        else buffers.dense(block).view(-1).view(torch.uint8).numpy().tobytes()
-    )
+    data = block.tobytes() if isinstance(block, np.ndarray) else buffers.memory_of(buffers.dense(block))
     return xxhash.xxh3_64_hexdigest(data)
 
 

@@ -15,7 +15,6 @@ from rankwise.data.streams import (
     IteratorShard,
     StreamShard,
     chosen_by_value,
-    digest_of_seeds,
     is_split_by_node,
     list_behind,
     worker_to_divide_for,
@@ -52,14 +51,15 @@ def shard(sequence: Any, *, group: Group | None = None) -> Any:
     if group is None and get_worker_info() is None:
         meshes.require_group_under_tensor_parallelism(f"shard at {call_site()}")
     if _is_stream(sequence):
+        kind = IteratorShard if isinstance(sequence, Iterator) else StreamShard
+        stream = kind(sequence, world.rank(group), world.world_size(group))
         if (listed := list_behind(sequence)) is not None:
             note_split(f"shard at {call_site()}", listed, group)
-        elif world.world_size() > 1 and (digest := digest_of_seeds(sequence)):
-            _note(f"shard at {call_site()}", digest, "a shuffled stream", group)
+        elif world.world_size() > 1 and stream.seeds:
+            _note(f"shard at {call_site()}", stream.seeds, "a shuffled stream", group)
         if group is None and is_split_by_node(sequence):
             raise ValueError("split_dataset_by_node has divided this stream already. Pass shard the whole one.")
-        kind = IteratorShard if isinstance(sequence, Iterator) else StreamShard
-        return kind(sequence, world.rank(group), world.world_size(group))
+        return stream
     if not isinstance(sequence, Sized) or not hasattr(sequence, "__getitem__") or isinstance(sequence, Mapping):
         raise TypeError(
             f"shard needs a sequence, a dataset or a stream, not {type(sequence).__name__}.{_fix(sequence)}"

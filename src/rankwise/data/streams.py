@@ -27,7 +27,7 @@ def forgets_its_buffer(stream: Any) -> bool:
     return has_buffer and (_is_hugging_face(stream) or "examples_iterable" in str(stream.state_dict()))
 
 
-def digest_of_seeds(stream: Any) -> int:
+def _digest_of_seeds(stream: Any) -> int:
     """Of a Hugging Face stream's shuffles and mixtures. 0 for any other."""
     fields = (each for part in _hugging_face_parts(stream) for each in vars(part).values())
     states = [each.bit_generator.state for each in fields if isinstance(each, np.random.Generator)]
@@ -80,7 +80,7 @@ class StreamShard(IterableDataset[Any]):
             hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict") and not forgets_its_buffer(stream)
         )
         self._keeps_place = self._has_state or _is_inside_stream_with_state()
-        self._seeds = digest_of_seeds(stream)
+        self.seeds = _digest_of_seeds(stream)
         self._read = 0
         self._loaded: Mapping[str, Any] | None = None  # Until an item is read. Some streams show it only from then on.
         self._resumes = False
@@ -95,7 +95,7 @@ class StreamShard(IterableDataset[Any]):
         return {
             POSITION: self._read,
             "ranks": self._size,
-            "seeds": self._seeds,
+            "seeds": self.seeds,
             "stream": self.stream.state_dict() if self._has_state else None,
         }
 
@@ -103,7 +103,7 @@ class StreamShard(IterableDataset[Any]):
         """A stream with no state of its own is read up to the saved place again."""
         if state["ranks"] != self._size:
             raise ValueError(f"This stream was divided among {state['ranks']} rank(s), and not {self._size}.")
-        if state["seeds"] != self._seeds and "incomplete-state" not in allowed():
+        if state["seeds"] != self.seeds and "incomplete-state" not in allowed():
             raise ValueError(
                 "This stream was shuffled with another seed, or with none, so samples would be missed and repeated. "
                 f"Pass the same seed at each start.\n{way_out('incomplete-state', 'that does not matter')}"
@@ -140,7 +140,8 @@ class StreamShard(IterableDataset[Any]):
         """A stream with a state is read in whole rounds, so that a loop leaves it at one place on all ranks."""
         own = []
         for item in items:
-            own += [item] * (self._read % step == first)
+            if self._read % step == first:
+                own.append(item)
             self._read, self._loaded = self._read + 1, None
             if own and not (self._keeps_place and self._read % step):
                 yield own.pop()
