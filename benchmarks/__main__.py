@@ -17,6 +17,7 @@ from benchmarks import (
     collectives,
     data,
     delay,
+    features,
     memory,
     monitor,
     restarts,
@@ -29,6 +30,7 @@ from rankwise.monitor.stragglers import steps_to_time
 PARTS = (
     *("collectives", "breakdown", "scheduling", "delay", "memory", "startup", "monitor"),
     *("status", "slow_ranks", "checks", "checkpoints", "data", "restarts", "watch", "scale"),
+    *("calls", "commands"),
 )
 SMALL = "float|small|Diff|0.5 MB"
 
@@ -191,6 +193,26 @@ def report_watch(options):
     print(f"A plain DDP step of {ms(step)} ms takes {ratio:.3f} times as long beside the monitor's threads.")
 
 
+def report_calls(options):
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        runs = [on_ranks(2, features.measure_calls, folder) for _ in range(options.runs)]
+    lines = [
+        [
+            name,
+            ms(statistics.median(run[name][0] for run in runs)),
+            spread([run[name][1] / run[name][0] for run in runs], times),
+        ]
+        for name in runs[0]
+    ]
+    print_table(["Task", "rankwise, ms", "Against plain torch"], lines)
+
+
+def report_commands(options):
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        found = features.measure_commands(os.path.abspath(folder))
+    print_table(["Command", "s", "Beside it, s"], [[name, *map("{:.2f}".format, pair)] for name, pair in found.items()])
+
+
 def report_scale(options):
     header = ["What", *(f"{size:,} ranks" for size in scale.SIZES)]
     print_table(header, [[name, *values] for name, values in scale.measure().items()])
@@ -210,7 +232,8 @@ def spread(values, show):
 
 
 def times(ratio):
-    return f"{math.floor(ratio * 10) / 10}x"  # Never rounded up.
+    steps = 10 if ratio >= 0.1 else 100
+    return f"{math.floor(ratio * steps) / steps}x"  # Never rounded up.
 
 
 def print_table(header, lines):

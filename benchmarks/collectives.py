@@ -51,9 +51,10 @@ def _measure(workload) -> Row:
     return Row(workload.name, seconds["rankwise"], *fastest)
 
 
-def interleaved(calls: dict) -> dict[str, float]:
+def interleaved(calls: dict, *, singly: bool = False) -> dict[str, float]:
     """The median seconds per call on the slowest rank. Contenders take turns, in a new order each round."""
-    repeats = {name: max(1, int(SECONDS_PER_SAMPLE / _sample(call, 2))) for name, call in calls.items()}
+    least_seconds = 0 if singly else SECONDS_PER_SAMPLE
+    repeats = {name: max(1, int(least_seconds / _sample(call, 2))) for name, call in calls.items()}
     samples = {name: [] for name in calls}
     give_up = time.monotonic() + SECONDS_PER_WORKLOAD
     for number in range(ROUNDS):
