@@ -26,6 +26,8 @@ def one_number(value: Any, name: str) -> float:
         if math.prod(value.shape) != 1:
             raise TypeError(f"{name} has shape {list(value.shape)}, but must be one number. Take its mean first.")
         value = value.item()
+    if type(value) is float:  # The checks below take several times as long as a meter's update.
+        return value
     if not hasattr(value, "__float__") or (isinstance(value, numbers.Complex) and not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a real number, not {type(value).__name__}.")
     return value if isinstance(value, int) else float(value)

@@ -6,7 +6,6 @@ A pickle will not do: its bytes depend on the order of keys, on hash seeds and o
 import collections
 import copyreg
 import enum
-import hashlib
 import operator
 import re
 import types
@@ -175,8 +174,7 @@ def _array(array: buffers.Array) -> tuple[str, Mapping[Any, Any]]:
 def _tensor(tensor: torch.Tensor, path: Path) -> str:
     if obstacle := buffers.obstacle(tensor):
         raise TypeError(f"{name_path(path)} is {obstacle}.")
-    data = buffers.as_bytes(buffers.dense(tensor.detach().cpu())).clone().numpy()
-    return f"{tensor.dtype} {list(tensor.shape)} {_digest(data.data)}"
+    return f"{tensor.dtype} {list(tensor.shape)} {_digest(buffers.memory_of(buffers.dense(tensor.detach().cpu())))}"
 
 
 def _state(value: Any, path: Path) -> dict[Field, Any]:
@@ -195,4 +193,4 @@ def _state(value: Any, path: Path) -> dict[Field, Any]:
 
 
 def _digest(data: bytes | memoryview) -> str:
-    return f"(digest {hashlib.sha256(data).hexdigest()[:16]})"
+    return f"(digest {xxhash.xxh3_64_hexdigest(data)})"

@@ -167,14 +167,11 @@ class _Pickler(pickle.Pickler):
         if kind is not torch.Tensor or value.__dict__:
             return _as_subclass, (value.as_subclass(torch.Tensor), kind, value.__dict__)
         self.cuts_graph |= value.requires_grad
-        block, traits = (
-            buffers.dense(value) if value.is_cpu else value.detach(),
-            (buffers.kind_of(value), value.requires_grad),
-        )
-        if block.is_cpu and block.nbytes < buffers.SMALLEST_MESSAGE:
-            return _from_bytes, (buffers.read(block), buffers.dtype_of(block), tuple(block.shape), *traits)
-        self.blocks.append(block)
-        return _from_block, (len(self.blocks) - 1, *traits)
+        if value.is_cpu and value.nbytes < buffers.SMALLEST_MESSAGE:
+            form = buffers.read(buffers.dense(value)), buffers.DTYPE_NAMES[value.dtype], tuple(value.shape)
+            return _leaf_from_bytes if value.requires_grad else buffers.from_bytes, form
+        self.blocks.append(buffers.dense(value) if value.is_cpu else value.detach())
+        return _from_block, (len(self.blocks) - 1, buffers.kind_of(value), value.requires_grad)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -188,17 +185,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _from_block(blocks: Sequence[Any], index: int, kind: str, requires_grad: bool) -> Any:
-    return _restore(blocks[index], kind, requires_grad)
-
-
-def _from_bytes(data: bytes, dtype: str, shape: tuple[int, ...], kind: str, requires_grad: bool) -> Any:
-    return _restore(buffers.from_bytes(data, dtype, shape), kind, requires_grad)
-
-
-def _restore(block: Any, kind: str, requires_grad: bool) -> Any:
-    if kind not in ("cpu", "numpy"):
-        block = block.to(buffers.own_device(kind))
+    block = blocks[index] if kind in ("cpu", "numpy") else blocks[index].to(buffers.own_device(kind))
     return block.requires_grad_() if requires_grad else block
+
+
+def _leaf_from_bytes(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
+    tensor: Any = buffers.from_bytes(data, dtype, shape)
+    return tensor.requires_grad_()
 
 
 def _as_subclass(tensor: torch.Tensor, kind: type[torch.Tensor], attributes: dict[str, Any]) -> torch.Tensor:
