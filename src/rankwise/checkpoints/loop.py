@@ -71,13 +71,8 @@ class Loop:
         owners: Callable[[], Sequence[object]],
         save: Callable[[int, Score | None], None],
     ) -> None:
-        self._loader, self._position, self._schedule, self._owners, self._save = (
-            loader,
-            position,
-            schedule,
-            owners,
-            save,
-        )
+        self._loader, self._position, self._schedule = loader, position, schedule
+        self._owners, self._save = owners, save
         self._known: tuple[Sequence[object], list[Optimizer]] = (), []
         self._has_stepped = self._is_closed = False
         self._running = runtime.current().saves.loops

@@ -30,6 +30,7 @@ from rankwise.checkpoints.restore import Program, report_skipped, restore
 from rankwise.checkpoints.save import Refusal, Save, compare_ranks, meet
 from rankwise.checks import complete, settings
 from rankwise.collectives.dispatch import run
+from rankwise.comm.communicator import first_given
 from rankwise.data.seeded import keeping_streams
 from rankwise.errors import PeerError
 from rankwise.messages import notify, summarize
@@ -230,7 +231,8 @@ class Checkpoints:
         if not loop or not loop.is_running:
             self._save(step, rated)
         elif step == loop.step:
-            of_main = run(f"Checkpoints.save({step})", None, lambda call: call.combine(rated and (*rated,), _first))
+            own = tuple(rated) if rated and world.is_main() else None
+            of_main: Any = run(f"Checkpoints.save({step})", None, lambda call: call.combine(own, first_given))
             loop.ask_for_save(of_main and Score(*of_main))
         else:
             raise ValueError(
@@ -306,10 +308,8 @@ class Checkpoints:
         runtime.current().saves.has_step = runtime.current().saves.has_step or outcome.step is not None
         self._damaged = self._damaged.union(outcome.skipped) - {outcome.step}
         report_skipped(outcome, self._directory.path)
-        for loader in self._values(
-            DataLoader
-        ):  # torchdata's draws a seed when it starts, as the saved run has already.
-            with keeping_streams(), resuming(loader):
+        for loader in self._values(DataLoader):
+            with keeping_streams(), resuming(loader):  # It draws a seed as it starts, as the saved run has already.
                 loader.state_dict()
         is_all_loaded = outcome.step is not None and "incomplete-state" not in checks_off
         if not self._is_state_checked and not is_all_loaded:  # Better now than at the first save, hours later.
@@ -425,7 +425,3 @@ def _log_failure(write: Future[None]) -> None:
     """The next call raises it, but that may be hours away. The ranks that only hear of it are silent."""
     if (error := write.exception()) and not (isinstance(error, PeerError) and error.recoverable):
         notify(f"the last checkpoint was not written ({summarize(error)}).")
-
-
-def _first(earlier: Any, later: Any) -> Any:
-    return earlier

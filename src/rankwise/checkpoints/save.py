@@ -28,7 +28,7 @@ from rankwise.checks import finite, replicas, same
 from rankwise.checks.digests import checksums, fingerprints
 from rankwise.checks.replicas import Scope
 from rankwise.collectives import accelerator
-from rankwise.comm.communicator import Call, Communicator
+from rankwise.comm.communicator import Call, Communicator, first_given
 from rankwise.comm.headers import short_hash
 from rankwise.errors import MismatchError, PeerError, RankwiseError, lasting
 from rankwise.messages import summarize
@@ -224,7 +224,7 @@ def _own_buffers(call: Call, captured: Capture) -> list[str]:
     tensors = {key: each.leaf.value for key, each in captured.shared.items() if each.role == "buffer"}
     sums = checksums([*tensors.values()])
     own = {key: f"{each.dtype} {each.shape} {text}" for (key, each), text in zip(tensors.items(), sums, strict=True)}
-    main = call.combine(own if call.rank == 0 else {}, lambda earlier, later: earlier or later)
+    main = call.combine(own if call.rank == 0 else {}, first_given)
     return [key for key in own if own[key] != main[key]]
 
 

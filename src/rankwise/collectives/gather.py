@@ -156,7 +156,7 @@ def _inline(call: Call, blocks: Sequence[Block | None], counts: Sequence[int]) -
 def _own_rows(call: Call, own: _Contribution, index: int, joined: Joined, dim: int) -> Block | None:
     if joined.pad is None:
         return _as_block(call, own.leaves[index], dim) if _is_on_device(own.leaves[index]) else own.blocks[index]
-    own.leaves[index] = rows._padded(own.leaves[index], joined.row_shape, joined.pad)  # Autograd needs it too.
+    own.leaves[index] = rows.padded(own.leaves[index], joined.row_shape, joined.pad)  # Autograd needs it too.
     return _as_block(call, own.leaves[index])
 
 

@@ -98,7 +98,7 @@ def concatenate(joined: Joined, parts: list[Any]) -> Any:
     if joined.kind in ("list", "strings"):
         return (list if joined.kind == "list" else tuple)(chain.from_iterable(parts))
     if joined.pad is not None:
-        parts = [_padded(part, joined.row_shape, joined.pad) for part in parts]
+        parts = [padded(part, joined.row_shape, joined.pad) for part in parts]
     return turn_back(joined, np.concatenate(parts) if joined.kind == "numpy" else torch.cat(parts))
 
 
@@ -266,7 +266,7 @@ def _pad_for(pad: Any, path: Path, block: Any) -> str | None:
     return str(math.trunc(pad)) if _is_exact(block.dtype) else repr(float(pad))
 
 
-def _padded(rows: Any, row_shape: Sequence[int], pad: str) -> Any:
+def padded(rows: Any, row_shape: Sequence[int], pad: str) -> Any:
     """A tensor or an array with its rows grown to `row_shape`. The gradient is kept."""
     if tuple(rows.shape[1:]) == tuple(row_shape):
         return rows

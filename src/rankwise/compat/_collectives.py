@@ -255,8 +255,10 @@ def sum_in_place(tensors: Sequence[torch.Tensor]) -> None:
 def _in_one_float_dtype(values: dict[str, Any]) -> dict[str, Any]:
     """As the copies do by stacking them, so that a sum of halves beside floats does not overflow."""
     floats = {key: each for key, each in values.items() if isinstance(each, torch.Tensor) and each.is_floating_point()}
-    dtypes = [each.dtype for each in floats.values()]
-    return values | {key: each.to(functools.reduce(torch.promote_types, dtypes)) for key, each in floats.items()}
+    if len(dtypes := {each.dtype for each in floats.values()}) < 2:
+        return values
+    widest = functools.reduce(torch.promote_types, dtypes)
+    return values | {key: each.to(widest) for key, each in floats.items()}
 
 
 def _reduce_promoting(values: dict[str, Any], average: bool) -> dict[str, torch.Tensor]:

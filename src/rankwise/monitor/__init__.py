@@ -1,4 +1,4 @@
 """Who is late or gone: probe -> heartbeat -> coordinator -> diagnosis -> policy -> report.
 
-Beside the coordinator, the reporter keeps the job's status (status/), and names a rank that is slow (timing/).
+Beside the coordinator, the reporter keeps the job's status, and names a rank that is slow.
 """
