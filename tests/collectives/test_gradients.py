@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from collectives.values import assert_equal
+from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -190,3 +191,15 @@ def test_a_gradient_that_is_no_plain_tensor_is_refused():
     loss = torch.masked.as_masked_tensor(gathered, torch.ones_like(gathered, dtype=torch.bool)).sum()
     with pytest.raises(TypeError, match="gradient of all_gather's result is a MaskedTensor"):
         loss.backward()
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # torch calls it when forward mode is first used.
+def test_a_forward_mode_tangent_is_refused_and_its_parts_are_not():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(1), torch.full((1,), 3.0))
+        for collective in rw.all_gather, rw.all_reduce:
+            with pytest.raises(TypeError, match="unpack_dual"):
+                collective({"x": dual})
+            parts = collective(forward_ad.unpack_dual(dual))
+            assert (parts.primal.sum(), parts.tangent.sum()) == (rw.world_size(), 3 * rw.world_size())

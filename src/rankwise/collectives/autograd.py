@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from rankwise.collectives.dispatch import uncompiled
 from rankwise.comm.communicator import Call
@@ -19,6 +20,12 @@ class Gradients(NamedTuple):
 
 Adjoint = Callable[[str, Gradients], Gradients]
 """From a call's name and the outputs' gradients to the inputs'. It is a differentiable collective itself."""
+
+
+def refuse_tangents(leaves: Sequence[Any]) -> None:
+    """Only reverse mode passes through a collective. Without its tangent, a result would count as a constant."""
+    if any(isinstance(each, torch.Tensor) and unpack_dual(each).tangent is not None for each in leaves):
+        raise TypeError("A forward-mode tangent cannot be sent with its tensor. Send both parts of unpack_dual(value).")
 
 
 def attach(call: Call, results: list[Any], numbers: Sequence[int], inputs: Tensors, adjoint: Adjoint) -> None:

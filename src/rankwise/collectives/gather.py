@@ -120,6 +120,7 @@ def _contribute(call: Call, value: Any, dim: int, pad: Any) -> _Contribution:
         spec, leaves = rows.flatten(value, dim, pad)
     except rows.AmbiguousListError as error:
         raise rows.advice_on_ambiguous_list(error) from error.__context__
+    autograd.refuse_tangents(leaves)
     blocks = [leaf if _is_on_device(leaf) else _as_block(call, leaf, dim) for leaf in leaves]
     objects = {index: leaves[index] for index, block in enumerate(blocks) if block is None}
     payload = payloads.pack(call, objects, shown_as=value) if objects else None

@@ -69,6 +69,7 @@ def _exchange(call: Call, value: Any, op: str) -> _Combined:
     if not isinstance(op, str) or op not in _OPS:
         raise ValueError(f"op must be one of {', '.join(map(repr, _OPS))}, not {op!r}.")
     spec, leaves = operands.flatten(value, op)
+    autograd.refuse_tangents(leaves)
     own = [
         operands.widen(buffers.dense(leaf), op) if isinstance(leaf, torch.Tensor) and leaf.is_cpu else leaf
         for leaf in leaves
