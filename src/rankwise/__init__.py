@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Editors and type checkers read these imports. A test keeps them equal to the table below.
 if TYPE_CHECKING:
