@@ -19,10 +19,11 @@ from rankwise.checks.complete import held_by
 from rankwise.collectives.dispatch import run
 from rankwise.comm.communicator import greatest
 from rankwise.coordination.stop import StopSignal, block_for_loop, end_program, received
+from rankwise.data.hugging_face import forgets_its_buffer
 from rankwise.data.loader import TrainLoader
 from rankwise.data.samplers import layers_of
 from rankwise.data.seeded import keeping_streams
-from rankwise.data.streams import forgets_its_buffer, hides_epoch_from_workers, keeps_its_place
+from rankwise.data.streams import hides_epoch_from_workers, keeps_its_place
 from rankwise.data.uneven import until_shortest
 from rankwise.errors import RankwiseError
 from rankwise.torch_internals.loaders import resuming, stay_in_saved_epoch

@@ -105,9 +105,8 @@ def _initial(owner: Optimizer | LRScheduler, values: Mapping[str, Any]) -> dict[
     found = {key: values.get(_STARTS_AS.get(key, key), values[key]) for key in values if key not in _NO_SETTINGS}
     found = {key: value for key, value in found.items() if not isinstance(value, str) and _plain(value) is not None}
     states = owner.state.values() if isinstance(owner, Optimizer) else ()
-    if any(
-        not isinstance(each, dict) or each.get("step", 1) for each in states
-    ):  # Since it stepped, any may have moved.
+    has_stepped = any(not isinstance(each, dict) or each.get("step", 1) for each in states)
+    if has_stepped:  # Then any setting may have moved.
         known = {**getattr(owner, "defaults", {}), **dict.fromkeys(["lr"] * ("initial_lr" in values), found.get("lr"))}
         found = {
             key: value for key, value in found.items() if key == "initial_lr" or _plain(value) == _plain(known.get(key))

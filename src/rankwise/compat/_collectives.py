@@ -64,26 +64,12 @@ def all_gather_objects(data: Value, group: Group | None = None) -> list[Value]:
 
 
 def all_gather_batch(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Concatenate each tensor with those of the other ranks, without gradient. Every rank must call this.
-
-    Args:
-        tensors: As many on every rank.
-
-    Returns:
-        On every rank, the tensors joined along axis 0. With one rank, `tensors` itself.
-    """
+    """Join each tensor with the other ranks' along axis 0, without gradient. Every rank must call this."""
     return tensors if get_world_size() == 1 else all_gather_batch_with_grad([each.detach() for each in tensors])
 
 
 def all_gather_batch_with_grad(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """`all_gather_batch` with the true gradient. Every rank must call this, and run the backward pass.
-
-    Args:
-        tensors: As many on every rank.
-
-    Returns:
-        On every rank, the tensors joined along axis 0. With one rank, `tensors` itself.
-    """
+    """`all_gather_batch` with the true gradient. Every rank must call this, and run the backward pass."""
     return tensors if get_world_size() == 1 else list(rw.all_gather(tuple(tensors)))
 
 
@@ -105,15 +91,7 @@ def sync_tensor_across_gpus(t: torch.Tensor | None, dim: int = 0, cat: bool = Tr
 
 
 def sync_string_across_gpus(keys: Iterable[str], device: object = None, dim: int = 0) -> list[str]:
-    """Gather the ranks' strings. Every rank must call this.
-
-    Args:
-        keys: This rank's strings.
-        device, dim: Not used.
-
-    Returns:
-        On every rank, one flat list in rank order.
-    """
+    """The strings of all ranks in one flat list. `device` and `dim` are not used. Every rank must call this."""
     if not is_dist_avail_and_initialized():
         return list(keys)
     return [key for own in rw.all_gather_object(list(keys)) for key in own]
@@ -145,26 +123,12 @@ def reduce_dict(input_dict: dict[str, torch.Tensor], average: bool = True) -> di
 
 
 def reduce_loss_dict(loss_dict: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Average each tensor over the ranks, as `reduce_dict` does. Every rank must call this.
-
-    Args:
-        loss_dict: Tensors by name.
-
-    Returns:
-        On every rank, a new dict with sorted keys. With one rank, `loss_dict` itself.
-    """
+    """Average each tensor over the ranks, as `reduce_dict` does. Every rank must call this."""
     return reduce_dict(loss_dict)
 
 
 def reduce_across_processes(val: float | Sequence[float]) -> torch.Tensor:
-    """Sum over the ranks. Every rank must call this.
-
-    Args:
-        val: A number, or a list of numbers.
-
-    Returns:
-        On every rank, the sums as a tensor on its device. Without a group, the tensor is on the CPU.
-    """
+    """The sum of a number or a list over the ranks, as a tensor on this rank's device. Every rank must call this."""
     own = torch.as_tensor(val).detach()
     if not is_dist_avail_and_initialized():
         return own.clone()
@@ -172,14 +136,7 @@ def reduce_across_processes(val: float | Sequence[float]) -> torch.Tensor:
 
 
 def reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """Sum a tensor over the ranks. Every rank must call this.
-
-    Args:
-        tensor: It is not changed.
-
-    Returns:
-        On every rank, the sum in a new tensor. Without a group, `tensor` itself.
-    """
+    """The sum over the ranks in a new tensor. Without a group, `tensor` itself. Every rank must call this."""
     if not is_dist_avail_and_initialized():
         return tensor
     meet_first("reduce_sum", None)
@@ -189,15 +146,7 @@ def reduce_sum(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def scaled_all_reduce(tensors: list[torch.Tensor], is_scale: bool = True) -> list[torch.Tensor]:
-    """Replace each tensor by its mean over the ranks, in place. Every rank must call this.
-
-    Args:
-        tensors: As many on every rank.
-        is_scale: If False, replace each by its sum.
-
-    Returns:
-        `tensors` itself.
-    """
+    """Replace each tensor by its mean over the ranks, or by its sum, in place. Every rank must call this."""
     size = get_world_size()
     sum_in_place(tensors)
     if is_scale and size > 1:
@@ -207,14 +156,7 @@ def scaled_all_reduce(tensors: list[torch.Tensor], is_scale: bool = True) -> lis
 
 
 def gather_grad(params: Iterable[torch.Tensor]) -> None:
-    """Replace each gradient by its mean over the ranks, in place. Every rank must call this.
-
-    Args:
-        params: Those without a gradient are skipped.
-
-    Raises:
-        MismatchError: The gradients differ between the ranks in number, shape or dtype.
-    """
+    """Replace each gradient by its mean over the ranks, in place. Every rank must call this."""
     gradients = [param.grad.detach() for param in params if param.grad is not None]
     for gradient in _checked(gradients):
         dist.all_reduce(gradient)
@@ -222,14 +164,7 @@ def gather_grad(params: Iterable[torch.Tensor]) -> None:
 
 
 def sync_params(params: Iterable[torch.Tensor]) -> None:
-    """Give each tensor rank 0's values, in place. Every rank must call this.
-
-    Args:
-        params: Parameters or other tensors.
-
-    Raises:
-        MismatchError: They differ between the ranks in number, shape or dtype.
-    """
+    """Give each tensor rank 0's values, in place. Every rank must call this."""
     for tensor in _checked([param.detach() for param in params]):
         dist.broadcast(tensor, 0)
 

@@ -380,25 +380,10 @@ def is_distributed_env() -> bool:
 
 
 def is_primary(args: Any, local: bool = False) -> bool:
-    """Tell whether `args` is that of the first rank.
-
-    Args:
-        args: Has `rank` and `local_rank`.
-        local: Look at `args.local_rank`, and not at `args.rank`.
-
-    Returns:
-        Whether that number is 0.
-    """
+    """Whether `args.rank`, or with `local` `args.local_rank`, is 0."""
     return bool((args.local_rank if local else args.rank) == 0)
 
 
 def is_local_primary(args: Any) -> bool:
-    """Tell whether `args` is that of a node's first rank.
-
-    Args:
-        args: Has `local_rank`.
-
-    Returns:
-        Whether that number is 0.
-    """
+    """Whether `args.local_rank` is 0."""
     return is_primary(args, local=True)

@@ -14,11 +14,7 @@ _shows_time = False
 
 
 def setup_for_distributed(is_master: bool) -> None:
-    """Replace the builtin `print` by one that can be muted.
-
-    Args:
-        is_master: If False, `print` writes nothing to stdout or stderr, unless it is given `force=True`.
-    """
+    """Replace the builtin `print` by one that is muted unless `is_master`, or it is given `force=True`."""
     replace_print(muted=not is_master)
 
 

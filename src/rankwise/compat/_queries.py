@@ -52,26 +52,12 @@ def get_local_size() -> int:
 
 
 def is_rank_zero(args: Any) -> bool:
-    """Tell whether `args` is that of rank 0.
-
-    Args:
-        args: Has `rank`.
-
-    Returns:
-        Whether that number is 0.
-    """
+    """Whether `args.rank` is 0."""
     return bool(args.rank == 0)
 
 
 def master_only(func: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
-    """Decorate a function so that it runs on rank 0 only. There is no barrier, and each call reads the rank again.
-
-    Args:
-        func: The function.
-
-    Returns:
-        A function that returns the result on rank 0, and None on the other ranks.
-    """
+    """Decorate a function so that it runs on rank 0, and returns None on the others. There is no barrier."""
 
     @functools.wraps(func)
     def on_rank_0(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
@@ -88,29 +74,12 @@ def dev() -> torch.device:
 
 
 def parse_nodelist(nodelist: str) -> list[str]:
-    """Expand a Slurm node list.
-
-    Args:
-        nodelist: Such as "gpu-a[01-02],gpu-b7".
-
-    Returns:
-        The host names.
-    """
+    """The host names in a Slurm node list, such as "gpu-a[01-02],gpu-b7"."""
     return rw.launchers.expand_hostlist(nodelist)
 
 
 def nodename_to_ip(nodename: str) -> str:
-    """Look up a host's address.
-
-    Args:
-        nodename: The host's name.
-
-    Returns:
-        Its IPv4 address, or else its IPv6 address.
-
-    Raises:
-        LaunchError: The name cannot be resolved.
-    """
+    """A host's IPv4 address, or else its IPv6 address."""
     try:
         found = socket.getaddrinfo(nodename, None)
     except (OSError, UnicodeError) as error:

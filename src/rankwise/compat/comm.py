@@ -60,29 +60,12 @@ synchronize = barrier
 
 
 def all_gather(data: Value, group: Group | None = None) -> list[Value]:
-    """Gather one object from each rank. Every rank of the group must call this.
-
-    Args:
-        data: Anything that pickles.
-        group: The ranks that take part. By default, all.
-
-    Returns:
-        On every rank, the objects by rank.
-    """
+    """A list with each rank's object. Every rank of the group must call this."""
     return _collectives.all_gather_objects(data, group)
 
 
 def gather(data: Value, dst: int = 0, group: Group | None = None) -> list[Value]:
-    """Gather one object from each rank, on one rank. Every rank of the group must call this.
-
-    Args:
-        data: Anything that pickles.
-        dst: The rank in the group that gets the objects.
-        group: The ranks that take part. By default, all.
-
-    Returns:
-        On `dst`, the objects by rank. On the other ranks, an empty list.
-    """
+    """A list with each rank's object on `dst`, and an empty one elsewhere. Every rank of the group must call this."""
     if get_world_size() == 1 or rw.world_size(group) == 1:
         return [data]
     return rw.gather_object(data, dst, group=group) or []
@@ -112,11 +95,7 @@ def create_local_process_group(num_workers_per_machine: int | None = None) -> No
 
 
 def get_local_process_group() -> dist.ProcessGroup:
-    """This node's group.
-
-    Raises:
-        RankwiseError: `create_local_process_group` has not made it yet.
-    """
+    """This node's group, once `create_local_process_group` has made it."""
     if _LOCAL_PROCESS_GROUP is None:
         raise rw.RankwiseError("This node has no group yet. Join the job, and call create_local_process_group().")
     return _LOCAL_PROCESS_GROUP
@@ -138,14 +117,7 @@ def get_local_size() -> int:
 
 @contextlib.contextmanager
 def wait_for_the_master(local_rank: int | None = None) -> Iterator[None]:
-    """A block that each node's first rank runs before the others. Every rank must enter it.
-
-    Args:
-        local_rank: Not used.
-
-    Yields:
-        None.
-    """
+    """A block that each node's first rank runs before the others. Every rank must enter it. `local_rank` is unused."""
     if get_world_size() == 1:
         yield
         return

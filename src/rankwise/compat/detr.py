@@ -74,37 +74,19 @@ def init_distributed_mode(args: Any) -> None:
 
 
 def all_gather(data: Value) -> list[Value]:
-    """Gather one object from each rank. Every rank must call this.
-
-    Args:
-        data: Anything that pickles.
-
-    Returns:
-        On every rank, the objects by rank.
-    """
+    """A list with each rank's object. Every rank must call this."""
     return _collectives.all_gather_objects(data)
 
 
 def all_reduce_mean(x: float) -> float:
-    """Average a number over the ranks. Every rank must call this.
-
-    Args:
-        x: This rank's number.
-
-    Returns:
-        On every rank, the mean. With one rank, `x` itself.
-    """
+    """The mean of a number over the ranks. Every rank must call this."""
     if get_world_size() == 1:
         return x
     return rw.average_metrics({"x": x})["x"]
 
 
 def save_on_master(*args: Any, **kwargs: Any) -> None:
-    """`torch.save` on rank 0, with no barrier. A file is replaced atomically, so it is never half written.
-
-    Args:
-        *args, **kwargs: Those of `torch.save`.
-    """
+    """`torch.save` on rank 0, with no barrier. A file is replaced atomically, so it is never half written."""
     if is_main_process():
         _save(*args, **kwargs)
 

@@ -16,11 +16,7 @@ def init() -> None:
 
 
 def print0(*args: object, **kwargs: Any) -> None:
-    """`print`, on rank 0 only.
-
-    Args:
-        *args, **kwargs: Those of `print`.
-    """
+    """`print`, on rank 0 only."""
     if get_rank() == 0:
         print(*args, **kwargs)
 
@@ -31,8 +27,4 @@ def should_stop() -> bool:
 
 
 def update_progress(cur: float, total: float) -> None:
-    """Do nothing, as in EDM.
-
-    Args:
-        cur, total: Not used.
-    """
+    """Do nothing, as in EDM."""

@@ -24,15 +24,7 @@ def setup_dist() -> None:
 
 
 def load_state_dict(path: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """Read a checkpoint. It does not communicate: each rank that calls it reads the file itself.
-
-    Args:
-        path: A file, or a URL if the blobfile package is installed.
-        **kwargs: Those of `torch.load`.
-
-    Returns:
-        What `torch.load` returns.
-    """
+    """`torch.load` of a file, or with blobfile of a URL. Each rank that calls it reads the file itself."""
     if "://" not in os.fspath(path):
         return torch.load(path, **kwargs)
     with importlib.import_module("blobfile").BlobFile(path, "rb") as file:

@@ -48,9 +48,5 @@ def init_distributed_mode(args: Any) -> None:
 
 
 def setup_for_distributed(is_master: bool) -> None:
-    """Replace the builtin `print` by one that starts with the time of day.
-
-    Args:
-        is_master: If False, `print` is muted, unless the job has more than 8 ranks.
-    """
+    """Make `print` start with the time of day. Up to 8 ranks, it is muted unless `is_master`."""
     replace_print(muted=not is_master and get_world_size() <= _MOST_RANKS_MUTED, shows_time=True)

@@ -114,12 +114,7 @@ class MetricLogger:
                 self.meters[name].update(number)
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
-        """Use a meter with settings of your own.
-
-        Args:
-            name: Its name in `update`.
-            meter: The meter.
-        """
+        """Use a meter with settings of your own."""
         self.meters[name] = meter
 
     def synchronize_between_processes(self) -> None:

@@ -76,16 +76,7 @@ def setup_distributed(backend: str = "nccl", port: str | int | None = None) -> t
 
 
 def init_dist_slurm(tcp_port: str | int, local_rank: int | None, backend: str = "nccl") -> tuple[int, int]:
-    """Join a Slurm step. Every rank must call this.
-
-    Args:
-        tcp_port: Where the ranks meet.
-        local_rank: Not used: the launcher gives it.
-        backend: "nccl" becomes "gloo" if there is no GPU.
-
-    Returns:
-        The world size and the rank, in this order.
-    """
+    """Join a Slurm step at `tcp_port`, and return the world size and the rank. Every rank must call this."""
     _join.meet_at(tcp_port)
     world = _join.join_with_group(backend)
     return world.size, world.rank
@@ -106,29 +97,13 @@ def init_dist_pytorch(tcp_port: str | int, local_rank: int | None, backend: str 
 
 
 def get_dist_info(return_gpu_per_machine: bool = False) -> tuple[int, ...]:
-    """Describe the default group.
-
-    Args:
-        return_gpu_per_machine: Also return this node's number of GPUs. With no GPU, that is its number of ranks.
-
-    Returns:
-        The rank and the world size, and then that number. Without a group they are 0 and 1.
-    """
+    """The rank and the world size, and on request this node's number of GPUs, or with none its number of ranks."""
     rank, size = _queries.get_dist_info()
     return (rank, size, _gpus_per_node()) if return_gpu_per_machine else (rank, size)
 
 
 def merge_results_dist(result_part: list[Result], size: int, tmpdir: object = None) -> list[Result] | None:
-    """Collect the results of an evaluation on rank 0. Every rank must call this.
-
-    Args:
-        result_part: This rank's results.
-        size: The length of the dataset.
-        tmpdir: Not used: no shared folder is needed.
-
-    Returns:
-        On rank 0, the first `size` results, taking one from each rank in turn. On the other ranks, None.
-    """
+    """On rank 0, the first `size` results, one from each rank in turn. Every rank must call this."""
     parts = gather(list(result_part))
     if not parts:
         return None

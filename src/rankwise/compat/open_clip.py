@@ -50,27 +50,10 @@ def init_distributed_device(args: Any) -> torch.device:
 
 
 def broadcast_object(args: Any, obj: Any, src: int = 0) -> Any:
-    """Send one rank's object to all. Every rank must call this.
-
-    Args:
-        args: Not used.
-        obj: Anything that pickles.
-        src: The rank that sends.
-
-    Returns:
-        On every rank, the object of `src`.
-    """
+    """The object of rank `src`, on every rank. Every rank must call this."""
     return obj if get_world_size() == 1 else rw.broadcast(obj, src)
 
 
 def all_gather_object(args: Any, obj: Value, dst: int = 0) -> list[Value]:
-    """Gather one object from each rank. Every rank must call this.
-
-    Args:
-        args, dst: Not used.
-        obj: Anything that pickles.
-
-    Returns:
-        On every rank, the objects by rank.
-    """
+    """A list with each rank's object. `dst` is not used. Every rank must call this."""
     return _collectives.all_gather_objects(obj)

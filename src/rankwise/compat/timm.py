@@ -42,15 +42,7 @@ def init_distributed_device(args: Any) -> torch.device:
 
 
 def reduce_tensor(tensor: torch.Tensor, n: int | None = None) -> torch.Tensor:
-    """Average a tensor over the ranks. Every rank must call this.
-
-    Args:
-        tensor: It is not changed.
-        n: What the sum is divided by. By default, the number of ranks.
-
-    Returns:
-        On every rank, the result in a new tensor.
-    """
+    """The sum over the ranks divided by `n`, or by their number, in a new tensor. Every rank must call this."""
     return _collectives.reduce_sum(tensor) / (get_world_size() if n is None else n)
 
 

@@ -378,10 +378,9 @@ class TrainLoader:
         if not len(self):
             length = self._epoch.order.length
             subject = self._users_sampler.name if self._users_sampler else "The dataset"
-            advice = f" of {self._batch_size}" * bool(
-                self._batch_size
-            ) + ". Use a smaller one, or drop_last=False" * bool(length)
-            raise ValueError(f"{subject} has {length} samples, too few for a batch{advice}.")
+            size = f" of {self._batch_size}" if self._batch_size else ""
+            advice = " Use a smaller one, or drop_last=False." if length else ""
+            raise ValueError(f"{subject} has {length} samples, too few for a batch{size}.{advice}")
 
 
 class _Pass:

@@ -10,12 +10,11 @@ from torch.utils.data import IterableDataset, Sampler, Subset, get_worker_info
 from rankwise import meshes, seeds, world
 from rankwise.collectives import splits
 from rankwise.collectives.dispatch import Group
-from rankwise.data import identity
+from rankwise.data import hugging_face, identity
 from rankwise.data.streams import (
     IteratorShard,
     StreamShard,
     chosen_by_value,
-    is_split_by_node,
     list_behind,
     worker_to_divide_for,
 )
@@ -57,7 +56,7 @@ def shard(sequence: Any, *, group: Group | None = None) -> Any:
             note_split(f"shard at {call_site()}", listed, group)
         elif world.world_size() > 1 and stream.seeds:
             _note(f"shard at {call_site()}", stream.seeds, "a shuffled stream", group)
-        if group is None and is_split_by_node(sequence):
+        if group is None and hugging_face.is_split_by_node(sequence):
             raise ValueError("split_dataset_by_node has divided this stream already. Pass shard the whole one.")
         return stream
     if not isinstance(sequence, Sized) or not hasattr(sequence, "__getitem__") or isinstance(sequence, Mapping):

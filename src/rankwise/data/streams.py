@@ -6,53 +6,18 @@ import itertools
 import os
 import traceback
 import types
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from rankwise.allowed import allowed, way_out
+from rankwise.data import hugging_face
 from rankwise.torch_internals.loaders import hiding_loader_worker, init_function_of_worker, is_worker_loop
 
 POSITION = "items read"
 """Its key in a shard's state."""
-
-
-def forgets_its_buffer(stream: Any) -> bool:
-    """Whether its state is that of a Hugging Face stream that shuffles in a buffer. A wrapper may pass that on."""
-    has_buffer = any("BufferShuffled" in type(each).__name__ for each in _hugging_face_parts(stream))
-    return has_buffer and (_is_hugging_face(stream) or "examples_iterable" in str(stream.state_dict()))
-
-
-def _digest_of_seeds(stream: Any) -> int:
-    """Of a Hugging Face stream's shuffles and mixtures. 0 for any other."""
-    fields = (each for part in _hugging_face_parts(stream) for each in vars(part).values())
-    states = [each.bit_generator.state for each in fields if isinstance(each, np.random.Generator)]
-    return zlib.crc32("".join(map(str, states)).encode())
-
-
-def is_split_by_node(stream: Any) -> bool:
-    return any(
-        getattr(getattr(each, "_distributed", None), "world_size", 1) > 1 for each in _hugging_face_parts(stream)
-    )
-
-
-def _hugging_face_parts(stream: Any, depth: int = 2) -> Iterator[Any]:
-    """That library has no public way to ask. `depth` limits the search in the user's own objects."""
-    if depth and hasattr(stream, "load_state_dict") and not isinstance(stream, StreamShard | type):
-        if is_theirs := _is_hugging_face(stream):
-            yield stream
-        for value in getattr(stream, "__dict__", {}).values():
-            for each in value if type(value) is list else [value]:
-                is_free = is_theirs or _is_hugging_face(each)
-                yield from _hugging_face_parts(each, depth - (not is_free))
-
-
-def _is_hugging_face(stream: Any) -> bool:
-    return type(stream).__module__.startswith("datasets.")
 
 
 def keeps_its_place(loader: Any) -> bool:
@@ -60,7 +25,7 @@ def keeps_its_place(loader: Any) -> bool:
     stream = getattr(loader, "dataset", None)
     lives_on = not getattr(loader, "num_workers", 0) or getattr(loader, "persistent_workers", False)
     has_state = isinstance(stream, IterableDataset) and hasattr(stream, "load_state_dict")
-    return has_state and lives_on and not _is_hugging_face(stream)
+    return has_state and lives_on and not hugging_face.is_theirs(stream)
 
 
 def hides_epoch_from_workers(loader: Any) -> bool:
@@ -77,10 +42,12 @@ class StreamShard(IterableDataset[Any]):
         self.stream, self._rank, self._size = stream, rank, size
         self._pid = os.getpid()
         self._has_state = (
-            hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict") and not forgets_its_buffer(stream)
+            hasattr(stream, "state_dict")
+            and hasattr(stream, "load_state_dict")
+            and not hugging_face.forgets_its_buffer(stream)
         )
         self._keeps_place = self._has_state or _is_inside_stream_with_state()
-        self.seeds = _digest_of_seeds(stream)
+        self.seeds = hugging_face.digest_of_seeds(stream)
         self._read = 0
         self._loaded: Mapping[str, Any] | None = None  # Until an item is read. Some streams show it only from then on.
         self._resumes = False

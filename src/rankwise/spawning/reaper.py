@@ -54,14 +54,8 @@ def kill_group(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    for number in signal.Signals:
-        if number.name in (
-            "SIGINT",
-            "SIGTERM",
-            "SIGHUP",
-            "SIGUSR1",
-            "SIGUSR2",
-        ):  # Slurm signals every process of a job.
+    for number in signal.Signals:  # Slurm signals every process of a job.
+        if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
             signal.signal(number, signal.SIG_IGN)
     lines = sys.stdin.readlines() or [""]
     for pid in lines[-1].split():
