@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and prints the tables of docs/performance.md and docs/design.md. Linux only."""
+"""Runs the benchmarks, and prints the tables of docs/performance.md. Linux only."""
 
 import argparse
 import itertools

@@ -181,7 +181,7 @@ def test_the_drop_ins(family):
     """tests/compat/test_references.py pins their parameters."""
     module = importlib.import_module(f"rankwise.compat{family}")
     assert sorted(module.__all__) == sorted(set(DROP_INS[family].split()))
-    page = (Path(__file__).parents[2] / "docs/drop-ins.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
     for name in module.__all__:
         assert callable(getattr(module, name))
         assert f"`{name}" in page
