@@ -203,3 +203,5 @@ def test_a_forward_mode_tangent_is_refused_and_its_parts_are_not():
                 collective({"x": dual})
             parts = collective(forward_ad.unpack_dual(dual))
             assert (parts.primal.sum(), parts.tangent.sum()) == (rw.world_size(), 3 * rw.world_size())
+        with torch.no_grad(), pytest.raises(TypeError, match="unpack_dual"):
+            rw.all_gather([{"x": dual}])

@@ -25,7 +25,7 @@ Adjoint = Callable[[str, Gradients], Gradients]
 def refuse_tangents(leaves: Sequence[Any]) -> None:
     """Only reverse mode passes through a collective. Without its tangent, a result would count as a constant."""
     if any(isinstance(each, torch.Tensor) and unpack_dual(each).tangent is not None for each in leaves):
-        raise TypeError("A forward-mode tangent cannot be sent with its tensor. Send both parts of unpack_dual(value).")
+        raise TypeError("A forward-mode tangent cannot be sent with its tensor. Send both parts of its unpack_dual().")
 
 
 def attach(call: Call, results: list[Any], numbers: Sequence[int], inputs: Tensors, adjoint: Adjoint) -> None:

@@ -120,11 +120,12 @@ def _contribute(call: Call, value: Any, dim: int, pad: Any) -> _Contribution:
         spec, leaves = rows.flatten(value, dim, pad)
     except rows.AmbiguousListError as error:
         raise rows.advice_on_ambiguous_list(error) from error.__context__
-    autograd.refuse_tangents(leaves)
     blocks = [leaf if _is_on_device(leaf) else _as_block(call, leaf, dim) for leaf in leaves]
     objects = {index: leaves[index] for index, block in enumerate(blocks) if block is None}
     payload = payloads.pack(call, objects, shown_as=value) if objects else None
-    if payload and payload.cuts_graph and torch.is_grad_enabled():
+    in_objects = payload.tensors if payload else ()
+    autograd.refuse_tangents([*leaves, *in_objects])
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in in_objects):
         raise rows.advice_on_lost_gradient(objects.values())
     return _Contribution(spec, leaves, blocks, payload)
 

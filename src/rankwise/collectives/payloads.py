@@ -29,8 +29,8 @@ class Payload(NamedTuple):
     blocks: list[Block]
     """One on a device is the program's own tensor, until `deliver` has made a block of it."""
     forms: list[Form]
-    cuts_graph: bool = False
-    """Whether a tensor in it requires grad. The graph stays behind."""
+    tensors: Sequence[torch.Tensor] = ()
+    """All that the value holds. Their graphs and tangents stay behind."""
     digest: bytes = b""
     """Of a stream that travels as a block. It is from the header."""
 
@@ -53,7 +53,7 @@ def pack(call: Call, value: Any, *, shown_as: Any = None) -> Payload:
         (accelerator.travels_as(call, buffers.kind_of(block)), buffers.dtype_of(block), tuple(block.shape))
         for block in pickler.blocks
     ]
-    payload = Payload(stream, pickler.blocks, forms, pickler.cuts_graph)
+    payload = Payload(stream, pickler.blocks, forms, pickler.tensors)
     return payload if fits else payload._replace(stream=np.frombuffer(stream, np.uint8), digest=keys.digest(stream))
 
 
@@ -130,7 +130,7 @@ def culprit(value: Any, attempt: Callable[[Any], object], path: Path = ()) -> Pa
 def _dump(value: Any) -> tuple[bytes, "_Pickler"]:
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5)
-    pickler.blocks = []
+    pickler.blocks, pickler.tensors = [], []
     pickler.dump(value)
     return file.getvalue(), pickler
 
@@ -151,7 +151,7 @@ def _copy(block: Block) -> Block:
 
 class _Pickler(pickle.Pickler):
     blocks: list[Block]
-    cuts_graph = False
+    tensors: list[torch.Tensor]
 
     def reducer_override(self, value: Any) -> Any:
         """pickle does not ask about builtin types, so they keep its full speed."""
@@ -166,7 +166,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if kind is not torch.Tensor or value.__dict__:
             return _as_subclass, (value.as_subclass(torch.Tensor), kind, value.__dict__)
-        self.cuts_graph |= value.requires_grad
+        self.tensors.append(value)
         if value.is_cpu and value.nbytes < buffers.SMALLEST_MESSAGE:
             form = buffers.read(buffers.dense(value)), buffers.DTYPE_NAMES[value.dtype], tuple(value.shape)
             return _leaf_from_bytes if value.requires_grad else buffers.from_bytes, form

@@ -76,7 +76,10 @@ def setup_distributed(backend: str = "nccl", port: str | int | None = None) -> t
 
 
 def init_dist_slurm(tcp_port: str | int, local_rank: int | None, backend: str = "nccl") -> tuple[int, int]:
-    """Join a Slurm step at `tcp_port`, and return the world size and the rank. Every rank must call this."""
+    """Join a Slurm step at `tcp_port`, and return the world size and the rank. Every rank must call this.
+
+    `local_rank` is not used.
+    """
     _join.meet_at(tcp_port)
     world = _join.join_with_group(backend)
     return world.size, world.rank
@@ -103,7 +106,10 @@ def get_dist_info(return_gpu_per_machine: bool = False) -> tuple[int, ...]:
 
 
 def merge_results_dist(result_part: list[Result], size: int, tmpdir: object = None) -> list[Result] | None:
-    """On rank 0, the first `size` results, one from each rank in turn. Every rank must call this."""
+    """On rank 0, the first `size` results, one from each rank in turn. Every rank must call this.
+
+    `tmpdir` is not used.
+    """
     parts = gather(list(result_part))
     if not parts:
         return None
