@@ -308,3 +308,35 @@ def test_load_into_after_a_break_first_makes_the_save(tmp_path):
                 break
         rw.load_into(model, tmp_path / "step-00000001")
     assert (model.weight.item(), checkpoints.restore(), model.weight.item()) == (1, 2, 2)
+
+
+@pytest.mark.ranks(2)
+def test_a_warm_start_that_undoes_a_restore_is_refused_and_its_look_alikes_are_not(tmp_path):
+    base, run = tmp_path / "base.pt", tmp_path / "run"
+    rw.init(seed=0)
+    rw.save_checkpoint({"model": nn.Linear(1, 1).state_dict()}, base)
+
+    def start(*actions):
+        model, teacher = nn.Linear(1, 1), nn.Linear(1, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        with rw.Checkpoints(run, {"model": model, "teacher": teacher, "optimizer": optimizer}) as checkpoints:
+            known = {
+                "restore": checkpoints.restore,
+                "base": lambda: rw.load_into(model, base),
+                "teacher": lambda: rw.load_into(teacher, base),
+                "own": lambda: rw.load_into(model, run),
+                "train": lambda: (model(torch.ones(1)).backward(), optimizer.step()),
+                "save": lambda: checkpoints.save(max(checkpoints.steps, default=0) + 1),
+            }
+            for action in actions:
+                known[action]()
+        return checkpoints.steps[-1]
+
+    assert start("restore", "base", "train", "save") == 1  # There was nothing to restore.
+    with pytest.raises(rw.RankwiseError, match=r"load_into at test_loop.py:\d+ has replaced .* from step 1"):
+        start("restore", "base", "train", "save")
+    assert start("restore", "base") == 1
+    assert start("base", "restore", "train", "save") == 2
+    assert start("restore", "base", "own", "teacher", "train", "save") == 3
+    assert start("restore", "train", "base", "train", "save") == 4
+    assert start("restore", "base", "restore", "train", "save") == 5

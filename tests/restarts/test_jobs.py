@@ -25,7 +25,9 @@ def test_on_nccl_it_ends_with_the_same_bits_and_waits_for_no_timeout(gpu, faults
     assert (job.returncode, len(causes(job))) == (0, len(faults)), job
     told = json.loads(status(gpu, "--json"))
     assert (told["state"], [each["number"] for each in told["attempts"]]) == ("finished", [*range(1, len(faults) + 1)])
-    assert re.search(r"^Attempt 1 ended after \d+ s. About \d steps? lost, back to step \d. Cause", status(gpu), re.M)
+    assert re.search(
+        r"^Attempt 1 ended after \d+ s. About \d optimizer steps? lost, back to step \d. Cause", status(gpu), re.M
+    )
     assert result(job.stdout) == (str(len(faults)), unbroken(gpu, 10 * len(faults) + 5))
 
 

@@ -7,7 +7,7 @@ import math
 import os
 import weakref
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
@@ -34,7 +34,7 @@ from rankwise.comm.communicator import first_given
 from rankwise.data.seeded import keeping_streams
 from rankwise.errors import PeerError
 from rankwise.messages import notify, summarize
-from rankwise.stacks import labelled
+from rankwise.stacks import call_site, labelled
 from rankwise.timeouts import Duration, to_seconds
 from rankwise.torch_internals.loaders import resuming
 from rankwise.wrappers import unwrap
@@ -111,6 +111,7 @@ class Checkpoints:
         self._is_directory_checked = self._is_state_checked = self._has_saved = False
         # From a restore until the state is known to be whole.
         self._unjudged: tuple[int, complete.Changes] | None = None
+        self._undone: str | None = None  # Says how the program has undone its restore, if it has.
         saves = runtime.current().saves
         saves.has_step = bool(saves.has_step)
         dcp.torchs_metadata()  # Not in the writer's thread, which may run while the program forks or exits.
@@ -324,6 +325,7 @@ class Checkpoints:
             _resumed[each] = self._directory
         if not self._has_saved:
             self._unjudged = outcome.step or 0, complete.begin()
+            self._undone = None
         return outcome.step or 0
 
     @labelled("checkpoint")
@@ -369,7 +371,7 @@ class Checkpoints:
         if sum(isinstance(each, Checkpoints) for each in _resumed) > 1:
             gc.collect()  # One that the program has dropped saves nothing.
         owners = [value for each in _resumed if isinstance(each, Checkpoints) for value in each._values()]
-        return phases.first(lambda: complete.left_out(owners, captured.addresses, before))
+        return phases.first(lambda: self._undone or complete.left_out(owners, captured.addresses, before))
 
     def _others(self) -> dict[object, Bookmark]:
         """What the job has restored from other directories."""
@@ -408,6 +410,21 @@ def make_saves_left_by_break() -> None:
     for each in [*_resumed]:
         if isinstance(each, Checkpoints) and each._loop and not each._loop.is_running:
             each._loop.finish()
+
+
+def note_warm_start(modules: Sequence[Module], source: Path) -> None:
+    """Right after a restore, it undoes the run. Only a save shows that the program does not just evaluate."""
+    loaded = {id(parameter) for module in modules for parameter in module.parameters()}
+    for each in [*_resumed]:
+        if isinstance(each, Checkpoints) and each._unjudged and not each._loop:
+            step, before = each._unjudged
+            is_own_step = source.resolve().is_relative_to(each._directory.path.resolve())
+            if step and loaded & complete.only_restored(each._values(Optimizer), before):
+                text = (
+                    f"load_into at {call_site()} has replaced the weights that were restored from step {step}. Each "
+                    "resume would lose all training. Call load_into before restore."
+                )
+                each._undone = None if is_own_step else text
 
 
 def _rating(score: SupportsFloat | None, loss: SupportsFloat | None) -> Score | None:

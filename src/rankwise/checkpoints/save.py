@@ -107,7 +107,7 @@ class Save(NamedTuple):
         if left_out:
             return Refusal(
                 lasting(RankwiseError(f"{call}: {left_out}")),
-                way_out("incomplete-state", "you leave it out on purpose"),
+                way_out("incomplete-state", "that is on purpose"),
             )
         return compare_ranks(phases, captured, self.allowed)
 

@@ -18,7 +18,7 @@ from rankwise.arguments import path_to_read
 from rankwise.checkpoints import dcp, in_place, sources, state_dicts
 from rankwise.checkpoints.capture import Position
 from rankwise.checkpoints.folders import DamagedError
-from rankwise.checkpoints.manager import make_saves_left_by_break
+from rankwise.checkpoints.manager import make_saves_left_by_break, note_warm_start
 from rankwise.checkpoints.phases import Phases
 from rankwise.checkpoints.reader import cut
 from rankwise.checkpoints.restore import ONLY_THE_REST, Program, load_step
@@ -77,6 +77,8 @@ def load_into(state: Mapping[str, Any] | Module, path: str | os.PathLike[str]) -
             if newest in ([], earlier):
                 raise DamagedError(f"{source} cannot be loaded: {damage}.")
         undo.pop_all()
+    if "incomplete-state" not in checks_off:  # Or the files may lack what is trained, as they lack an adapter.
+        note_warm_start([each.value for each in modules], source)
 
 
 def _materialize(owner: Owner, undo: contextlib.ExitStack) -> set[str]:

@@ -61,6 +61,12 @@ def left_out(owners: Sequence[object], addresses: Collection[int], before: Chang
     return None
 
 
+def only_restored(optimizers: Sequence[Optimizer], before: Changes) -> set[int]:
+    """The ids of the parameters that these optimizers had trained by `begin`, and have not trained since."""
+    now = _changes()
+    return {id(each) for one in optimizers if one in before and before[one] == now.get(one) for each in one.state}
+
+
 def held_by(owner: object) -> Iterator[tuple[Path, Any]]:
     """The objects with a state dict among a wrapper's attributes, but not a scheduler's optimizer."""
     seen = {id(owner)}

@@ -15,9 +15,9 @@ from rankwise.messages import name_ranks, ranks_by, table
 _TOPIC = "split by "
 _ADVICE = (
     "So some samples are used twice and others never, and test samples may be in another rank's training set. The "
-    "usual cause is random_split or a shuffle with no seed, or with one for each rank. Call rw.init(seed=0) before the "
-    "data is made. Sort lists of files, and give TrainLoader the same seed on all ranks. If each rank has data of its "
-    "own, do not split it again."
+    "usual cause is random_split or a shuffle with no seed, or with one for each rank. Call rw.init(seed=0), and make "
+    "the data before the first batch, from which on each rank draws its own numbers. Sort lists of files, and give "
+    "TrainLoader the same seed on all ranks. If each rank has data of its own, do not split it again."
 )
 
 

@@ -74,9 +74,9 @@ class PastAttempt:
     """The highest that has been saved by then, if rankwise has seen any."""
 
     def __str__(self) -> str:
-        lost = f"About {_count(self.lost_steps, 'step')} lost, back to step {self.saved_step}."
+        lost = f"About {_count(self.lost_steps, 'optimizer step')} lost, back to step {self.saved_step}."
         if self.saved_step is None:
-            lost = f"About {_count(self.lost_steps, 'step')} made, and no checkpoint seen."
+            lost = f"About {_count(self.lost_steps, 'optimizer step')} made, and no checkpoint seen."
         return f"attempt {self.number} ended after {duration(self.seconds)}. {lost} Cause: {self.cause}"
 
 
