@@ -281,6 +281,29 @@ def test_a_step_that_is_pruned_while_it_is_read(tmp_path, monkeypatch, moment, o
     assert Job(tmp_path / "run").restore() in [(2, 2), (1, 1)][: 1 + bool(open_files and moment != "open")]
 
 
+@pytest.mark.ranks(1)
+def test_a_step_that_is_saved_again_with_the_same_bytes_while_it_is_read(tmp_path, monkeypatch):
+    with rw.Checkpoints(tmp_path / "run", {"values": {"a": torch.ones(2)}}, background=False) as checkpoints:
+        checkpoints.save(1)
+        step = tmp_path / "run/step-00000001"
+        shutil.copytree(step, tmp_path / "first")
+        checkpoints.save(1)
+    step.rename(tmp_path / "second")
+    (tmp_path / "first").rename(step)
+    original = reader.Reader.open
+
+    def open_during_the_replacement(self):
+        monkeypatch.undo()
+        folders.delete(step)
+        try:
+            original(self)
+        finally:
+            (tmp_path / "second").rename(step)
+
+    monkeypatch.setattr(reader.Reader, "open", open_during_the_replacement)
+    assert rw.Checkpoints(tmp_path / "run", {"values": {"a": torch.zeros(2)}}).restore() == 1
+
+
 def test_a_reader_needs_no_write_access(jobs):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")

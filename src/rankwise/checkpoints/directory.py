@@ -18,6 +18,7 @@ from rankwise.checkpoints.folders import Checksum, Manifest, Score, StepFolder
 from rankwise.checkpoints.lease import Lease
 from rankwise.checkpoints.phases import Phases
 from rankwise.errors import RankwiseError
+from rankwise.keys import nonce
 from rankwise.launchers.schedulers import attempt_of, follows
 from rankwise.messages import notify, rank_table, summarize
 from rankwise.timeouts import Deadline
@@ -156,7 +157,7 @@ class Directory:
             score = next((each.score for each in same if each), None)
         started_from = self.bookmark and self.bookmark.started_from
         folder = folder._replace(
-            manifest=Manifest(files, rollbacks, attempt_of(os.environ), started_from, self._writers, score)
+            manifest=Manifest(files, rollbacks, attempt_of(os.environ), started_from, self._writers, score, nonce())
         )
         assert folder.manifest is not None
         folders.commit(self.path / folder.name, folder.manifest)

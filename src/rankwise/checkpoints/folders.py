@@ -62,6 +62,8 @@ class Manifest(NamedTuple):
     writers: tuple[str, ...]
     """A random name for each start of the job that the step goes back to."""
     score: Score | None
+    nonce: str
+    """By it, a reader notices that the step was replaced, even by one with the same bytes."""
 
 
 class StepFolder(NamedTuple):
@@ -134,6 +136,7 @@ def read_manifest(folder: Path) -> Manifest:
             fields.get("started_from"),
             tuple(map(str, fields.get("writers", ()))),
             Score(str(fields["score"][0]), float(fields["score"][1])) if fields.get("score") else None,
+            str(fields.get("nonce", "")),
         )
     except FileNotFoundError as error:
         raise DamagedError(f"{error.filename} is missing") from None
