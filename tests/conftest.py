@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import cluster as clusters
@@ -11,6 +12,7 @@ from support import gpus, simulated_gpu
 from support.processes import Jobs, Zygote
 
 import rankwise
+from rankwise import seeds
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects by mark.
@@ -25,6 +27,12 @@ def pytest_collection_modifyitems(config, items):
 def _no_status_in_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RANKWISE_STATUS_DIR", str(tmp_path_factory.mktemp("status")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_seed_of_an_earlier_test():
+    with mock.patch.object(seeds, "_streams", seeds._Streams()):
         yield
 
 

@@ -4,13 +4,11 @@ import gc
 import sys
 from typing import Any
 
-import torch
-
 from rankwise import world
 from rankwise.errors import RankwiseError
 from rankwise.messages import name_ranks
-from rankwise.torch_internals import instances_of
 from rankwise.torch_internals.models import fsdp_meshes
+from rankwise.torch_internals.state import live_parameters
 
 _checked_calls: set[str] = set()  # Each with its line. Looking through all objects takes 0.1 s.
 
@@ -39,7 +37,7 @@ def require_group_under_tensor_parallelism(call: str) -> None:
 
 
 def _find(kind: type[Any]) -> list[int]:
-    parameters: list[Any] = [each for each in instances_of(kind) if isinstance(each, torch.nn.Parameter)]
+    parameters = live_parameters(kind)
     if not parameters or (meshes := fsdp_meshes()) is None:
         return []
     of_fsdp = [ranks for mesh in dict.fromkeys(meshes) for ranks in _lines(mesh)]

@@ -82,7 +82,10 @@ def test_all_that_changes_in_the_process(jobs, under_slurm):
 
 EITHER_WAY = """
     rank, plain = int(os.environ["RANK"]), sys.argv[1] == "torch"
-    start = (lambda: dist.init_process_group("gloo")) if plain else rw.init
+    def start_plainly():
+        dist.init_process_group("gloo")
+        dist.barrier()  # Or rank 0 may end, and take the store with it, before rank 1 has connected.
+    start = start_plainly if plain else rw.init
     stop = dist.destroy_process_group if plain else rw.shutdown
     def wait_for_long():
         time.sleep(5 * rank)

@@ -118,7 +118,7 @@ PLAIN = """
 @pytest.mark.parametrize(
     ("source", "limit", "told"),
     [
-        pytest.param(PLAIN, "6s", r"rank 1 .* at train.py:7", id="plain"),
+        pytest.param(PLAIN, "12s", r"rank 1 .* at train.py:7", id="plain"),  # The status is up to 5 s old.
         pytest.param(OWN_MEANS, "10m", "raised ValueError: planted", id="Trainer", marks=thorough),
     ],
 )

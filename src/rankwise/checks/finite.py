@@ -21,9 +21,8 @@ from rankwise.comm.communicator import Call
 from rankwise.errors import NonFiniteError
 from rankwise.messages import name_ranks, rank_table
 from rankwise.stacks import call_site
-from rankwise.torch_internals import instances_of
 from rankwise.torch_internals.models import is_dtensor
-from rankwise.torch_internals.state import largest_magnitudes, local_part
+from rankwise.torch_internals.state import largest_magnitudes, live_parameters, local_part
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -246,7 +245,7 @@ def _spoilers_of(weight: torch.Tensor) -> tuple[str, ...]:
 
 def _parameters_by_address() -> dict[int, tuple[str, ...]]:
     """A state dict does not say which of its tensors are parameters, but it shares their memory."""
-    pairs = ((plain_values(each), each) for each in instances_of(Parameter))
+    pairs = ((plain_values(each), each) for each in live_parameters(Parameter))
     return {values.data_ptr(): _spoilers_of(each) for values, each in pairs if values is not None}
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rankwise.torch_internals import optional
+from rankwise.torch_internals import instances_of, optional
 
 PORTABLE_TENSOR_PROPERTIES = 5  # The fields that every supported torch unpickles. 2.16 writes a sixth, but needs none.
 STORAGE_LOADER = ("torch.storage", "_load_from_bytes")  # What a pickled storage calls, with the bytes of a torch.save.
@@ -121,3 +121,10 @@ def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def set_module_versions(state_dict: Any, versions: Mapping[str, Any]) -> None:
     state_dict._metadata = versions
+
+
+def live_parameters(kind: type[Any]) -> list[Any]:
+    """Of this class. Older torch hides a tensor from the collector while C++ holds it, so modules are asked too."""
+    own = (each for module in instances_of(torch.nn.Module) for each in vars(module).get("_parameters", {}).values())
+    found = (*instances_of(kind), *own)
+    return [each for each in found if isinstance(each, kind) and isinstance(each, torch.nn.Parameter)]
