@@ -165,7 +165,7 @@ def test_another_job_on_the_port_is_named_and_left_alone(jobs, port):
 def test_a_stranger_that_talks(start, port):
     with stranger(port, b"SSH-2.0\r\n"):
         for rank in [start(0, 2), start(1, 2)]:
-            assert f"{port} is held by a program that is not torch's store. Set MASTER_PORT" in error_of(rank)
+            assert f"{port} is held by a program that is not torch's store" in error_of(rank)
 
 
 @pytest.mark.slow

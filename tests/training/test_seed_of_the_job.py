@@ -64,6 +64,7 @@ def test_the_loader_follows_the_seed_unless_it_is_restored():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.usefixtures("forked_workers")
 def test_a_workers_seed_differs_by_rank_and_epoch_and_is_resumed():
     first, second = (rw.TrainLoader(Noisy(), 64, num_workers=1) for _ in range(2))
     seeds = [batch[2][0] for batch in first]
