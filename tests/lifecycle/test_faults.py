@@ -12,6 +12,7 @@ from support.probe import PROBE, check_job
 from support.processes import eventually
 
 from rankwise.rendezvous.address import derived_ports
+from rankwise.torch_internals.connections import STORE_HAS_TLS
 
 HERE = socket.gethostname()
 # So that a short startup_timeout does not have to cover a slow import.
@@ -163,9 +164,10 @@ def test_another_job_on_the_port_is_named_and_left_alone(jobs, port):
 
 @pytest.mark.slow
 def test_a_stranger_that_talks(start, port):
+    or_tls = ", or a store that wants TORCH_TCPSTORE_TLS_PSK" if STORE_HAS_TLS else ""
     with stranger(port, b"SSH-2.0\r\n"):
         for rank in [start(0, 2), start(1, 2)]:
-            assert f"{port} is held by a program that is not torch's store" in error_of(rank)
+            assert f"{port} is held by a program that is not torch's store{or_tls}. Set MASTER_PORT" in error_of(rank)
 
 
 @pytest.mark.slow
