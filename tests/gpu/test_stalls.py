@@ -116,6 +116,7 @@ SAVES_AFTER_A_CRASH = script("""
             if step == 2:
                 rw.save_checkpoint({"step": step, **model.state_dict()}, "last.pt")
             if step == 3 and rw.rank():
+                torch.cuda.synchronize()  # Or it may die with its part of the last step still queued.
                 os.kill(os.getpid(), signal.SIGKILL)
             if step == 3 and sys.argv[2] == "between steps":
                 rw.barrier()
