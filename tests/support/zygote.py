@@ -3,6 +3,7 @@
 It must run no torch operation, whose threads would not survive a fork, and must not import rankwise.
 """
 
+import ctypes
 import gc
 import importlib
 import multiprocessing.process
@@ -48,6 +49,9 @@ def become(argv, env, cwd, stdout, stderr):
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     vars(sys.modules["torch"].cuda).pop("started_by", None)  # The simulated GPU would take this for a fork.
+    # Python shuts down in full, but libtorch's static destructors are skipped: they cost more than most scripts.
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc._exit, None)
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     main.__file__, main.__builtins__ = argv[0], sys.modules["builtins"]
     return main
