@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from monitor.described import BACKWARD, BARRIER, ON_NCCL, READING, job, state
+from monitor.described import BACKWARD, BARRIER, BROADCAST, ON_NCCL, READING, job, state
 from monitor.matrix import thorough_except
 
 from rankwise.errors import Cause
@@ -67,6 +67,12 @@ def test_on_nccl_a_rank_in_the_same_line_but_a_step_behind_is_the_late_one():
     text = report(ON_NCCL, state(9, replace(ON_NCCL, number=50)))
     assert text.startswith("ranks 0-8, 10-4095 may have waited 120 s in a torch.distributed call at train.py:60 for ")
     assert blamed(ON_NCCL, state(9, replace(ON_NCCL, number=50))) == {9}
+
+
+def test_a_slow_rank_with_a_call_under_way_is_not_said_to_wait_just_before_the_others_are_overdue():
+    slow = state(3, replace(BROADCAST, certainty="is unfinished"))
+    assert report(replace(BARRIER, seconds=119.5), slow) is None
+    assert blamed(BARRIER, slow) == {3}
 
 
 def test_a_wait_on_purpose_is_one_line():

@@ -130,12 +130,14 @@ def find_stalls(snapshot: Snapshot, threshold: float) -> list[Stall]:
     stalls = []
     for at_one_line in group_waits(waits(snapshot), lambda each: (call_key(each), each.name, each.site)):
         longest = longest_of(at_one_line)
-        if longest.is_overdue(threshold) and (longest.is_certain or blame.late_for(longest)):
+        # Each rank times its own wait, so one that explains another may have been seen a moment later.
+        if longest.is_overdue(threshold / 2) and (longest.is_certain or blame.late_for(longest)):
             stalls.append(blame.stall(sorted({wait.rank for wait in at_one_line}), longest))
     # A rank that others surely wait for is more likely slow than waiting itself.
     awaited = {rank for stall in stalls if stall.operation.surely_waits for rank in stall.late}
     stalls = [stall for stall in stalls if stall.operation.surely_waits or not awaited.issuperset(stall.ranks)]
-    return sorted(stalls, key=lambda stall: -stall.operation.seconds)
+    overdue = (stall for stall in stalls if stall.operation.is_overdue(threshold))
+    return sorted(overdue, key=lambda stall: -stall.operation.seconds)
 
 
 class Blame:
