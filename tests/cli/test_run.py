@@ -94,7 +94,15 @@ def test_an_allocation_without_srun_gets_this_node_and_the_fix(jobs, run):
 
 
 def test_one_task_per_rank_is_refused(jobs):
-    for process in jobs.run_ranks(restarts.COMMAND, 2, "run", jobs.script("print('ran')"), name="cli.py"):
+    late = """
+import os, time
+from rankwise.rendezvous import roll_call
+def loads(text, loads=roll_call.json.loads):  # Rank 0 must keep its store until rank 1 has read all.
+    time.sleep(1.5 * (os.environ["RANK"] == "1" and "tickets" in str(text)))
+    return loads(text)
+roll_call.json.loads = loads
+"""
+    for process in jobs.run_ranks(late + restarts.COMMAND, 2, "run", jobs.script("print('ran')"), name="cli.py"):
         assert (process.returncode, process.stdout) == (1, "")
         assert "has started 2 processes on 1 node(s). `rankwise run` starts the ranks itself" in process.stderr
 
@@ -126,6 +134,8 @@ def test_bad_usage(capsys, arguments, message):
 def test_the_exit_code_is_the_culprits_while_another_rank_is_busy(jobs, run):
     source = """
         import sys, time, rankwise as rw
+        from unittest import mock
+        mock.patch("rankwise.lifecycle.stop._HEAD_START", 100).start()  # On a busy machine, exiting takes seconds.
         rank = rw.init().rank
         sys.exit(3) if rank == 1 else time.sleep(600) if rank == 2 else rw.all_reduce(1)
     """

@@ -21,6 +21,7 @@ from rankwise.monitor import status_files
 from rankwise.monitor.overview import Exit
 from rankwise.rendezvous import devices, store
 from rankwise.rendezvous.meeting import meet
+from rankwise.rendezvous.roll_call import wait_until_fault_is_read
 from rankwise.rendezvous.store import StoreConnection
 from rankwise.spawning.reaper import reaping
 from rankwise.watching import watch_children
@@ -120,6 +121,9 @@ def _meet_other_nodes(placement: Placement, options: Options) -> tuple[StoreConn
         raise LaunchError(f"torchrun has started this process. {advice}")
     meeting = meet(placement, devices.DeviceRequest("cpu", "gloo"), options.startup_timeout)
     if meeting.assignment.node_count < placement.world_size:
+        meeting.store.add("heard", 1)
+        if meeting.connection.served_here:
+            wait_until_fault_is_read(meeting.store, placement.world_size)
         nodes = f"{meeting.assignment.node_count} node(s)"
         raise LaunchError(f"{placement.launcher} has started {placement.world_size} processes on {nodes}. {advice}")
     if meeting.connection.served_here:

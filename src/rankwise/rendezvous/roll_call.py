@@ -83,7 +83,7 @@ def lead(
         result = arrange(numbered)
     except LaunchError as fault:
         this_round.set("verdict", json.dumps({"tickets": arrivals.tickets, "fault": str(fault)}))
-        _wait_until_fault_is_read(this_round, len(requests) - 1)
+        wait_until_fault_is_read(this_round, len(requests) - 1)
         raise
     answers = {}
     for came, own in zip(requests, numbered, strict=True):
@@ -131,7 +131,7 @@ def attend(
     if verdict["fault"]:
         this_round.add("heard", 1)
         if connection.served_here:
-            _wait_until_fault_is_read(this_round, verdict["tickets"])
+            wait_until_fault_is_read(this_round, verdict["tickets"])
         raise LaunchError(verdict["fault"])
     *answer, tag = json.loads(this_round.get(f"assignment/{request.rank}"))
     if not round_key.has_made(tag, request.nonce, answer):
@@ -243,7 +243,7 @@ def _read_request(value: str) -> JoinRequest:
         ) from None
 
 
-def _wait_until_fault_is_read(this_round: dist.Store, attendees: int) -> None:
+def wait_until_fault_is_read(this_round: dist.Store, attendees: int) -> None:
     """Keep the store alive until all have read the fault."""
     deadline = Deadline(5)
     while this_round.add("heard", 0) < attendees and deadline.left > 0:
