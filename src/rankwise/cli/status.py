@@ -18,7 +18,7 @@ from rankwise.timeouts import Deadline, within
 
 _MOST_SECONDS_OVERDUE = 30.0  # A job whose next write is later than this is not asked.
 _MOST_LISTED = 20
-_SECONDS_FOR_THE_FOLDER = 0.5  # Its server may be what the job waits for.
+_SECONDS_FOR_THE_FOLDER = 2.0  # Its server may be what the job waits for.
 
 Result = TypeVar("Result")
 

@@ -37,7 +37,7 @@ STOP = 3.0  # For the monitor's thread, on top of that.
 # The status folder. Together, a coordinator opens a file there once a second.
 STATUS_LOOK = 1.25
 STATUS_WRITE = 5.0
-STATUS_AT_EXIT = 0.25
+STATUS_AT_EXIT = 2.0  # Without that write, a job that has ended is shown as silent.
 STALLED = 3.0  # Without progress, until the status shows the stacks.
 
 _BEATS_PER_COORDINATOR = 400  # The most that it hears in a BEAT. In larger jobs, each rank beats less often.
