@@ -126,5 +126,5 @@ def set_module_versions(state_dict: Any, versions: Mapping[str, Any]) -> None:
 def live_parameters(kind: type[Any]) -> list[Any]:
     """Of this class. Older torch hides a tensor from the collector while C++ holds it, so modules are asked too."""
     own = (each for module in instances_of(torch.nn.Module) for each in vars(module).get("_parameters", {}).values())
-    found = (*instances_of(kind), *own)
+    found = {id(each): each for each in (*instances_of(kind), *own)}.values()
     return [each for each in found if isinstance(each, kind) and isinstance(each, torch.nn.Parameter)]
