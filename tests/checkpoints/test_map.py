@@ -27,6 +27,9 @@ JOB = """
     rw.init(seed=0)
     def draw(batch):
         os.write(log, f"{batch[0]}\\n".encode())
+        open(f"called-{rw.rank()}", "w").close()
+        while "MOST" in os.environ and len(open(f"{sys.argv[1]}.log").read().split()) > int(os.environ["MOST"]):
+            time.sleep(1)  # The kill may be late.
         time.sleep(float(sys.argv[3]))
         return [(each, random.random(), np.random.random(), torch.rand((), dtype=float).item()) for each in batch]
     log = os.open(f"{sys.argv[1]}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -52,7 +55,7 @@ def test_the_results_depend_on_neither_the_ranks_nor_kills(jobs, kills):
     (expected,) = {outcome(jobs.run_ranks(JOB, size, f"on-{size}", count, 0)) for size in (1, 2, 3)}
     for _ in range(kills):
         goal = len(calls_in(jobs, "run")) + chance.randint(1, 60)
-        ranks = jobs.start_ranks(JOB, chance.randint(1, 3), "run", count, 0.02)
+        ranks = jobs.start_ranks(JOB, chance.randint(1, 3), "run", count, 0.02, env={"MOST": goal + 10})
         assert eventually(lambda goal=goal: len(calls_in(jobs, "run")) >= goal), ranks
         for rank in ranks:
             rank.signal(signal.SIGKILL)
@@ -65,7 +68,7 @@ def test_the_results_depend_on_neither_the_ranks_nor_kills(jobs, kills):
 
 def test_a_signal_to_one_rank_stops_all_and_no_call_is_repeated(jobs):
     ranks = jobs.start_ranks(JOB, 2, "run", 3000, 0.05)
-    assert eventually(lambda: calls_in(jobs, "run"))
+    assert eventually((jobs.folder / "called-1").exists)
     ranks[1].signal(signal.SIGUSR1)
     assert [(rank.wait().returncode, rank.stdout) for rank in ranks] == [(128 + signal.SIGUSR1, "")] * 2
     assert len(calls_in(jobs, "run")) < 1000
@@ -74,7 +77,12 @@ def test_a_signal_to_one_rank_stops_all_and_no_call_is_repeated(jobs):
 
 
 def test_a_rank_that_is_done_waits_past_the_timeout_with_no_report(jobs):
-    source = "import time, rankwise as rw; rw.init(timeout=2, stall_warning=1); rw.map(time.sleep, [0, 5], 'run')"
+    source = """
+        import time, rankwise as rw
+        rw.map  # A slow import would be reported.
+        rw.init(timeout=6, stall_warning=3)
+        rw.map(time.sleep, [0, 9], "run")
+    """
     ranks = jobs.run_ranks(source, 2)
     assert [(rank.returncode, "rankwise" in rank.stderr) for rank in ranks] == [(0, False)] * 2, ranks
     assert ["map: 100% 2/2" in rank.stderr for rank in ranks] == [True, False]

@@ -217,7 +217,7 @@ def run_sequence(seed):
     shutil.rmtree(str(seed))
 
 
-SLICES = [pytest.param(first, first + 245, marks=pytest.mark.thorough) for first in range(20, 1000, 245)]
+SLICES = [pytest.param(first, first + 35, marks=pytest.mark.thorough) for first in range(20, 1000, 35)]
 
 
 @pytest.mark.slow

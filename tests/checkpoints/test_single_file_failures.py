@@ -228,7 +228,7 @@ def test_no_code_in_the_file_runs_unless_it_is_trusted(path):
 def test_after_ctrl_c_the_main_rank_still_saves(jobs, where):
     source = f"""
         import time, rankwise as rw
-        rw.init()
+        rw.init(), rw.all_reduce(0)
         try:
             rw.barrier()
             print("training", flush=True)

@@ -256,6 +256,7 @@ def test_wherever_the_disk_fills_up_one_whole_step_is_restored(small_disk):
 def test_a_slow_disk_is_not_taken_for_a_stall(jobs):
     source = script("""
         from rankwise.checkpoints import dcp, reader
+        rw.Checkpoints, dcp.torchs_metadata()  # A slow import would be reported.
         rw.init(stall_warning=3, timeout=6)
         write_part, verify = dcp.write_part, reader.Reader.verify
         dcp.write_part = lambda *arguments: time.sleep(7 * rw.rank()) or write_part(*arguments)

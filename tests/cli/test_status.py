@@ -112,12 +112,15 @@ def test_a_damaged_file_is_named(jobs):
 
 
 STOP = "with rw.StopSignal() as stop: signal.raise_signal(signal.SIGTERM); stop.requested()"
+KILL = """import glob
+while not glob.glob(os.environ["RANKWISE_STATUS_DIR"] + "/*/first.json"): time.sleep(0.02)
+os.kill(os.getpid(), 9)"""
 ENDS = {  # The program's last line, and the state without `rankwise run` and with it.
     "returns": ("", "ended", ("finished", 0)),
     "crashes after shutdown": ("rw.shutdown(); 1 / 0", "ended", ("failed", 1)),
     "exits with an error": ("sys.exit(3)", "ended", ("failed", 3)),
     "is stopped": (STOP, "stopped", ("stopped", 0)),
-    "is killed": ("time.sleep(0.5); os.kill(os.getpid(), 9)", "silent", ("failed", 137)),
+    "is killed": (KILL, "silent", ("failed", 137)),
 }
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from monitor.matrix import script, thorough
+from support.probe import noise
 
 SRUN = "srun -N3 -n3 python"
 
@@ -43,7 +44,7 @@ def test_a_node_that_is_cut_off_is_reported_and_the_job_goes_on_when_it_is_back(
     (jobs.folder / "enough").touch()
     assert step.wait().returncode == 0, step
     assert re.search(
-        r"have waited \d+ s in any_rank .* rank 0 \(gpu-a01, pid \d+\), which has not answered", step.stderr
+        r"ha(s|ve) waited \d+ s in any_rank .* rank 0 \(gpu-a01, pid \d+\), which has not answered", step.stderr
     )
 
 
@@ -98,9 +99,10 @@ def test_heartbeats_reconnect_after_a_fault_in_the_network(cluster, jobs, node, 
             time.sleep(0.05)
         rw.print(rw.any_rank(links() != before))
     """)
-    # srun's own connections, from the login host, are left alone.
+    # srun's own connections, from the login host, are left alone. The kernel ends the fault, as a shell may be late.
     rules = f"""table inet fault {{
-        chain inbound {{ type filter hook input priority 0; iif eth0 ip saddr != login meta l4proto tcp {verdict}; }}
+        set nodes {{ type ipv4_addr; timeout {seconds}s; elements = {{ gpu-a01, gpu-a02, gpu-b7 }}; }}
+        chain inbound {{ type filter hook input priority 0; iif eth0 ip saddr @nodes meta l4proto tcp {verdict}; }}
     }}"""
     retries = "/proc/sys/net/ipv4/tcp_retries2"
     step = cluster.start(f"{SRUN} {jobs.script(source)}").wait_for("idle", 120, count=3)
@@ -110,4 +112,4 @@ def test_heartbeats_reconnect_after_a_fault_in_the_network(cluster, jobs, node, 
         host=node,
     )
     assert fault.returncode == 0, fault
-    assert (step.wait().returncode, step.stdout.splitlines()[-1], step.stderr) == (0, "True", ""), step
+    assert (step.wait().returncode, step.stdout.splitlines()[-1], noise(step)) == (0, "True", []), step

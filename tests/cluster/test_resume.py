@@ -29,7 +29,7 @@ def test_a_run_that_is_stopped_and_resumed_ends_with_the_same_bits(cluster, jobs
     assert resumed.stdout.splitlines() == whole.stdout.splitlines()[done:]
     first, second = (torch.load(jobs.folder / name, weights_only=True)["state"] for name in ("resumed.pt", "whole.pt"))
     torch.testing.assert_close(first["net"], second["net"], rtol=0, atol=0)
-    assert cluster.run("squeue -h").stdout == ""
+    assert eventually(lambda: cluster.run("squeue -h").stdout == "")
 
 
 class Batch:
@@ -141,13 +141,15 @@ def test_a_stopped_job_does_not_start_the_job_that_needs_its_result(cluster, job
 
 def test_a_program_that_slurm_would_not_signal_is_told_the_line_to_change(cluster, jobs):
     jobs.script("""
-        import os, time, rankwise as rw
+        import os, sys, time, rankwise as rw
         with rw.StopSignal() as stop:
             os.system("scancel --signal=USR1 $SLURM_JOB_ID")
-            time.sleep(2)
+            give_up = time.monotonic() + int(sys.argv[1])
+            while not stop.signalled and time.monotonic() < give_up:
+                time.sleep(0.05)
             print(stop.signalled)
     """)
-    job = cluster.sbatch("python train.py\nsrun python train.py", "-N1")
+    job = cluster.sbatch("python train.py 2\nsrun python train.py 60", "-N1")
     assert (job.stdout.split(), job.stderr.count("put `srun` before the command")) == (["False", "True"], 1), job
 
 

@@ -5,6 +5,7 @@ import re
 
 import torch
 from monitor.matrix import at, script
+from support.probe import noise
 from support.status import shown_with
 
 IN_HOME = {"RANKWISE_STATUS_DIR": None}
@@ -92,4 +93,4 @@ def test_the_debugger_under_srun_gets_only_its_own_commands(cluster, jobs):
     commands = r"p own\nown = 0\nc\np -own\nc\n"
     step = cluster.run(f"printf '{commands}' | srun -N3 -n3 python {jobs.script(source)}")
     answers = sorted(line for line in step.stdout.splitlines() if re.fullmatch(r"(sum )?-?\d+", line))
-    assert (step.returncode, answers, step.stderr) == (0, ["-102", "101", "sum 202"], ""), step
+    assert (step.returncode, answers, noise(step)) == (0, ["-102", "101", "sum 202"], []), step

@@ -84,6 +84,7 @@ def test_a_block_that_only_some_ranks_enter_is_a_mismatch():
 @pytest.mark.slow
 def test_the_wait_outlasts_the_timeout_with_a_notice_of_one_line(jobs):
     source = script("""
+        patient_polls()
         rw.init(timeout=3)
         with rw.main_first():
             until("first")

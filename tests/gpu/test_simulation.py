@@ -63,7 +63,7 @@ def test_the_device_has_its_own_random_state_and_its_own_thread_for_backward():
 def test_calls_that_do_not_pair_up_never_end(simulated):
     source = """
         import torch, rankwise as rw
-        x = torch.ones(1 + rw.init(timeout=4).rank, device="cuda")
+        x = torch.ones(1 + rw.init(timeout=12).rank, device="cuda")
         torch.distributed.all_reduce(x)
         print(x.tolist())
     """

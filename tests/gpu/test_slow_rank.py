@@ -31,6 +31,8 @@ def test_steps_are_timed_without_a_wait_for_the_gpu_and_not_inside_a_graph(gpu):
     source = script("""
         world = rw.init()
         timer = rw.runtime.current().activity.timer
+        patch(timer, "_least_interval", 1e-9), patch(timer, "_interval", 1e-9)
+        patch(sys.modules[timer.__module__], "_PAUSE_PER_EVENT", 0)  # Or the share is lowered once a second.
         model = rw.ddp(torch.nn.Linear(2, 2))
         optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(1, 2, device=world.device)
         def step():

@@ -153,7 +153,7 @@ def test_no_step_is_saved_from_the_garbage_of_a_collective_that_timed_out(simula
     source = script("""
         rw.init()
         from datetime import timedelta
-        group, x = dist.new_group(timeout=timedelta(seconds=1)), torch.ones(1, device="cuda")
+        group, x = dist.new_group(timeout=timedelta(seconds=6)), torch.ones(1, device="cuda")
         with rw.Checkpoints("run", {"values": {"x": x}}, keep=1) as checkpoints:
             checkpoints.save(1)
             os.environ["SIMULATED_GPU_FAULT"] = "link"

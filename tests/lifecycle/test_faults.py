@@ -25,6 +25,19 @@ AFTER_IMPORT = """
         time.sleep(0.01)
     init()
 """
+# Rank 0 starts to read once two others have come, however late they are.
+AFTER_TWO = f"""
+    import time
+    from unittest import mock
+    from rankwise.rendezvous import roll_call
+    def collect(arrivals, *rest, real=roll_call._collect):
+        while arrivals._round.add("tickets", 0) < 2:
+            time.sleep(0.01)
+        print("reading", flush=True)
+        real(arrivals, *rest)
+    mock.patch.object(roll_call, "_collect", collect).start()
+    {AFTER_IMPORT}
+"""
 
 
 @pytest.fixture
@@ -111,7 +124,7 @@ def test_after_10_s_one_notice_says_who_is_awaited_and_the_job_still_forms(jobs,
 @pytest.mark.parametrize("ranks", [pytest.param((0, 1, 1), marks=pytest.mark.thorough), (0, 0, 1)])
 @pytest.mark.slow
 def test_duplicates_are_named_on_all_that_came(jobs, start, ranks):
-    processes = release(jobs, [start(rank, 3, AFTER_IMPORT) for rank in ranks])
+    processes = release(jobs, [start(rank, 3, AFTER_TWO) for rank in ranks])
     twins = {(str(rank), str(each.pid)) for rank, each in zip(ranks, processes, strict=True) if rank == ranks[1]}
     for error in map(error_of, processes):
         assert error.startswith("Several processes claim the same rank.")
@@ -119,8 +132,11 @@ def test_duplicates_are_named_on_all_that_came(jobs, start, ranks):
 
 
 def test_a_duplicate_does_not_take_the_place_of_a_rank_that_is_a_moment_later(jobs, start):
-    late = AFTER_IMPORT.replace("    init()", "    time.sleep(0.5)\n    init()")
-    processes = release(jobs, [*(start(rank, 3, AFTER_IMPORT) for rank in (0, 1, 1)), start(2, 3, late)])
+    early = AFTER_TWO.replace("    init()", "    roll_call._SECONDS_FOR_LATE_RANKS *= 10\n    init()")
+    late = AFTER_IMPORT.replace('"go"', '"later"').replace("    init()", "    time.sleep(0.5)\n    init()")
+    processes = release(jobs, [*(start(rank, 3, early) for rank in (0, 1, 1)), start(2, 3, late)])
+    processes[0].wait_for("reading")
+    (jobs.folder / "later").touch()
     assert all(error_of(process).startswith("Several processes claim the same rank.") for process in processes)
 
 

@@ -27,6 +27,9 @@ def record_blame():
 def patch(owner, name, value):
     getattr(owner, name)  # It must still exist.
     setattr(owner, name, value)
+def patient_polls():
+    from rankwise.monitor import times
+    patch(times, "POLL", 5.0)  # Or a rank that a busy machine holds up counts as silent.
 def scale_times(factor):
     from rankwise.monitor import times
     vars(times).update({{name: factor * value for name, value in vars(times).items() if type(value) is float}})

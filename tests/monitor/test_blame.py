@@ -22,7 +22,7 @@ needs_recorder = pytest.mark.skipif(torch.__version__ < "2.8", reason="gloo has 
 
 SET_UP = """
     import threading
-    record_blame()
+    record_blame(), patient_polls()
     rw.init(stall_warning=3)
     rank, one = rw.rank(), torch.ones(1)
     model = "alone" in sys.argv[1] or rw.ddp(torch.nn.Linear(2, 2))  # Its set-up makes collectives.
@@ -236,8 +236,8 @@ def test_two_threads_on_one_group_are_named_as_such(jobs):
     """As with async_save beside DDP: the two ranks make the two calls in opposite orders."""
     source = script("""
         import threading
-        record_blame()
-        rw.init(stall_warning=1)
+        record_blame(), patient_polls()
+        rw.init(stall_warning=3)
         saving = threading.Thread(target=dist.gather_object, args=[1, None if rw.rank() else [0, 0]], name="saver")
         training = threading.Thread(target=dist.all_reduce, args=[torch.ones(1)], name="trainer")
         for count, thread in enumerate([saving, training] if rw.rank() else [training, saving], 1):

@@ -186,7 +186,9 @@ def test_torch_multiprocessing_names_the_culprit(jobs):
         WORK,
         """
         def main(rank):
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or the parent would end the survivor before it speaks.
+            import rankwise.lifecycle.stop
+            signal.signal(signal.SIGTERM, lambda *_: touch("terminated"))  # The survivor must live to speak.
+            patch(rankwise.lifecycle.stop, "let_culprit_exit_first", lambda: until("terminated"))
             os.environ.update(RANK=str(rank), WORLD_SIZE="2")
             rw.init()
             work()

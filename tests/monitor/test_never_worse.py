@@ -337,7 +337,9 @@ PROGRAMS = {
             while True:
                 os.write(writer, b"x" * 4096)
         os.set_blocking(writer, True)
+        file = os.dup(2)
         os.dup2(writer, 2)
+        os.ftruncate(file, 0)  # A slow start may have been reported.
         time.sleep(4 * rank)
         print(total())
         """,

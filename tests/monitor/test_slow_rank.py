@@ -1,12 +1,14 @@
 """A rank that slows the job down, on real processes. `make bench` has the long form, with the cost's accuracy."""
 
+import functools
 import json
 
 import pytest
 import torch
 from monitor import slow_jobs
 from monitor.matrix import at, blamed, script, side_by_side, thorough
-from support.status import status
+from support.processes import eventually
+from support.status import run_status, shown_with, status
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +36,8 @@ started, job = side_by_side(start, at_once=2)
 def test_it_is_named_once_with_its_line(job, model, late, where):
     jobs, ranks = job
     ranks[0].wait_for("slows the job down", 180)
-    assert json.loads(status(jobs, "--json"))["balance"]["rank"] == late
+    # The status judges only the last seconds, in which a busy machine may have held up any rank.
+    assert eventually(lambda: (json.loads(status(jobs, "--json"))["balance"] or {}).get("rank") == late, 120, 1)
     slow_jobs.finish(jobs, ranks)
     ((cost, line),) = slow_jobs.REPORT.findall("".join(rank.stderr for rank in ranks))
     assert (ranks[0].blamed(), 10 <= int(cost) < 100) == ([[late]], True)
@@ -48,11 +51,10 @@ def test_it_is_named_once_with_its_line(job, model, late, where):
 def test_nobody_is_named(job, model, late, where):
     jobs, ranks = job
     ranks[0].wait_for("step 150", 180)
-    shown = status(jobs)
+    shown = shown_with(functools.partial(run_status, jobs), "steps/s", *["the work is uneven"] * (late == "anybody"))
     slow_jobs.finish(jobs, ranks)
     assert not blamed(*ranks), ranks
-    assert ("steps/s" in shown, "was the slowest" in shown) == (True, False), shown
-    assert late == "nobody" or "the work is uneven" in shown
+    assert "was the slowest" not in shown, shown
 
 
 def test_several_optimizers_make_one_step_and_nothing_stays_behind(jobs):

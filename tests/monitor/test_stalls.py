@@ -14,6 +14,7 @@ SOURCE = script("""
     import ctypes
     fault, culprit, call = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     limit = float(os.environ["LIMIT"]) or None
+    fault == "sleep" and patient_polls()
     rw.init(stall_warning=2, timeout=None if call == "ours" else limit)
     pair = dist.new_group([0, 1])
     model = rw.ddp(torch.nn.Linear(2, 2))

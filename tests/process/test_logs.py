@@ -145,6 +145,8 @@ def test_a_bad_level_is_refused(level):
 def test_a_ranks_file_holds_its_warnings_and_its_last_traceback(jobs, setup):
     then = """
         import threading, warnings, torch
+        from rankwise.monitor import times
+        times.SETTLE *= 1000  # Or the monitor may interrupt the call, and name the error once more.
         warnings.warn(f"odd on {rw.rank()}")
         thread = threading.Thread(target=lambda: {}["key"], name="reader")
         thread.start(), thread.join()

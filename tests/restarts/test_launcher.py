@@ -1,5 +1,6 @@
 """`rankwise run --restarts` on one host. These ranks do not load torch, so they start at once."""
 
+import contextlib
 import json
 import re
 import signal
@@ -84,16 +85,18 @@ def test_a_signal_is_no_reason_to_start_again(jobs, number):
 
 
 def test_ranks_that_never_join_are_stuck_only_if_they_do_not_work(jobs):
-    source = "end = time.time() + 3\nwhile attempt and time.time() < end: pass\ntime.sleep(600 * (not attempt))"
-    job = start(jobs, source, "--restarts", 1, "--stall-limit", "2s").wait()
-    assert (job.returncode, causes(job)) == (0, ["no rank has made progress for 2 s (--stall-limit)."]), job
+    source = "end = time.time() + 7\nwhile attempt and time.time() < end: pass\ntime.sleep(600 * (not attempt))"
+    job = start(jobs, source, "--restarts", 1, "--stall-limit", "5s").wait()
+    assert (job.returncode, causes(job)) == (0, ["no rank has made progress for 5 s (--stall-limit)."]), job
 
 
 @pytest.mark.parametrize("flags", [[], ["--restarts", 1]], ids=["plain", "restarts"])
 def test_no_rank_or_worker_outlives_a_launcher_that_is_killed(jobs, flags):
-    job = start(jobs, "worker = subprocess.Popen(['sleep', '600']); time.sleep(1); say('up'); worker.wait()", *flags)
+    source = "signal.signal(signal.SIGUSR2, lambda *_: say('found'))\n"
+    job = start(jobs, f"{source}worker = subprocess.Popen(['sleep', '600']); say('up'); worker.wait()", *flags)
     family = psutil.Process(job.wait_for("up", count=2).pid).children(recursive=True)
-    job.signal(signal.SIGKILL)
+    job.signal(signal.SIGUSR2)  # The launcher passes it on once it has told the reaper of the rank.
+    job.wait_for("found", count=2).signal(signal.SIGKILL)
     assert len(family) == 5  # One is the reaper.
     assert eventually(lambda: not any(map(is_alive, family)))
 
@@ -103,14 +106,19 @@ def test_the_workers_of_a_failed_attempt_are_gone_before_the_next(jobs):
 if attempt == 0:
     say(subprocess.Popen(['sleep', '600']).pid)
     meet()
-    time.sleep(0.5)
+    time.sleep(5)  # As long as an import of torch, so that the launcher has found this rank.
     sys.exit(1)
 say("up")
 time.sleep(600)
 """
     job = start(jobs, source, "--restarts", 1).wait_for("up")
     pids = [json.loads(line) for line in job.stdout.split()[:2]]
-    assert not any(psutil.pid_exists(pid) and is_alive(psutil.Process(pid)) for pid in pids)
+    assert eventually(lambda: not any(map(is_running, pids)), 5)
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return is_alive(psutil.Process(pid))
 
 
 def is_alive(process):

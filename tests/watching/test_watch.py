@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from monitor.matrix import script, thorough
+from support.processes import eventually
 from support.status import run_status, shown_with
 
 import rankwise
@@ -27,12 +28,18 @@ def watch(jobs, *command, env=None):
 
 def check_that_rank_1_is_named(job, folder, ask):
     """`ask` runs `rankwise status` with its arguments."""
+
+    def told(name):
+        return json.loads(ask("--json").stdout)[name]
+
     job.wait_for("slows the job down", 180)
-    assert json.loads(ask("--json").stdout)["balance"]["rank"] == 1
+    # The status judges only the last seconds, in which a busy machine may have held up any rank.
+    assert eventually(lambda: (told("balance") or {}).get("rank") == 1, 120, longest_pause=1), job
     (folder / "hang").touch()
     job.wait_for(f"plain_ddp.py:{STUCK} in load")
-    places = json.loads(ask("--json").stdout)["places"]
-    assert [place["ranks"] for place in places if place["kind"] == "working"] == [[[1, 1]]], places
+    assert eventually(lambda: [each["ranks"] for each in told("places") if each["kind"] == "working"] == [[[1, 1]]]), (
+        job
+    )
     (folder / "crash").touch()
     (folder / "hang").unlink()
     shown_with(ask, "failed after", "raised ValueError: bad batch")

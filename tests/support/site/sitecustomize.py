@@ -1,4 +1,4 @@
-"""For the tests' new interpreters: no garbage collection while torch is imported, which saves a fifth of that time."""
+"""For the tests' new interpreters: whole lines of output, and a faster import of torch."""
 
 import gc
 import importlib.machinery
@@ -6,6 +6,8 @@ import sys
 
 
 class Finder:
+    """No garbage collection while torch is imported, which saves a fifth of that time."""
+
     @staticmethod
     def find_spec(name, path, target=None):
         spec = importlib.machinery.PathFinder.find_spec(name, path) if name in ("torch", "torch._dynamo") else None
@@ -26,3 +28,6 @@ class Finder:
 
 
 sys.meta_path.insert(0, Finder)
+# torchrun passes -u, with which `print` writes each word alone, and the ranks' words would mix.
+if sys.stdout and sys.stdout.write_through:
+    sys.stdout.reconfigure(write_through=False, line_buffering=True)
